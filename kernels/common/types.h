@@ -1,0 +1,35 @@
+/* Constants that the host passes to kernels as macros. Valid as C and as CUDA C. */
+#ifndef NIB_KERNEL_TYPES_H
+#define NIB_KERNEL_TYPES_H
+
+/* What a multiplier reads. */
+#define OPERAND_F32 0
+#define OPERAND_BF16 1
+#define OPERAND_F16 2
+#define OPERAND_E4M3 3
+#define OPERAND_E5M2 4
+#define OPERAND_S8 5
+#define OPERAND_BYTES(operand) ((operand) == OPERAND_F32 ? 4 : (operand) <= OPERAND_F16 ? 2 : 1)
+
+/* nib_format's values; the host asserts that they agree. */
+#define FORMAT_F32 1
+#define FORMAT_BF16 2
+#define FORMAT_F16 3
+#define FORMAT_MXFP4 4
+#define FORMAT_NVFP4 5
+#define FORMAT_MXFP8 6
+#define FORMAT_FP8 7
+#define FORMAT_INT2 8
+#define FORMAT_INT3 9
+#define FORMAT_INT4 10
+#define FORMAT_INT8 11
+
+/* nib_activation's values, likewise. */
+#define ACT_NONE 0
+#define ACT_SILU 1
+#define ACT_GELU 2
+#define ACT_RELU2 3
+#define ACT_SWIGLU 4
+#define ACT_SWIGLU_CLAMPED 5
+
+#endif
