@@ -1,0 +1,70 @@
+cmake_minimum_required(VERSION 3.22)
+project(nibble C)
+include(GNUInstallDirs)
+
+include(CMakeDependentOption)
+cmake_dependent_option(NIBBLE_TESTS "Build the tests and examples (needs cmocka)" ON "NOT SKBUILD" OFF)
+option(NIBBLE_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+# Binaries lie side by side and find each other there, so the build folder can be moved.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set(CMAKE_INSTALL_RPATH "$ORIGIN" "$ORIGIN/${bin_to_lib}")
+
+# Contraction into FMAs would make the quantisers' bytes depend on the compiler.
+add_compile_options(-ffp-contract=off -Wall -Wextra -Wshadow -Wstrict-prototypes
+                    $<$<BOOL:${NIBBLE_WERROR}>:-Werror>)
+add_compile_definitions(_GNU_SOURCE)
+
+find_package(Threads REQUIRED)
+find_path(XXHASH_INCLUDE_DIR xxhash.h)
+if(NOT XXHASH_INCLUDE_DIR)
+    message(FATAL_ERROR "xxhash.h is missing. Nibble needs libxxhash-dev and libjansson-dev.")
+endif()
+
+file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/kernels kernels/*)
+list(TRANSFORM kernel_files PREPEND ${PROJECT_SOURCE_DIR}/kernels/ OUTPUT_VARIABLE kernel_paths)
+file(CONFIGURE OUTPUT kernel_files.txt CONTENT "${kernel_files}")
+add_custom_command(
+    OUTPUT kernel_sources.c
+    COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/kernels -DLIST=kernel_files.txt
+            -DOUTPUT=kernel_sources.c -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+    DEPENDS ${kernel_paths} ${PROJECT_BINARY_DIR}/kernel_files.txt cmake/embed.cmake
+    VERBATIM)
+
+file(GLOB sources CONFIGURE_DEPENDS
+     src/base/*.c src/format/*.c src/api/*.c src/plan/*.c src/cpu/*.c src/cuda/*.c)
+add_library(nibble_objects OBJECT ${sources} ${PROJECT_BINARY_DIR}/kernel_sources.c)
+target_include_directories(nibble_objects PUBLIC include src kernels ${XXHASH_INCLUDE_DIR})
+target_compile_definitions(nibble_objects PUBLIC XXH_INLINE_ALL)
+target_link_libraries(nibble_objects PUBLIC m ${CMAKE_DL_LIBS} Threads::Threads)
+
+add_library(nibble SHARED)
+target_include_directories(nibble PUBLIC include)
+target_link_libraries(nibble PRIVATE nibble_objects)
+target_link_options(nibble PRIVATE LINKER:--no-undefined)
+
+install(TARGETS nibble)
+install(FILES include/nibble.h TYPE INCLUDE)
+
+foreach(folder src/io cli)
+    if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+        add_subdirectory(${folder})
+    endif()
+endforeach()
+
+if(NIBBLE_TESTS)
+    enable_testing()
+    add_subdirectory(tests/c)
+endif()

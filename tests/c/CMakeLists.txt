@@ -1,0 +1,15 @@
+find_library(CMOCKA_LIBRARY cmocka REQUIRED)
+
+# Tests link the library's objects, so they reach its hidden functions too.
+file(GLOB tests CONFIGURE_DEPENDS test_*.c)
+foreach(source IN LISTS tests)
+    get_filename_component(name ${source} NAME_WE)
+    add_executable(${name} ${source})
+    target_link_libraries(${name} PRIVATE nibble_objects ${CMOCKA_LIBRARY})
+    add_test(NAME ${name} COMMAND ${name})
+    set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
+endforeach()
+
+# The tests also run on machines that have no cmocka.
+get_filename_component(cmocka_folder ${CMOCKA_LIBRARY} DIRECTORY)
+configure_file(${cmocka_folder}/libcmocka.so.0 ${PROJECT_BINARY_DIR} COPYONLY)
