@@ -1,0 +1,37 @@
+/* Cubins on disk.
+ *
+ *     ROOT/ENTRY-KEY.cubin             a bundle, if NIBBLE_CACHE_DIR names it
+ *     ROOT/nvrtc-X.Y/ENTRY-KEY.cubin   what that compiler has built
+ *     ROOT/compiler-HASH               which NVRTC was last found under this environment
+ *
+ * A file is its content followed by a checksum, and appears by a rename, whole or not at all.
+ */
+#ifndef NIB_CUDA_CACHE_H
+#define NIB_CUDA_CACHE_H
+
+#include "cuda/runtime.h"
+
+typedef struct cubin {
+    const kernel_spec *spec;
+    uint64_t key; /* kernel_key(spec) */
+    void *data;   /* from malloc; NULL until it is read or compiled */
+    size_t bytes;
+} cubin;
+
+/* NVRTC's version, or 0 if there is none. Loading NVRTC takes from 8 ms to, off a cold disk, 300,
+ * so the cache's note of it is believed while the library's file is unchanged. */
+int cache_compiler_version(void);
+
+/* Each read fills in the data, or is a miss. Version 0 takes any compiler's entry. */
+bool bundle_read(cubin *entry);
+bool cache_read(cubin *entry, int version);
+
+/* For what the loaded NVRTC has built. A failure only means a later miss. */
+void cache_write(const cubin *entry);
+
+nib_status bundle_check_folder(const char *folder);
+
+/* Writes them all, or adds no file to the folder. */
+nib_status bundle_write(const cubin *entries, int count, const char *folder);
+
+#endif

@@ -1,0 +1,176 @@
+#include "cuda/compiler.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <xxhash.h>
+
+#include "base/base.h"
+#include "cuda/nvrtc.h"
+#include "cuda/sources.h"
+
+static const char *const fixed_options[] = {
+    "--std=c++17",      "--ftz=false",         "--prec-div=true",
+    "--prec-sqrt=true", "--no-source-include", "--ptxas-options=-v",
+};
+
+enum { DEFINES_BYTES = sizeof((kernel_spec){0}).defines };
+
+typedef struct option_list {
+    int count;
+    const char *items[NIB_COUNT(fixed_options) + 2 + DEFINES_BYTES / 2];
+    char architecture[32];
+    char defines[2 * DEFINES_BYTES];
+} option_list;
+
+/* A define that does not fit leaves the text full, which kernel_compile refuses. */
+void kernel_define(kernel_spec *spec, const char *name, int value) {
+    size_t length = strlen(spec->defines);
+    snprintf(spec->defines + length, sizeof spec->defines - length, "%s%s=%d", length ? " " : "",
+             name, value);
+}
+
+static void list_options(const kernel_spec *spec, option_list *options) {
+    memcpy((void *)options->items, (const void *)fixed_options, sizeof fixed_options);
+    options->count = NIB_COUNT(fixed_options);
+
+    /* Hopper's own instructions need "a". One "f" cubin serves a whole Blackwell family. */
+    int number = (int)spec->target;
+    bool family = spec->target >= NIB_SM100;
+    const char *suffix = spec->target == NIB_SM90 ? "a" : "";
+    snprintf(options->architecture, sizeof options->architecture, "-arch=sm_%d%s",
+             family ? number / 10 * 10 : number, family ? "f" : suffix);
+    options->items[options->count++] = options->architecture;
+
+    char *end = options->defines;
+    for (const char *word = spec->defines; *(word += strspn(word, " "));) {
+        int length = (int)strcspn(word, " ");
+        options->items[options->count++] = end;
+        end += sprintf(end, "-D%.*s", length, word) + 1;
+        word += length;
+    }
+}
+
+static uint64_t hash_text(uint64_t hash, const char *text) {
+    return XXH3_64bits_withSeed(text, strlen(text) + 1, hash);
+}
+
+static uint64_t sources_hash;
+
+static void hash_sources(void) {
+    for (int i = 0; i < kernel_source_count; i++) {
+        sources_hash = hash_text(sources_hash, kernel_sources[i].name);
+        sources_hash = hash_text(sources_hash, kernel_sources[i].text);
+    }
+}
+
+uint64_t kernel_key(const kernel_spec *spec) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, hash_sources);
+    option_list options;
+    list_options(spec, &options);
+    uint64_t key = hash_text(hash_text(sources_hash, spec->source), spec->entry);
+    for (int i = 0; i < options.count; i++)
+        key = hash_text(key, options.items[i]);
+    return key;
+}
+
+nib_status compiler_check_target(int version, nib_target target) {
+    const char *need = NULL;
+    if (target < NIB_SM75 && version / 1000 != 12)
+        need = "12 (`pip install nvidia-cuda-nvrtc-cu12`)";
+    else if (target >= NIB_SM100 && version < 12090)
+        need = "12.9 or later (`pip install nvidia-cuda-nvrtc`)";
+    else if (version < 12000)
+        need = "12 or later (`pip install nvidia-cuda-nvrtc`)";
+    if (!need)
+        return NIB_OK;
+    return nib_set_error(NIB_ERROR_COMPILE,
+                         "NVRTC %d.%d cannot compile for sm%d: install NVRTC %s and set "
+                         "NIBBLE_NVRTC to its library",
+                         version / 1000, version % 1000 / 10, (int)target, need);
+}
+
+static nib_status out_of_memory(const kernel_spec *spec) {
+    return nib_set_error(NIB_ERROR_MEMORY, "out of host memory while compiling %s", spec->source);
+}
+
+static nib_status check_result(int result, const kernel_spec *spec, const char *log) {
+    if (result == 0)
+        return NIB_OK;
+    /* Warnings must not push the first error out of the message. */
+    const char *line = strstr(log, "error");
+    while (line && line > log && line[-1] != '\n')
+        line--;
+    return nib_set_error(NIB_ERROR_COMPILE, "compiling %s for sm%d failed (%s): %.600s [%s]",
+                         spec->source, (int)spec->target, nvrtc.nvrtcGetErrorString(result),
+                         line ? line : log, spec->defines);
+}
+
+static nib_status create_program(const kernel_spec *spec, void **program) {
+    int count = kernel_source_count, main_file = 0;
+    while (main_file < count && strcmp(kernel_sources[main_file].name, spec->source) != 0)
+        main_file++;
+    if (main_file >= count)
+        return nib_set_error(NIB_ERROR_COMPILE, "there is no kernel source %s", spec->source);
+
+    const char **names = (const char **)malloc(2 * (size_t)count * sizeof *names);
+    if (!names)
+        return out_of_memory(spec);
+    const char **texts = names + count;
+    for (int i = 0; i < count; i++) {
+        names[i] = kernel_sources[i].name;
+        texts[i] = kernel_sources[i].text;
+    }
+    int result =
+        nvrtc.nvrtcCreateProgram(program, texts[main_file], spec->source, count, texts, names);
+    free((void *)names);
+    return check_result(result, spec, "");
+}
+
+static nib_status build_program(void *program, const kernel_spec *spec, void **cubin, size_t *bytes,
+                                char **log) {
+    option_list options;
+    list_options(spec, &options);
+    /* NVRTC's own cache would start the driver, and a hit in it has no resource report. */
+    if (nvrtc.version >= 12090)
+        options.items[options.count++] = "--no-cache";
+    int result = nvrtc.nvrtcCompileProgram(program, options.count, options.items);
+
+    size_t log_bytes = 0;
+    NIB_TRY(check_result(nvrtc.nvrtcGetProgramLogSize(program, &log_bytes), spec, ""));
+    *log = calloc(log_bytes + 1, 1);
+    if (!*log)
+        return out_of_memory(spec);
+    NIB_TRY(check_result(nvrtc.nvrtcGetProgramLog(program, *log), spec, ""));
+    NIB_TRY(check_result(result, spec, *log));
+
+    NIB_TRY(check_result(nvrtc.nvrtcGetCUBINSize(program, bytes), spec, ""));
+    *cubin = malloc(*bytes);
+    if (!*cubin)
+        return out_of_memory(spec);
+    return check_result(nvrtc.nvrtcGetCUBIN(program, *cubin), spec, "");
+}
+
+nib_status kernel_compile(const kernel_spec *spec, void **cubin, size_t *bytes, char **log) {
+    *cubin = *log = NULL;
+    *bytes = 0;
+    if (strlen(spec->defines) >= DEFINES_BYTES - 1)
+        return nib_set_error(NIB_ERROR_COMPILE, "the defines of %s exceed %d characters",
+                             spec->source, DEFINES_BYTES - 2);
+    NIB_TRY(nvrtc_load());
+    NIB_TRY(compiler_check_target(nvrtc.version, spec->target));
+
+    void *program = NULL;
+    NIB_TRY(create_program(spec, &program));
+    nib_status status = build_program(program, spec, cubin, bytes, log);
+    nvrtc.nvrtcDestroyProgram(&program);
+    if (status != NIB_OK) {
+        free(*cubin);
+        free(*log);
+        *cubin = *log = NULL;
+    }
+    return status;
+}

@@ -1,0 +1,180 @@
+#include "cuda/device.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/backend.h"
+#include "base/base.h"
+#include "cuda/driver.h"
+#include "cuda/runtime.h"
+
+/* In rising order, with the dense 16-bit FLOPs of one multiprocessor in one clock. */
+static const struct generation {
+    nib_target target;
+    int flops_per_clock;
+} generations[] = {
+    {NIB_SM60, 256},   {NIB_SM61, 256},   {NIB_SM75, 1024},  {NIB_SM80, 2048},
+    {NIB_SM86, 1024},  {NIB_SM89, 1024},  {NIB_SM90, 4096},  {NIB_SM100, 8192},
+    {NIB_SM103, 8192}, {NIB_SM120, 1024}, {NIB_SM121, 1024},
+};
+
+typedef struct device_facts {
+    struct device_facts *next;
+    int index;
+    char name[sizeof((nib_device){0}).name];
+    size_t memory_bytes;
+    gpu gpu; /* with no context */
+} device_facts;
+
+/* A cubin runs on later minor versions of its major one. But sm_90a code runs on 9.0 alone, and
+ * 10.1 is outside the sm_100f family. */
+static const struct generation *generation_of(int major, int minor) {
+    if ((major == 9 && minor != 0) || (major == 10 && minor == 1))
+        return NULL;
+    for (int i = NIB_COUNT(generations) - 1; i >= 0; i--) {
+        int capability = (int)generations[i].target;
+        if (capability / 10 == major && capability % 10 <= minor)
+            return &generations[i];
+    }
+    return NULL;
+}
+
+nib_target target_of_capability(int major, int minor) {
+    const struct generation *generation = generation_of(major, minor);
+    return generation ? generation->target : NIB_CPU;
+}
+
+static nib_status query_facts(int index, device_facts *facts) {
+    gpu *device = &facts->gpu;
+    int major = 0, minor = 0, clock_khz = 0, memory_khz = 0, bus_bits = 0;
+    const struct {
+        int attribute;
+        int *value;
+    } queries[] = {
+        {DEVICE_CAPABILITY_MAJOR, &major},
+        {DEVICE_CAPABILITY_MINOR, &minor},
+        {DEVICE_CLOCK_KHZ, &clock_khz},
+        {DEVICE_MEMORY_CLOCK_KHZ, &memory_khz},
+        {DEVICE_MEMORY_BUS_BITS, &bus_bits},
+        {DEVICE_MULTIPROCESSORS, &device->multiprocessors},
+        {DEVICE_SMEM_PER_BLOCK_OPT_IN, &device->smem_per_block},
+        {DEVICE_SMEM_PER_SM, &device->smem_per_sm},
+    };
+    for (int i = 0; i < NIB_COUNT(queries); i++)
+        NIB_TRY(DRIVER_CALL(cuDeviceGetAttribute, queries[i].value, queries[i].attribute, index));
+    NIB_TRY(DRIVER_CALL(cuDeviceGetName, facts->name, sizeof facts->name - 1, index));
+    NIB_TRY(DRIVER_CALL(cuDeviceTotalMem, &facts->memory_bytes, index));
+
+    const struct generation *generation = generation_of(major, minor);
+    if (!generation)
+        return nib_set_error(NIB_ERROR_DEVICE,
+                             "device %d (%s) has compute capability %d.%d; Nibble has targets for "
+                             "6.x, 7.5, 8.x, 9.0, 10.0, 10.3 and 12.x",
+                             index, facts->name, major, minor);
+    facts->index = index;
+    device->target = generation->target;
+    device->bytes_per_second = 2e3 * memory_khz * bus_bits / 8; /* two transfers a clock */
+    device->flops = 1e3 * clock_khz * generation->flops_per_clock * device->multiprocessors;
+    return NIB_OK;
+}
+
+/* Remembered, because the driver is slow to report clock rates. */
+static nib_status facts_of(int index, device_facts *facts) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static device_facts *known;
+
+    nib_status status = NIB_OK;
+    pthread_mutex_lock(&lock);
+    device_facts *entry = known;
+    while (entry && entry->index != index)
+        entry = entry->next;
+    *facts = entry ? *entry : (device_facts){.next = known};
+    if (!entry) {
+        status = query_facts(index, facts);
+        entry = status == NIB_OK ? malloc(sizeof *entry) : NULL;
+        if (entry) {
+            *entry = *facts;
+            known = entry;
+        }
+    }
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+nib_status cuda_device_count(int32_t *count) {
+    *count = 0;
+    NIB_TRY(driver_load());
+    NIB_TRY(DRIVER_CALL(cuDeviceGetCount, count));
+    return *count ? NIB_OK : nib_set_error(NIB_ERROR_DEVICE, "the NVIDIA driver finds no GPU");
+}
+
+nib_status cuda_device_get(int32_t index, nib_device *device) {
+    int32_t count;
+    NIB_TRY(cuda_device_count(&count));
+    if (index < -1 || index >= count)
+        return nib_set_error(NIB_ERROR_ARGUMENT, "device index is %d; it must be from -1 to %d",
+                             index, count - 1);
+    if (index == -1) {
+        void *context;
+        NIB_TRY(DRIVER_CALL(cuCtxGetCurrent, &context));
+        index = 0;
+        if (context)
+            NIB_TRY(DRIVER_CALL(cuCtxGetDevice, &index));
+    }
+    device_facts facts;
+    NIB_TRY(facts_of(index, &facts));
+    memcpy(device->name, facts.name, sizeof device->name);
+    device->target = facts.gpu.target;
+    device->multiprocessors = facts.gpu.multiprocessors;
+    device->memory_bytes = (int64_t)facts.memory_bytes;
+    device->bytes_per_second = facts.gpu.bytes_per_second;
+    device->flops = facts.gpu.flops;
+    return NIB_OK;
+}
+
+nib_status context_ensure(void **context) {
+    NIB_TRY(driver_load());
+    NIB_TRY(DRIVER_CALL(cuCtxGetCurrent, context));
+    if (*context)
+        return NIB_OK;
+    NIB_TRY(DRIVER_CALL(cuDevicePrimaryCtxRetain, context, 0));
+    return DRIVER_CALL(cuCtxSetCurrent, *context);
+}
+
+nib_status gpu_current(gpu *device) {
+    void *context;
+    int index;
+    device_facts facts;
+    NIB_TRY(context_ensure(&context));
+    NIB_TRY(DRIVER_CALL(cuCtxGetDevice, &index));
+    NIB_TRY(facts_of(index, &facts));
+    *device = facts.gpu;
+    device->context = context;
+    return NIB_OK;
+}
+
+static nib_status device_of(void *context, int *index) {
+    NIB_TRY(DRIVER_CALL(cuCtxPushCurrent, context));
+    nib_status status = DRIVER_CALL(cuCtxGetDevice, index);
+    driver.cuCtxPopCurrent(&context);
+    return status;
+}
+
+nib_status gpu_enter(const gpu *device) {
+    void *current;
+    NIB_TRY(driver_load());
+    NIB_TRY(DRIVER_CALL(cuCtxGetCurrent, &current));
+    if (current == device->context)
+        return NIB_OK;
+    if (!current)
+        return DRIVER_CALL(cuCtxSetCurrent, device->context);
+
+    int owner, caller;
+    NIB_TRY(device_of(device->context, &owner));
+    NIB_TRY(device_of(current, &caller));
+    return nib_set_error(NIB_ERROR_ARGUMENT,
+                         "the handle was made in a context of device %d, but this thread's current "
+                         "context is another one, of device %d",
+                         owner, caller);
+}

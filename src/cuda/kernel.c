@@ -1,0 +1,149 @@
+/* Kernels that are loaded into a context, and their launch. */
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/base.h"
+#include "cuda/compiler.h"
+#include "cuda/cubins.h"
+#include "cuda/driver.h"
+
+struct kernel {
+    struct kernel *next;
+    unsigned long long context_id; /* unlike a context's address, never reused */
+    uint64_t key;
+    void *function;
+    nib_target target;
+    char entry[64];
+};
+
+/* The list only grows at its head, so it is read with no lock. Loading is serialised. */
+static _Atomic(kernel *) loaded;
+static pthread_mutex_t loading_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static const kernel *find_loaded(unsigned long long context_id, uint64_t key) {
+    const kernel *found = loaded;
+    while (found && (found->key != key || found->context_id != context_id))
+        found = found->next;
+    return found;
+}
+
+static nib_status load_module(const cubin *image, void **module) {
+    int result = driver.cuModuleLoadData(module, image->data);
+    if (result != DRIVER_INVALID_IMAGE && result != DRIVER_NO_BINARY)
+        return driver_check(result, "loading %s", image->spec->entry);
+    int version = 0;
+    driver.cuDriverGetVersion(&version);
+    return driver_check(result,
+                        "loading %s for sm%d (this CUDA %d.%d driver needs kernels from NVRTC %d "
+                        "or earlier; NIBBLE_NVRTC chooses one)",
+                        image->spec->entry, (int)image->spec->target, version / 1000,
+                        version % 1000 / 10, version / 1000);
+}
+
+/* Getting a function also loads its code when the driver is lazy, so no launch has to. */
+static nib_status get_function(const gpu *device, const kernel_spec *spec, void *module,
+                               void **function) {
+    NIB_TRY(driver_check(driver.cuModuleGetFunction(function, module, spec->entry),
+                         "finding %s in %s", spec->entry, spec->source));
+    int static_bytes;
+    NIB_TRY(DRIVER_CALL(cuFuncGetAttribute, &static_bytes, FUNCTION_STATIC_SMEM, *function));
+    NIB_TRY(DRIVER_CALL(cuFuncSetAttribute, *function, FUNCTION_MAX_DYNAMIC_SMEM,
+                        device->smem_per_block - static_bytes));
+    if (device->target == NIB_SM90 || device->target == NIB_SM100 || device->target == NIB_SM103)
+        NIB_TRY(DRIVER_CALL(cuFuncSetAttribute, *function, FUNCTION_LARGE_CLUSTERS, 1));
+    return NIB_OK;
+}
+
+static nib_status add_kernel(const gpu *device, unsigned long long context_id, const cubin *image) {
+    if (find_loaded(context_id, image->key))
+        return NIB_OK; /* another thread was quicker */
+    void *module, *function;
+    NIB_TRY(load_module(image, &module));
+    nib_status status = get_function(device, image->spec, module, &function);
+    kernel *added = status == NIB_OK ? malloc(sizeof *added) : NULL;
+    if (!added) {
+        driver.cuModuleUnload(module);
+        return status == NIB_OK ? nib_set_error(NIB_ERROR_MEMORY, "out of host memory") : status;
+    }
+    *added = (kernel){.next = loaded,
+                      .context_id = context_id,
+                      .key = image->key,
+                      .function = function,
+                      .target = image->spec->target};
+    snprintf(added->entry, sizeof added->entry, "%s", image->spec->entry);
+    loaded = added;
+    return NIB_OK;
+}
+
+nib_status kernels_load(const gpu *device, const kernel_spec *specs, int count,
+                        const kernel **kernels) {
+    unsigned long long context_id;
+    NIB_TRY(gpu_enter(device));
+    NIB_TRY(DRIVER_CALL(cuCtxGetId, device->context, &context_id));
+
+    cubin_set set;
+    NIB_TRY(cubins_list(specs, count, &set));
+    int missing = 0;
+    for (int i = 0; i < set.count; i++)
+        if (!find_loaded(context_id, set.items[i].key))
+            set.items[missing++] = set.items[i];
+    set.count = missing;
+
+    nib_status status = cubins_fill(&set);
+    for (int i = 0; i < set.count && status == NIB_OK; i++) {
+        pthread_mutex_lock(&loading_lock);
+        status = add_kernel(device, context_id, &set.items[i]);
+        pthread_mutex_unlock(&loading_lock);
+    }
+    cubins_free(&set);
+    for (int i = 0; i < count && status == NIB_OK; i++)
+        kernels[i] = find_loaded(context_id, kernel_key(&specs[i]));
+    return status;
+}
+
+static launch_config configure(const launch *how, int cluster, bool pdl,
+                               launch_attribute attributes[2]) {
+    launch_config config = {
+        .grid = {how->grid[0], how->grid[1] ? how->grid[1] : 1, how->grid[2] ? how->grid[2] : 1},
+        .block = {(unsigned)how->threads, 1, 1},
+        .smem_bytes = (unsigned)how->smem_bytes,
+        .stream = how->stream,
+        .attributes = attributes,
+    };
+    if (cluster)
+        attributes[config.attribute_count++] =
+            (launch_attribute){LAUNCH_CLUSTER_DIMENSION, {(unsigned)cluster, 1, 1}};
+    if (pdl)
+        attributes[config.attribute_count++] =
+            (launch_attribute){LAUNCH_PROGRAMMATIC_SERIALIZATION, {1}};
+    return config;
+}
+
+static nib_status check_launch(int result, const char *action, const kernel *code,
+                               const launch_config *config, int cluster) {
+    return driver_check(result,
+                        "%s %s (grid %u x %u x %u, %u threads, %u bytes of shared memory, "
+                        "cluster %d)",
+                        action, code->entry, config->grid[0], config->grid[1], config->grid[2],
+                        config->block[0], config->smem_bytes, cluster);
+}
+
+nib_status kernel_launch(const kernel *code, const launch *how, const void *args) {
+    launch_attribute attributes[2];
+    launch_config config = configure(how, how->cluster > 1 ? how->cluster : 0,
+                                     how->pdl && code->target >= NIB_SM90, attributes);
+    void *arguments[] = {(void *)args};
+    return check_launch(driver.cuLaunchKernelEx(&config, code->function, arguments, NULL),
+                        "launching", code, &config, how->cluster);
+}
+
+nib_status kernel_max_clusters(const kernel *code, const launch *how, int *clusters) {
+    /* The driver wants a cluster size even if it is 1, and a grid that this divides. */
+    int cluster = (int)max_i64(how->cluster, 1);
+    launch_attribute attributes[2];
+    launch_config config = configure(how, cluster, false, attributes);
+    config.grid[0] = (unsigned)round_up(max_i64(config.grid[0], 1), cluster);
+    return check_launch(driver.cuOccupancyMaxActiveClusters(clusters, code->function, &config),
+                        "counting the clusters of", code, &config, cluster);
+}
