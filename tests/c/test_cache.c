@@ -1,5 +1,6 @@
 /* The compiler, the disk cache and bundles, and the runtime's answers with no GPU. */
 #include <dlfcn.h>
+#include <elf.h>
 #include <ftw.h>
 #include <glob.h>
 #include <setjmp.h>
@@ -177,8 +178,14 @@ static void targets_compile_for_their_architecture(void **state) {
             continue;
         }
         assert_int_equal(status, NIB_OK);
-        assert_memory_equal(image, "\177ELF", 4);
-        assert_non_null(memmem(image, bytes, cases[i].architecture, strlen(cases[i].architecture)));
+        assert_memory_equal(image, ELFMAG, SELFMAG);
+        /* From ABI 8 on, a cubin records the assembler's options. Before, only the number. */
+        const Elf64_Ehdr *header = image;
+        const char *name = cases[i].architecture;
+        if (header->e_ident[EI_ABIVERSION] >= 8)
+            assert_non_null(memmem(image, bytes, name, strlen(name)));
+        else
+            assert_int_equal(header->e_flags & 0xFF, spec.target);
         assert_non_null(strstr(log, "ptxas info"));
         free(image);
         free(log);
