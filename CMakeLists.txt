@@ -23,7 +23,7 @@ file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_
 set(CMAKE_INSTALL_RPATH "$ORIGIN" "$ORIGIN/${bin_to_lib}")
 
 # Contraction into FMAs would make the quantisers' bytes depend on the compiler.
-add_compile_options(-ffp-contract=off -Wall -Wextra -Wshadow -Wstrict-prototypes
+add_compile_options(-ffp-contract=off -fopenmp-simd -Wall -Wextra -Wshadow -Wstrict-prototypes
                     $<$<BOOL:${NIBBLE_WERROR}>:-Werror>)
 add_compile_definitions(_GNU_SOURCE)
 

@@ -20,4 +20,22 @@ typedef struct format_info {
 /* NULL for an unknown format. */
 const format_info *format_get(nib_format format);
 
+static inline bool format_is_float(nib_format format) {
+    return format == NIB_F32 || format == NIB_BF16 || format == NIB_F16;
+}
+
+/* The code of the value zero in a matrix with no zero points. */
+int format_zero_code(nib_format format);
+
+/* Whether the quantiser gives this encoding a row or tensor scale. */
+bool encoding_needs_outer_scale(const nib_encoding *encoding);
+
+/* NIB_OK, or NIB_ERROR_UNSUPPORTED with the reason. Both formats must be known. */
+nib_status pair_check(nib_format weights, nib_format acts);
+
+/* The same, with the limits that a pair puts on its complete encodings. */
+nib_status pair_check_encodings(const nib_encoding *weights, const nib_encoding *acts);
+
+bool format_is_activation(nib_format format);
+
 #endif

@@ -1,0 +1,53 @@
+/* What the opaque handles hold. A quantiser keeps its consumer alive, and that its weights. */
+#ifndef NIB_HANDLES_H
+#define NIB_HANDLES_H
+
+#include "api/check.h"
+#include "base/backend.h"
+#include "base/shape.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+enum { NOT_PACKED = -1 };
+
+struct nib_weights {
+    atomic_int references;
+    const backend *backend;
+    nib_weights_desc desc;
+    char *memory;
+    size_t slice_bytes;
+
+    /* Packs share this lock. Preparing or destroying an operation takes it alone, so that no
+     * operation ever meets a slice wider than its limit. */
+    pthread_rwlock_t lock;
+    int32_t ops_with_limit[NIB_RANGE_ANY + 1];
+    atomic_int ranges[]; /* of each expert, or NOT_PACKED */
+};
+
+struct nib_op {
+    atomic_int references;
+    nib_weights *weights;
+    nib_options options;
+    void *impl; /* the back end's; NULL if N is 0 */
+    int32_t limit;
+};
+
+static inline const backend *backend_of(nib_target target) {
+    return target == NIB_CPU ? &cpu_backend : &cuda_backend;
+}
+
+static inline int64_t rows_expected(int64_t m, int64_t hint) { return hint ? min_i64(hint, m) : m; }
+
+nib_status check_packed(const nib_weights *weights, int32_t expert);
+
+void op_release(nib_op *op);
+
+/* Checks `m` against the operation's own limit too. */
+nib_status op_check_m(const nib_op *op, int64_t m);
+
+/* The back end's sizes, for any `m` that has passed that check. */
+size_t op_workspace_size(const nib_op *op, int64_t m);
+size_t op_prepared_size(const nib_op *op, int64_t m);
+
+#endif

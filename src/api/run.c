@@ -1,0 +1,78 @@
+/* Checks of a run's arguments. They read no array, take no lock and allocate nothing. */
+#include "api/handles.h"
+
+static const char owner[] = "args->";
+
+static nib_status complete_routing(nib_layout layout, nib_run_args *args) {
+    NIB_TRY(check_integer(owner, "top_k", args->top_k, 0, MAX_EXTENT));
+    if (!args->top_k)
+        args->top_k = 1;
+    if (layout != NIB_INDEXED && args->top_k > 1)
+        return BAD_ARGUMENT("args->top_k is %d; in the %s layout it must be 1", args->top_k,
+                            nib_layout_name(layout));
+    if (layout != NIB_INDEXED && args->expert_map)
+        return BAD_ARGUMENT("args->expert_map is given; in the %s layout it must be NULL",
+                            nib_layout_name(layout));
+    if (layout == NIB_DENSE && args->routing)
+        return BAD_ARGUMENT("args->routing is given; in the dense layout it must be NULL");
+    if (layout != NIB_DENSE && args->m)
+        REQUIRE(args->routing);
+    NIB_TRY(check_aligned(owner, "routing", args->routing, args->routing_int64 ? 8 : 4));
+    NIB_TRY(check_aligned(owner, "expert_map", args->expert_map, sizeof(int32_t)));
+    if (args->expert_map)
+        NIB_TRY(check_integer(owner, "expert_map_size", args->expert_map_size, 1, MAX_EXTENT));
+    NIB_TRY(check_integer(owner, "expected_m", args->expected_m, 0, MAX_EXTENT));
+    args->expected_m = rows_expected(args->m, args->expected_m);
+    return NIB_OK;
+}
+
+static nib_status input_intake(const nib_weights_desc *desc, const nib_matrix *given, int64_t rows,
+                               nib_matrix *x) {
+    NIB_TRY(matrix_intake(MATRIX_NAME("x"), desc->target, given, x));
+    if (format_is_float(x->encoding.format) && !format_is_float(desc->acts.format))
+        NIB_TRY(check_unquantized_scales(x, &desc->acts));
+    else
+        NIB_TRY(check_same_encoding("x", &x->encoding, &desc->acts));
+    NIB_TRY(check_matrix_shape(MATRIX_NAME("x"), x, rows, desc->k));
+    NIB_TRY(check_integer("x->", "slices", x->slices, 1, 1));
+    return check_vector_access(MATRIX_NAME("x"), desc->target, x);
+}
+
+static nib_status complete_output(const nib_op *op, int64_t rows, nib_run_args *args) {
+    int y_bytes = format_get(op->options.out_type)->bits / 8;
+    REQUIRE(args->y);
+    NIB_TRY(check_aligned(owner, "y", args->y, y_bytes));
+    NIB_TRY(complete_stride(owner, "y_stride", rows, output_cols(&op->weights->desc) * y_bytes,
+                            &args->y_stride));
+    NIB_TRY(check_multiple(owner, "y_stride", args->y_stride, y_bytes));
+    if (!args->bias_type)
+        args->bias_type = NIB_F32;
+    NIB_TRY(check_float_type(owner, "bias_type", args->bias_type));
+    NIB_TRY(check_aligned(owner, "bias", args->bias, format_get(args->bias_type)->bits / 8));
+    return check_aligned(owner, "row_weights", args->row_weights, sizeof(float));
+}
+
+nib_status nib_run(const nib_op *op, const nib_run_args *args) {
+    nib_run_args run;
+    NIB_TRY(struct_read("args", args, SIZE_THROUGH(nib_run_args, stream), &run, sizeof run));
+    NIB_TRY(op_check_m(op, run.m));
+    NIB_TRY(complete_routing(op->options.layout, &run));
+    if (!run.m || !op->impl)
+        return NIB_OK;
+
+    const nib_weights_desc *desc = &op->weights->desc;
+    int64_t rows = output_rows(desc, op->options.layout, run.m);
+    if (!run.x == !run.prepared)
+        return BAD_ARGUMENT("args->x and args->prepared are both %s; give exactly one",
+                            run.x ? "given" : "NULL");
+    nib_matrix x;
+    if (run.x) {
+        NIB_TRY(input_intake(desc, run.x, ceil_div(rows, run.top_k), &x));
+        run.x = &x;
+    }
+    NIB_TRY(check_aligned(owner, "prepared", run.prepared, VECTOR_ALIGNMENT));
+    NIB_TRY(complete_output(op, rows, &run));
+    NIB_TRY(check_buffer("args->workspace", run.workspace, "args->workspace_bytes",
+                         run.workspace_bytes, "nib_workspace_size", op_workspace_size(op, run.m)));
+    return op->weights->backend->run(op->impl, &run);
+}

@@ -1,0 +1,111 @@
+/* Packed weights. */
+#include "api/handles.h"
+
+#include <stdlib.h>
+
+static size_t slice_bytes_of(const nib_weights_desc *desc) {
+    return desc->n ? backend_of(desc->target)->slice_bytes(desc) : 0;
+}
+
+nib_status nib_packed_size(const nib_weights_desc *desc, size_t *bytes) {
+    nib_weights_desc problem;
+    NIB_TRY(weights_desc_intake(desc, &problem));
+    REQUIRE(bytes);
+    *bytes = problem.experts * slice_bytes_of(&problem);
+    return NIB_OK;
+}
+
+nib_status nib_weights_create(const nib_weights_desc *desc, void *memory, size_t bytes,
+                              nib_weights **weights) {
+    REQUIRE(weights);
+    *weights = NULL;
+    nib_weights_desc problem;
+    NIB_TRY(weights_desc_intake(desc, &problem));
+    size_t slice_bytes = slice_bytes_of(&problem);
+    NIB_TRY(check_buffer("memory", memory, "bytes", bytes, "nib_packed_size",
+                         problem.experts * slice_bytes));
+
+    nib_weights *created = calloc(1, sizeof *created + problem.experts * sizeof(atomic_int));
+    if (!created)
+        return FAIL(NIB_ERROR_MEMORY, "out of memory for a weights handle");
+    created->references = 1;
+    created->backend = backend_of(problem.target);
+    created->desc = problem;
+    created->memory = memory;
+    created->slice_bytes = slice_bytes;
+    pthread_rwlock_init(&created->lock, NULL);
+    for (int32_t expert = 0; expert < problem.experts; expert++)
+        created->ranges[expert] = NOT_PACKED;
+    *weights = created;
+    return NIB_OK;
+}
+
+void nib_weights_destroy(nib_weights *weights) {
+    if (!weights || atomic_fetch_sub(&weights->references, 1) > 1)
+        return;
+    pthread_rwlock_destroy(&weights->lock);
+    free(weights);
+}
+
+static nib_status expert_intake(const nib_weights *weights, int32_t expert, const matrix_name *name,
+                                const nib_matrix *given, nib_matrix *matrix) {
+    REQUIRE(weights);
+    const nib_weights_desc *desc = &weights->desc;
+    NIB_TRY(check_integer("", "expert", expert, 0, desc->experts - 1));
+    NIB_TRY(matrix_intake(name, desc->target, given, matrix));
+    NIB_TRY(check_same_encoding(name->whole, &matrix->encoding, &desc->weights));
+    return check_matrix_shape(name, matrix, desc->n, desc->k);
+}
+
+static nib_status pack_locked(nib_weights *weights, int32_t expert, const nib_matrix *source,
+                              void *stream, int32_t *range) {
+    int32_t limit = 0;
+    while (limit < NIB_RANGE_ANY && !weights->ops_with_limit[limit])
+        limit++;
+    if (source->rows)
+        NIB_TRY(weights->backend->pack(&weights->desc, source,
+                                       weights->memory + expert * weights->slice_bytes, limit,
+                                       stream, range));
+    if (*range > limit)
+        return FAIL(
+            NIB_ERROR_RANGE,
+            "expert %d needs a range of %d, but a prepared operation holds only %d; destroy "
+            "it, or prepare it with options->range of at least %d",
+            expert, *range, limit, *range);
+    weights->ranges[expert] = *range;
+    return NIB_OK;
+}
+
+nib_status nib_pack(nib_weights *weights, int32_t expert, const nib_matrix *source, void *stream,
+                    int32_t *range) {
+    nib_matrix matrix;
+    NIB_TRY(expert_intake(weights, expert, MATRIX_NAME("source"), source, &matrix));
+    int32_t needed = 0;
+    pthread_rwlock_rdlock(&weights->lock);
+    nib_status status = pack_locked(weights, expert, &matrix, stream, &needed);
+    pthread_rwlock_unlock(&weights->lock);
+    if (range)
+        *range = needed;
+    return status;
+}
+
+nib_status check_packed(const nib_weights *weights, int32_t expert) {
+    if (weights->ranges[expert] != NOT_PACKED)
+        return NIB_OK;
+    return BAD_ARGUMENT("expert %d of weights is not packed; call nib_pack first", expert);
+}
+
+nib_status nib_unpack(const nib_weights *weights, int32_t expert, const nib_matrix *to,
+                      void *stream) {
+    nib_matrix matrix;
+    NIB_TRY(expert_intake(weights, expert, MATRIX_NAME("to"), to, &matrix));
+    NIB_TRY(check_packed(weights, expert));
+    if (!matrix.rows)
+        return NIB_OK;
+    REQUIRE(to->row_scales);
+    if (matrix.tensor_scales)
+        return BAD_ARGUMENT("to->tensor_scales is given; it must be NULL, because to->row_scales "
+                            "receives the whole outer scale");
+    return weights->backend->unpack(&weights->desc, weights->memory + expert * weights->slice_bytes,
+                                    &matrix, stream);
+}

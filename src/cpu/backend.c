@@ -1,0 +1,230 @@
+/* The CPU's table of calls. */
+#include "base/backend.h"
+#include "cpu/cpu.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+static nib_status allocate(size_t bytes, void **memory) {
+    if (posix_memalign(memory, 256, bytes) == 0)
+        return NIB_OK;
+    return nib_set_error(NIB_ERROR_MEMORY, "out of memory for %zu bytes", bytes);
+}
+
+static nib_status copy(void *to, const void *from, size_t bytes) {
+    memmove(to, from, bytes);
+    return NIB_OK;
+}
+
+static nib_status duplicate(const void *from, size_t bytes, void **to) {
+    NIB_TRY(allocate(bytes, to));
+    return copy(*to, from, bytes);
+}
+
+static double now_us(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec * 1e6 + (double)now.tv_nsec / 1e3;
+}
+
+static int compare_times(const void *a, const void *b) {
+    double first = *(const double *)a, second = *(const double *)b;
+    return (first > second) - (first < second);
+}
+
+static nib_status time_work(nib_timed_work work, void *context, int32_t calls,
+                            double *microseconds) {
+    double times[7];
+    for (int i = 0; i < NIB_COUNT(times); i++) {
+        double start = now_us();
+        for (int32_t call = 0; call < calls; call++)
+            NIB_TRY(work(context, call, NULL));
+        times[i] = (now_us() - start) / calls;
+    }
+    qsort(times, NIB_COUNT(times), sizeof times[0], compare_times);
+    *microseconds = times[NIB_COUNT(times) / 2];
+    return NIB_OK;
+}
+
+static size_t slice_bytes(const nib_weights_desc *desc) {
+    return cpu_stored_bytes(&desc->weights, desc->n, desc->k);
+}
+
+static nib_status pack(const nib_weights_desc *desc, const nib_matrix *source, void *slice,
+                       int32_t limit, void *stream, int32_t *range) {
+    (void)stream;
+    NIB_TRY(matrix_check_order(source));
+    *range = matrix_range(source);
+    if (*range > limit)
+        return NIB_OK;
+    nib_matrix packed = cpu_stored_matrix(&desc->weights, desc->n, desc->k, slice);
+    matrix_copy(&packed, source);
+    if (source->column_order)
+        memcpy((void *)packed.column_order, source->column_order, desc->k * sizeof(int32_t));
+    return NIB_OK;
+}
+
+static nib_status unpack(const nib_weights_desc *desc, const void *slice, const nib_matrix *to,
+                         void *stream) {
+    (void)stream;
+    nib_matrix packed = cpu_stored_matrix(&desc->weights, desc->n, desc->k, slice);
+    matrix_copy(to, &packed);
+    return NIB_OK;
+}
+
+static const nib_plan only_plan = {
+    .size = sizeof(nib_plan),
+    .kernel = NIB_KERNEL_CPU,
+    .route = "f64",
+    .block_m = TILE_M,
+    .block_n = TILE_N,
+    .block_k = TILE_K,
+    .stages = 1,
+    .split_k = 1,
+    .cluster_n = 1,
+    .range = NIB_RANGE_ANY,
+};
+
+static nib_status check_constraint(const char *name, int32_t wanted, int32_t only) {
+    if (!wanted || wanted == only)
+        return NIB_OK;
+    return nib_set_error(NIB_ERROR_UNSUPPORTED, "options->%s is %d; on the cpu it must be %d", name,
+                         wanted, only);
+}
+
+static nib_status check_constraints(const nib_options *options) {
+    if (options->kernel && options->kernel != NIB_KERNEL_CPU)
+        return nib_set_error(NIB_ERROR_UNSUPPORTED,
+                             "options->kernel is %s; on the cpu it must be auto or cpu",
+                             nib_kernel_name(options->kernel));
+    NIB_TRY(check_constraint("block_m", options->block_m, only_plan.block_m));
+    NIB_TRY(check_constraint("block_n", options->block_n, only_plan.block_n));
+    NIB_TRY(check_constraint("block_k", options->block_k, only_plan.block_k));
+    NIB_TRY(check_constraint("stages", options->stages, only_plan.stages));
+    NIB_TRY(check_constraint("split_k", options->split_k, only_plan.split_k));
+    return check_constraint("cluster_n", options->cluster_n, only_plan.cluster_n);
+}
+
+static nib_status plan_list(const nib_weights_desc *desc, const nib_options *options, int64_t m,
+                            nib_plan *plans, int32_t capacity, int32_t *count) {
+    (void)desc, (void)m;
+    NIB_TRY(check_constraints(options));
+    if (capacity)
+        plans[0] = only_plan;
+    *count = 1;
+    return NIB_OK;
+}
+
+static nib_status compile(const nib_weights_desc *desc, const nib_options *options, int64_t m,
+                          const char *folder, int32_t *files) {
+    (void)desc, (void)options, (void)m, (void)folder;
+    *files = 0;
+    return nib_set_error(NIB_ERROR_UNSUPPORTED,
+                         "target cpu has no kernels to compile; a bundle needs a GPU target");
+}
+
+static nib_status prepare(const nib_weights_desc *desc, const nib_options *options,
+                          const void *packed, void **op, int32_t *limit) {
+    NIB_TRY(check_constraints(options));
+    *limit = only_plan.range;
+    return duplicate(&(cpu_op){*desc, *options, packed}, sizeof(cpu_op), op);
+}
+
+static void op_plan(const void *op, int64_t m, int64_t expected_m, nib_plan *plan) {
+    (void)op, (void)m, (void)expected_m;
+    *plan = only_plan;
+}
+
+static size_t prepared_size(const void *handle, int64_t m) {
+    const cpu_op *op = handle;
+    return cpu_stored_bytes(&op->desc.acts, output_rows(&op->desc, op->options.layout, m),
+                            op->desc.k);
+}
+
+static nib_matrix prepared_matrix(const cpu_op *op, int64_t m, const void *prepared) {
+    nib_matrix matrix = cpu_stored_matrix(
+        &op->desc.acts, output_rows(&op->desc, op->options.layout, m), op->desc.k, prepared);
+    if (!encoding_needs_outer_scale(&matrix.encoding))
+        matrix.row_scales = NULL;
+    return matrix;
+}
+
+static void write_prepared(const cpu_op *op, const nib_quantizer_desc *desc, const nib_matrix *x,
+                           int64_t m, void *prepared) {
+    nib_matrix to = prepared_matrix(op, m, prepared);
+    to.rows = x->rows;
+    to.tensor_scales = x->tensor_scales;
+    cpu_quantize(desc, &op->options, x, &to);
+    if (to.tensor_scales)
+        for (int64_t row = 0; row < to.rows; row++)
+            to.row_scales[row] = *to.tensor_scales;
+}
+
+static size_t workspace_size(const void *handle, int64_t m) {
+    const cpu_op *op = handle;
+    return format_is_float(op->desc.acts.format) ? 0 : prepared_size(op, m);
+}
+
+static nib_status run(const void *handle, const nib_run_args *args) {
+    const cpu_op *op = handle;
+    if (args->x && args->x->encoding.format == op->desc.acts.format) {
+        cpu_multiply(op, args->x, args);
+        return NIB_OK;
+    }
+    if (args->x)
+        write_prepared(op, &(nib_quantizer_desc){.rounding = op->options.rounding}, args->x,
+                       args->m, args->workspace);
+    nib_matrix x = prepared_matrix(op, args->m, args->x ? args->workspace : args->prepared);
+    cpu_multiply(op, &x, args);
+    return NIB_OK;
+}
+
+typedef struct cpu_quantizer {
+    nib_quantizer_desc desc;
+    const cpu_op *consumer;
+} cpu_quantizer;
+
+static nib_status quantizer_create(const nib_quantizer_desc *desc, const void *consumer,
+                                   void **quantizer) {
+    return duplicate(&(cpu_quantizer){*desc, consumer}, sizeof(cpu_quantizer), quantizer);
+}
+
+static nib_status quantize(const void *handle, const nib_matrix *x, const nib_matrix *to,
+                           void *stream) {
+    (void)stream;
+    const cpu_quantizer *quantizer = handle;
+    const cpu_op *consumer = quantizer->consumer;
+    cpu_quantize(&quantizer->desc, consumer ? &consumer->options : NULL, x, to);
+    return NIB_OK;
+}
+
+static nib_status quantize_prepared(const void *handle, const nib_matrix *x, int64_t m,
+                                    void *prepared, void *stream) {
+    (void)stream;
+    const cpu_quantizer *quantizer = handle;
+    write_prepared(quantizer->consumer, &quantizer->desc, x, m, prepared);
+    return NIB_OK;
+}
+
+const backend cpu_backend = {
+    .alloc = allocate,
+    .free = free,
+    .copy = copy,
+    .time = time_work,
+    .slice_bytes = slice_bytes,
+    .pack = pack,
+    .unpack = unpack,
+    .plan_list = plan_list,
+    .compile = compile,
+    .prepare = prepare,
+    .op_destroy = free,
+    .op_plan = op_plan,
+    .workspace_size = workspace_size,
+    .prepared_size = prepared_size,
+    .run = run,
+    .quantizer_create = quantizer_create,
+    .quantizer_destroy = free,
+    .quantize = quantize,
+    .quantize_prepared = quantize_prepared,
+};

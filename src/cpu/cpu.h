@@ -1,0 +1,49 @@
+/* The portable CPU back end. Packed weights and the prepared form are both standard form. */
+#ifndef NIB_CPU_H
+#define NIB_CPU_H
+
+#include "base/base.h"
+#include "base/shape.h"
+#include "format/matrix.h"
+
+typedef struct cpu_op {
+    nib_weights_desc desc;
+    nib_options options;
+    const char *packed;
+} cpu_op;
+
+/* ---- Memory: a matrix's arrays, one after another, each aligned to 16 bytes ---- */
+
+size_t cpu_stored_bytes(const nib_encoding *encoding, int64_t rows, int64_t cols);
+
+/* It always has row scales. */
+nib_matrix cpu_stored_matrix(const nib_encoding *encoding, int64_t rows, int64_t cols,
+                             const void *memory);
+
+/* ---- Threads ---- */
+
+typedef void (*cpu_task)(void *argument, int64_t index);
+
+/* Runs the tasks with the parallel_for in `options` (which may be NULL), or else on threads of its
+ * own. `work`, about one unit for each multiply-add, decides how many are worth starting. */
+void cpu_parallel(const nib_options *options, cpu_task task, void *argument, int64_t count,
+                  double work);
+
+/* ---- Arithmetic ---- */
+
+enum { TILE_M = 32, TILE_N = 64, TILE_K = 64 };
+
+/* `up` is read only by the gated kinds. Each of PyTorch's steps is rounded to `step_type`. */
+float cpu_activate(nib_activation activation, float x, float up, nib_format step_type);
+
+/* Where the gate (half 0) or the up value (half 1) of one of `outputs` lies. */
+static inline int64_t half_index(nib_halves halves, int64_t outputs, int64_t output, int half) {
+    return halves == NIB_HALVES_INTERLEAVED ? 2 * output + half : output + half * outputs;
+}
+
+void cpu_quantize(const nib_quantizer_desc *desc, const nib_options *threads, const nib_matrix *x,
+                  const nib_matrix *to);
+
+void cpu_multiply(const cpu_op *op, const nib_matrix *x, const nib_run_args *args);
+
+#endif

@@ -1,0 +1,243 @@
+#include "format/matrix.h"
+
+#include "base/base.h"
+#include "format/codec.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+int64_t matrix_row_bytes(const nib_matrix *matrix) {
+    return ceil_div(matrix->cols * format_get(matrix->encoding.format)->bits, 8);
+}
+
+int matrix_scale_bytes(const nib_matrix *matrix) {
+    const nib_encoding *encoding = &matrix->encoding;
+    if (!encoding->group)
+        return 0;
+    bool is_float = format_get(encoding->format)->scale == SCALE_FLOAT;
+    return is_float ? format_get(encoding->scale_type)->bits / 8 : 1;
+}
+
+int64_t matrix_scale_rows(const nib_matrix *matrix) {
+    return matrix->encoding.group ? ceil_div(matrix->rows, matrix->encoding.group_rows) : 0;
+}
+
+int64_t matrix_scale_cols(const nib_matrix *matrix) {
+    return matrix->encoding.group ? ceil_div(matrix->cols, matrix->encoding.group) : 0;
+}
+
+int64_t matrix_zero_cols(const nib_matrix *matrix) {
+    if (!(matrix->encoding.flags & NIB_HAS_ZERO_POINTS))
+        return 0;
+    return matrix->encoding.group ? matrix_scale_cols(matrix) : 1;
+}
+
+int64_t matrix_scales_size(const nib_matrix *matrix) {
+    int64_t rows = matrix_scale_rows(matrix);
+    bool tiled = matrix->scale_layout == NIB_SCALES_128X4;
+    return (tiled ? round_up(rows, 128) : rows) * matrix->scale_stride;
+}
+
+nib_matrix matrix_compact(const nib_encoding *encoding, nib_scale_layout scale_layout, int64_t rows,
+                          int64_t cols) {
+    nib_matrix matrix = {.size = sizeof matrix,
+                         .encoding = *encoding,
+                         .scale_layout = scale_layout,
+                         .rows = rows,
+                         .cols = cols,
+                         .slices = 1};
+    matrix.data_stride = matrix_row_bytes(&matrix);
+    matrix.scale_stride = matrix_scale_cols(&matrix) * matrix_scale_bytes(&matrix);
+    if (scale_layout == NIB_SCALES_128X4)
+        matrix.scale_stride = round_up(matrix.scale_stride, 4);
+    matrix.zero_stride = matrix_zero_cols(&matrix) * (int64_t)sizeof(int16_t);
+    return matrix;
+}
+
+uint8_t *matrix_scale_at(const nib_matrix *matrix, int64_t row, int64_t block) {
+    uint8_t *scales = matrix->scales;
+    if (matrix->scale_layout == NIB_SCALES_128X4) {
+        int64_t tile = row / 128 * (matrix->scale_stride / 4) + block / 4;
+        return scales + 512 * tile + 16 * (row % 32) + 4 * (row % 128 / 32) + block % 4;
+    }
+    int64_t scale_row = matrix->encoding.group_rows > 1 ? row / matrix->encoding.group_rows : row;
+    return scales + scale_row * matrix->scale_stride + block * matrix_scale_bytes(matrix);
+}
+
+static int16_t *zero_points_of(const nib_matrix *matrix, int64_t row) {
+    return matrix->zero_points + row * (matrix->zero_stride / (int64_t)sizeof(int16_t));
+}
+
+float matrix_tensor_scale(const nib_matrix *matrix, int64_t row) {
+    if (!matrix->tensor_scales)
+        return 1;
+    if (!matrix->slice_rows)
+        return matrix->tensor_scales[row / (matrix->rows / matrix->slices)];
+    int slice = 0;
+    while (row >= matrix->slice_rows[slice])
+        row -= matrix->slice_rows[slice++];
+    return matrix->tensor_scales[slice];
+}
+
+float matrix_outer_scale(const nib_matrix *matrix, int64_t row) {
+    return (matrix->row_scales ? matrix->row_scales[row] : 1) * matrix_tensor_scale(matrix, row);
+}
+
+static float block_scale(const nib_matrix *matrix, scale_kind kind, int64_t row, int64_t block) {
+    if (!matrix->encoding.group)
+        return 1;
+    const uint8_t *scale = matrix_scale_at(matrix, row, block);
+    if (kind == SCALE_FLOAT)
+        return float_load(scale, 0, matrix->encoding.scale_type);
+    return kind == SCALE_E8M0 ? e8m0_decode(*scale) : e4m3_decode(*scale);
+}
+
+/* Touches no byte past the element's own. */
+static inline int read_code(const uint8_t *data, uint64_t col, unsigned bits) {
+    uint64_t bit = col * bits;
+    unsigned window = data[bit / 8];
+    if (8 % bits != 0 && bit % 8 + bits > 8)
+        window |= (unsigned)data[bit / 8 + 1] << 8;
+    return (int)(window >> (bit % 8) & ((1U << bits) - 1));
+}
+
+/* Elements that share a scale and a zero point. Each loop is compiled for its own width. */
+static void read_block(const uint8_t *data, nib_format format, int64_t col, int count, int zero,
+                       double scale, double *values) {
+#define READ(element)                                                                              \
+    for (int64_t i = col; i < col + count; i++)                                                    \
+        values[i - col] = scale * (element);                                                       \
+    return
+
+    switch (format) {
+    case NIB_MXFP4:
+    case NIB_NVFP4:
+        READ(e2m1_decode(read_code(data, i, 4)));
+    case NIB_MXFP8:
+    case NIB_FP8:
+        READ(e4m3_decode(data[i]));
+    case NIB_INT2:
+        READ(read_code(data, i, 2) - zero);
+    case NIB_INT3:
+        READ(read_code(data, i, 3) - zero);
+    case NIB_INT4:
+        READ(read_code(data, i, 4) - zero);
+    case NIB_INT8:
+        READ((int8_t)data[i] - zero);
+    default:
+        READ(float_load(data, i, format));
+    }
+#undef READ
+}
+
+void matrix_read(const nib_matrix *matrix, int64_t row, int64_t col, int count, double *values) {
+    nib_format format = matrix->encoding.format;
+    scale_kind kind = format_get(format)->scale;
+    int default_zero = format_zero_code(format);
+    int64_t group = matrix->encoding.group ? matrix->encoding.group : matrix->cols;
+    int64_t end = col + count;
+    for (int64_t block = col / group; col < end; block++) {
+        int length = (int)(min_i64(end, (block + 1) * group) - col);
+        int zero = matrix->zero_points ? zero_points_of(matrix, row)[block] : default_zero;
+        read_block(matrix_row(matrix, row), format, col, length, zero,
+                   block_scale(matrix, kind, row, block), values);
+        col += length;
+        values += length;
+    }
+}
+
+void matrix_write_codes(const nib_matrix *matrix, int64_t row, int64_t col, int count,
+                        const uint8_t *codes) {
+    int bits = format_get(matrix->encoding.format)->bits;
+    uint8_t *out = matrix_row(matrix, row) + col * bits / 8;
+    unsigned window = 0;
+    int held = 0;
+    for (int i = 0; i < count; i++) {
+        window |= (unsigned)codes[i] << held;
+        held += bits;
+        if (held >= 8) {
+            *out++ = (uint8_t)window;
+            window >>= 8;
+            held -= 8;
+        }
+    }
+    if (held)
+        *out = (uint8_t)window;
+}
+
+void matrix_clear_padding(const nib_matrix *matrix) {
+    if (matrix->scale_layout == NIB_SCALES_128X4)
+        memset(matrix->scales, 0, matrix_scales_size(matrix));
+}
+
+void matrix_copy(const nib_matrix *to, const nib_matrix *from) {
+    int64_t row_bytes = matrix_row_bytes(from), blocks = matrix_scale_cols(from);
+    int scale_bytes = matrix_scale_bytes(from);
+    matrix_clear_padding(to);
+    for (int64_t row = 0; row < from->rows; row++) {
+        memcpy(matrix_row(to, row), matrix_row(from, row), row_bytes);
+        for (int64_t block = 0; block < blocks; block++)
+            memcpy(matrix_scale_at(to, row, block), matrix_scale_at(from, row, block), scale_bytes);
+        if (from->zero_points)
+            memcpy(zero_points_of(to, row), zero_points_of(from, row),
+                   matrix_zero_cols(from) * sizeof(int16_t));
+        to->row_scales[row] = matrix_outer_scale(from, row);
+    }
+}
+
+int32_t matrix_range(const nib_matrix *matrix) {
+    const format_info *info = format_get(matrix->encoding.format);
+    if (info->scale != SCALE_E8M0)
+        return 0;
+    int block_bytes = info->block * info->bits / 8;
+    unsigned magnitudes = info->bits == 4 ? 0x77 : 0x7F;
+    int64_t range = 0, blocks = matrix_scale_cols(matrix);
+    for (int64_t row = 0; row < matrix->rows; row++) {
+        int64_t least = E8M0_NAN, most = 0;
+        for (int64_t block = 0; block < blocks; block++) {
+            const uint8_t *data = matrix_row(matrix, row) + block * block_bytes;
+            uint8_t any = 0, scale = *matrix_scale_at(matrix, row, block);
+            for (int i = 0; i < block_bytes; i++)
+                any |= data[i];
+            if (any & magnitudes && scale != E8M0_NAN) {
+                least = min_i64(least, scale);
+                most = max_i64(most, scale);
+            }
+        }
+        range = max_i64(range, most - least);
+    }
+    return (int32_t)range;
+}
+
+nib_status matrix_check_order(const nib_matrix *matrix) {
+    const int32_t *order = matrix->column_order;
+    if (!order)
+        return NIB_OK;
+    bool *seen = calloc(matrix->cols, sizeof *seen);
+    if (!seen)
+        return nib_set_error(NIB_ERROR_MEMORY, "out of memory while checking column_order");
+    int64_t j = 0;
+    for (; j < matrix->cols && order[j] >= 0 && order[j] < matrix->cols && !seen[order[j]]; j++)
+        seen[order[j]] = true;
+    free(seen);
+    if (j == matrix->cols)
+        return NIB_OK;
+    return nib_set_error(NIB_ERROR_ARGUMENT,
+                         "column_order[%" PRId64 "] is %d; column_order must be a permutation of 0 "
+                         "to %" PRId64,
+                         j, order[j], matrix->cols - 1);
+}
+
+void matrix_dequantize(const nib_matrix *matrix, float *values) {
+    enum { CHUNK = 256 };
+    const int32_t *order = matrix->column_order;
+    for (int64_t row = 0; row < matrix->rows; row++, values += matrix->cols) {
+        double outer = matrix_outer_scale(matrix, row), chunk[CHUNK];
+        for (int64_t col = 0; col < matrix->cols; col += CHUNK) {
+            int count = (int)min_i64(CHUNK, matrix->cols - col);
+            matrix_read(matrix, row, col, count, chunk);
+            for (int i = 0; i < count; i++)
+                values[order ? order[col + i] : col + i] = (float)(chunk[i] * outer);
+        }
+    }
+}
