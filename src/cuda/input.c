@@ -1,0 +1,211 @@
+#include "cuda/input.h"
+
+#include "format/matrix.h"
+#include "input/args.h"
+
+enum {
+    WARP = 32,
+    TILE_THREADS = 128,       /* of a block that has only part of a row */
+    STAGED_BYTES = 56 * 1024, /* a tile under a column order; fits every target */
+    MAX_GRID_Y = 65535,
+};
+
+static bool is_gated(const input_config *config) {
+    return config->from_float &&
+           (config->activation == NIB_ACT_SWIGLU || config->activation == NIB_ACT_SWIGLU_CLAMPED);
+}
+
+static bool is_grouped(const input_config *config) {
+    return format_get(config->acts.format)->scale == SCALE_FLOAT && config->acts.group != 0;
+}
+
+static bool is_precise(const input_config *config) {
+    return config->from_float && config->precise && config->activation != NIB_ACT_NONE;
+}
+
+static bool has_column_order(const input_config *config) {
+    return config->to_prepared && config->form.column_order;
+}
+
+static bool needs_outer_scale(const input_config *config) {
+    scale_kind scale = format_get(config->acts.format)->scale;
+    return config->from_float &&
+           (scale == SCALE_E4M3 || (scale == SCALE_FLOAT && !is_grouped(config)));
+}
+
+/* The kernel's NORMALISES. */
+static bool normalises(const input_config *config) {
+    bool is_mx = format_get(config->acts.format)->scale == SCALE_E8M0;
+    if (!config->to_prepared)
+        return false;
+    if (config->form.operand == OPERAND_F16)
+        return is_mx || is_grouped(config);
+    return is_mx && OPERAND_BYTES(config->form.operand) == 1;
+}
+
+/* Up to 64 bytes of loads in flight for each thread, within 64 registers. */
+static int most_thread_chunks(const input_config *config) {
+    if (config->from_float && config->activation != NIB_ACT_NONE)
+        return 1;
+    return config->from_float || format_get(config->acts.format)->bits == 16 ? 2 : 4;
+}
+
+void input_kernel_spec(const input_config *config, kernel_spec *spec) {
+    *spec =
+        (kernel_spec){.source = "input/input.cu", .entry = "nib_input", .target = config->target};
+    int operand = config->to_prepared ? config->form.operand : OPERAND_F32;
+    kernel_define(spec, "ACTS", (int)config->acts.format);
+    kernel_define(spec, "GROUPED", is_grouped(config));
+    kernel_define(spec, "FROM_FLOAT", config->from_float);
+    kernel_define(spec, "ACTIVATION", config->from_float ? (int)config->activation : ACT_NONE);
+    kernel_define(spec, "INTERLEAVED",
+                  is_gated(config) && config->halves == NIB_HALVES_INTERLEAVED);
+    kernel_define(spec, "PRECISE", is_precise(config));
+    kernel_define(spec, "TO_PREPARED", config->to_prepared);
+    kernel_define(spec, "OPERAND", operand);
+    kernel_define(spec, "QUAD_ORDER", OPERAND_BYTES(operand) == 2 && config->form.quad_order);
+    kernel_define(spec, "COLUMN_ORDER", has_column_order(config));
+    kernel_define(spec, "CHUNKS", most_thread_chunks(config));
+}
+
+/* The largest mantissa that does not bump an MX scale, subtracted from all ones. */
+static unsigned round_up_bias(const input_config *config) {
+    enum {
+        ALL = 0x7FFFFF,
+        ONE_AND_A_HALF = 0x400000,
+        SEVEN_QUARTERS = 0x600000,
+        ROOT_2 = 0x3504F3
+    };
+    if (config->rounding == NIB_ROUND_FLOOR)
+        return 0;
+    if (config->rounding == NIB_ROUND_NEAREST)
+        return ALL - ROOT_2;
+    return ALL - (config->acts.format == NIB_MXFP4 ? ONE_AND_A_HALF : SEVEN_QUARTERS);
+}
+
+static int64_t data_stride(const nib_matrix *matrix) {
+    return matrix->data_stride ? matrix->data_stride : matrix_row_bytes(matrix);
+}
+
+/* Whether every row starts where the kernel's vectors can: a chunk's bytes, or at most 16. */
+static bool is_aligned(const nib_matrix *matrix) {
+    int64_t vector = min_i64(16, format_get(matrix->encoding.format)->bits * CHUNK_COLS / 8);
+    return (uintptr_t)matrix->data % (uintptr_t)vector == 0 &&
+           (matrix->rows == 1 || data_stride(matrix) % vector == 0);
+}
+
+static void describe_scales(const input_config *config, const nib_matrix *matrix,
+                            input_args *args) {
+    int block = format_get(config->acts.format)->block;
+    args->scales = matrix->scales;
+    args->scale_stride = matrix->scale_stride;
+    args->scales_128x4 = block != 0 && matrix->scale_layout == NIB_SCALES_128X4;
+    if (args->scale_stride == 0 && block != 0)
+        args->scale_stride = round_up(matrix->cols / block, args->scales_128x4 ? 4 : 1);
+    else if (args->scale_stride == 0)
+        args->scale_stride = (int64_t)sizeof(float) * ceil_div(matrix->cols, FLOAT_SCALE_GROUP);
+}
+
+static void describe_source(const input_config *config, const nib_matrix *x, input_args *args) {
+    args->from = x->data;
+    args->from_stride = data_stride(x);
+    args->from_aligned = is_aligned(x);
+    args->rows = args->padded_rows = (unsigned)x->rows;
+    args->cols = (unsigned)(is_gated(config) ? x->cols / 2 : x->cols);
+    if (!config->from_float) {
+        describe_scales(config, x, args);
+        args->from_row_scales = x->row_scales;
+        return;
+    }
+    args->float_type = (int)x->encoding.format;
+    args->round_up_bias = round_up_bias(config);
+    int64_t half_bytes = (int64_t)args->cols * format_get(x->encoding.format)->bits / 8;
+    if (is_gated(config) && config->halves != NIB_HALVES_INTERLEAVED && half_bytes % 16 != 0)
+        args->from_aligned = false;
+}
+
+static void describe_standard_sink(const input_config *config, const nib_matrix *to,
+                                   input_args *args) {
+    args->to = to->data;
+    args->to_stride = data_stride(to);
+    args->to_aligned = is_aligned(to);
+    args->row_chunks = (unsigned)ceil_div(args->cols, CHUNK_COLS);
+    describe_scales(config, to, args);
+    if (args->scales_128x4) {
+        int block = format_get(config->acts.format)->block;
+        args->padded_rows = (unsigned)round_up(args->rows, 128);
+        args->row_chunks = (unsigned)(args->scale_stride * block / CHUNK_COLS);
+    }
+    if (needs_outer_scale(config)) {
+        args->tensor_scale = to->tensor_scales;
+        args->to_row_scales = to->tensor_scales ? NULL : to->row_scales;
+    }
+}
+
+static void describe_prepared_sink(const input_config *config, const input_job *job,
+                                   input_args *args) {
+    prepared_layout layout = prepared_layout_of(config->form.operand, args->rows, args->cols);
+    args->to = job->prepared;
+    args->to_stride = layout.row_bytes;
+    args->row_chunks =
+        (unsigned)(layout.row_bytes / OPERAND_BYTES(config->form.operand) / CHUNK_COLS);
+    args->to_row_scales = (float *)(args->to + layout.row_scales);
+    args->wide_rows = (int *)(args->to + layout.wide_rows);
+    args->group_scales = (float *)(args->to + layout.group_scales);
+    args->column_order = job->column_order;
+    if (!config->from_float || needs_outer_scale(config))
+        args->tensor_scale = job->x->tensor_scales;
+}
+
+/* A thread takes one chunk while that leaves room on the GPU, for the least latency, and otherwise
+ * several. Tiles are small, unless a row is surveyed or gathered: then the fewer the better. */
+static launch divide_work(const gpu *device, const input_config *config, input_args *args) {
+    int64_t chunks = max_i64(args->row_chunks, 1);
+    int64_t staged_chunk_bytes =
+        has_column_order(config) ? CHUNK_COLS * OPERAND_BYTES(config->form.operand) : 0;
+    bool whole_rows = args->survey || has_column_order(config);
+    int64_t most_threads = whole_rows ? INPUT_MAX_THREADS : TILE_THREADS;
+
+    int64_t each =
+        ceil_div(args->rows * chunks, (int64_t)device->multiprocessors * INPUT_MAX_THREADS);
+    if (whole_rows)
+        each = max_i64(each, ceil_div(chunks, most_threads));
+    each = min_i64(each, min_i64(most_thread_chunks(config), ceil_div(chunks, WARP)));
+    if (staged_chunk_bytes)
+        most_threads =
+            min_i64(most_threads, STAGED_BYTES / (each * staged_chunk_bytes) / WARP * WARP);
+
+    int64_t tiles = ceil_div(chunks, each * most_threads);
+    int64_t threads = round_up(ceil_div(chunks, each * tiles), WARP);
+    args->thread_chunks = (unsigned)each;
+    args->block_tiles = (unsigned)(args->survey ? tiles : ceil_div(tiles, MAX_GRID_Y));
+    int64_t layers = ceil_div(args->padded_rows, INT32_MAX);
+    return (launch){
+        .grid = {(unsigned)ceil_div(args->padded_rows, layers),
+                 (unsigned)ceil_div(tiles, args->block_tiles), (unsigned)layers},
+        .threads = (int)threads,
+        .smem_bytes = (int)(threads * each * staged_chunk_bytes),
+    };
+}
+
+nib_status input_launch(const gpu *device, const kernel *loaded, const input_config *config,
+                        const input_job *job) {
+    if (!config->from_float && !config->to_prepared)
+        return nib_set_error(NIB_ERROR_ARGUMENT, "x is %s, but a quantiser takes bf16, f16 or f32",
+                             format_get(config->acts.format)->name);
+    if (job->x->rows == 0)
+        return NIB_OK;
+
+    input_args args = {0};
+    describe_source(config, job->x, &args);
+    if (config->to_prepared)
+        describe_prepared_sink(config, job, &args);
+    else
+        describe_standard_sink(config, job->to, &args);
+    args.survey = normalises(config) || (needs_outer_scale(config) && !args.tensor_scale);
+
+    launch how = divide_work(device, config, &args);
+    how.pdl = job->pdl;
+    how.stream = job->stream;
+    return kernel_launch(loaded, &how, &args);
+}
