@@ -1,0 +1,72 @@
+"""Low-bit matrix multiplication for language-model inference: pack, prepare, run."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from ._abi import lib as _lib
+from ._library import Error, Status
+from .encoding import Encoding
+from .planning import (
+    Options,
+    Plan,
+    Problem,
+    Support,
+    compile_bundle,
+    compiler_version,
+    packed_size,
+    plan,
+    plans,
+    supports,
+)
+
+if TYPE_CHECKING:
+    from ._tensors import target_of
+    from .checkpoint import Layer, load_layer
+    from .matrix import Matrix, dequantize
+    from .op import Op, Prepared, prepare
+    from .quantizer import Quantizer, quantize
+    from .weights import Weights, pack
+
+__version__: str = _lib.nib_version().decode()
+
+__all__ = [
+    "Encoding",
+    "Error",
+    "Layer",
+    "Matrix",
+    "Op",
+    "Options",
+    "Plan",
+    "Prepared",
+    "Problem",
+    "Quantizer",
+    "Status",
+    "Support",
+    "Weights",
+    "compile_bundle",
+    "compiler_version",
+    "dequantize",
+    "load_layer",
+    "pack",
+    "packed_size",
+    "plan",
+    "plans",
+    "prepare",
+    "quantize",
+    "supports",
+    "target_of",
+]
+
+_TORCH_MODULES = ("_tensors", "matrix", "op", "quantizer", "weights", "checkpoint")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        """Imports PyTorch only when a name that needs it is first used."""
+        if name in __all__:
+            for module in _TORCH_MODULES:
+                members = vars(importlib.import_module(f".{module}", __name__))
+                if name in members:
+                    globals()[name] = members[name]
+                    return members[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,190 @@
+"""nibble.h in ctypes."""
+
+import ctypes
+import functools
+from collections.abc import Mapping
+from ctypes import POINTER, c_bool, c_char, c_char_p, c_double, c_size_t
+from ctypes import c_int32 as i32
+from ctypes import c_int64 as i64
+from ctypes import c_void_p as pointer
+from typing import Any
+
+from ._library import Error, check
+from ._library import lib as lib
+
+HAS_ZERO_POINTS = 1
+HAS_COLUMN_ORDER = 2
+
+
+def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+def require_fit(struct: ctypes.Structure, values: Mapping[str, object]) -> None:
+    """ctypes wraps an integer that is too wide for its field."""
+    for name, value in values.items():
+        if isinstance(value, int) and getattr(struct, name) != value:
+            raise Error(f"{name} is {value}, which is out of range")
+
+
+class Descriptor(ctypes.Structure):
+    """A struct that starts with its own size."""
+
+    _fields_ = fields(c_size_t, "size")
+
+    def __init__(self, **values: object) -> None:
+        super().__init__(ctypes.sizeof(self), **values)
+        require_fit(self, values)
+
+
+class Encoding(ctypes.Structure):
+    _fields_ = fields(i32, "format group group_rows scale_type flags")
+
+
+class Matrix(Descriptor):
+    _fields_ = [
+        ("encoding", Encoding),
+        ("scale_layout", i32),
+        *fields(i64, "rows cols"),
+        ("data", pointer),
+        ("data_stride", i64),
+        ("scales", pointer),
+        ("scale_stride", i64),
+        ("zero_points", pointer),
+        ("zero_stride", i64),
+        *fields(pointer, "column_order row_scales tensor_scales"),
+        ("slices", i32),
+        ("slice_rows", POINTER(i64)),
+    ]
+
+
+class Device(Descriptor):
+    _fields_ = [
+        ("name", c_char * 128),
+        *fields(i32, "target multiprocessors"),
+        ("memory_bytes", i64),
+        *fields(c_double, "bytes_per_second flops"),
+    ]
+
+
+class WeightsDesc(Descriptor):
+    _fields_ = [
+        ("target", i32),
+        *fields(Encoding, "weights acts"),
+        ("experts", i32),
+        *fields(i64, "n k"),
+        ("halves", i32),
+    ]
+
+
+class Options(Descriptor):
+    _fields_ = [
+        *fields(i32, "out_type layout activation rounding range"),
+        *fields(c_bool, "batch_invariant exact pdl"),
+        ("max_m", i64),
+        *fields(i32, "kernel block_m block_n block_k stages split_k cluster_n"),
+        *fields(pointer, "parallel_for parallel_context"),
+    ]
+
+
+class Plan(Descriptor):
+    _fields_ = [
+        ("kernel", i32),
+        ("route", c_char * 16),
+        *fields(i32, "block_m block_n block_k stages split_k cluster_n"),
+        *fields(i32, "threads ctas_per_sm smem_bytes tmem_columns range"),
+        ("input_pass", c_bool),
+        ("estimated_us", c_double),
+    ]
+
+
+class RunArgs(Descriptor):
+    _fields_ = [
+        ("m", i64),
+        ("x", POINTER(Matrix)),
+        *fields(pointer, "prepared y"),
+        ("y_stride", i64),
+        ("bias", pointer),
+        ("bias_type", i32),
+        *fields(pointer, "row_weights routing"),
+        ("routing_int64", c_bool),
+        ("top_k", i32),
+        ("expert_map", pointer),
+        ("expert_map_size", i32),
+        ("expected_m", i64),
+        ("workspace", pointer),
+        ("workspace_bytes", c_size_t),
+        ("stream", pointer),
+    ]
+
+
+class QuantizerDesc(Descriptor):
+    _fields_ = [
+        ("target", i32),
+        ("to", Encoding),
+        *fields(i32, "rounding activation halves"),
+        ("precise", c_bool),
+        ("consumer", pointer),
+    ]
+
+
+def declare(function: Any, *arguments: Any, result: Any = i32) -> None:
+    function.argtypes = arguments
+    function.restype = result
+
+
+_matrix, _desc, _options, _plan = map(POINTER, (Matrix, WeightsDesc, Options, Plan))
+_size_out, _i32_out, _handle_out = map(POINTER, (c_size_t, i32, pointer))
+
+declare(lib.nib_version, result=c_char_p)
+for _kind in ("format", "target", "layout", "kernel"):
+    declare(getattr(lib, f"nib_{_kind}_name"), i32, result=c_char_p)
+    declare(getattr(lib, f"nib_{_kind}_parse"), c_char_p, _i32_out)
+for _kind in ("weights", "op", "quantizer"):
+    declare(getattr(lib, f"nib_{_kind}_destroy"), pointer, result=None)
+declare(lib.nib_matrix_bytes, _matrix, _size_out, _size_out)
+declare(lib.nib_dequantize, _matrix, pointer)
+declare(lib.nib_device_get, i32, POINTER(Device))
+declare(lib.nib_compiler_version, _i32_out)
+declare(lib.nib_supports, i32, i32, i32, i32)
+declare(lib.nib_packed_size, _desc, _size_out)
+declare(lib.nib_weights_create, _desc, pointer, c_size_t, _handle_out)
+declare(lib.nib_pack, pointer, i32, _matrix, pointer, _i32_out)
+declare(lib.nib_unpack, pointer, i32, _matrix, pointer)
+declare(lib.nib_plan_for, _desc, _options, i64, _plan)
+declare(lib.nib_plan_list, _desc, _options, i64, _plan, i32, _i32_out)
+declare(lib.nib_compile, _desc, _options, i64, c_char_p, _i32_out)
+declare(lib.nib_prepare, pointer, _options, _handle_out)
+declare(lib.nib_op_plan, pointer, i64, i64, _plan)
+declare(lib.nib_workspace_size, pointer, i64, _size_out)
+declare(lib.nib_run, pointer, POINTER(RunArgs))
+declare(lib.nib_quantizer_create, POINTER(QuantizerDesc), _handle_out)
+declare(lib.nib_quantize, pointer, _matrix, _matrix, pointer)
+declare(lib.nib_prepared_size, pointer, i64, _size_out)
+declare(lib.nib_quantize_prepared, pointer, _matrix, i64, pointer, c_size_t, pointer)
+
+# Enums that the library has no names for, in the order of their values.
+_NAMES: dict[str, tuple[str | None, ...]] = {
+    "activation": (None, "silu", "gelu", "relu2", "swiglu", "swiglu_clamped"),
+    "halves": (None, "split", "interleaved"),
+    "rounding": ("ceil", "floor", "nearest"),
+    "scale_layout": ("row_major", "128x4"),
+}
+
+
+@functools.cache
+def parse(kind: str, name: str | None) -> int:
+    """The value of an enum's member. None is the default, zero."""
+    if name is None:
+        return 0
+    if kind in _NAMES:
+        if name not in _NAMES[kind]:
+            raise Error(f"{kind} is {name!r}; allowed: {', '.join(map(repr, _NAMES[kind]))}")
+        return _NAMES[kind].index(name)
+    value = i32()
+    check(getattr(lib, f"nib_{kind}_parse")(name.encode(), value))
+    return value.value
+
+
+def name_of(kind: str, value: int) -> str:
+    return str(getattr(lib, f"nib_{kind}_name")(value).decode())

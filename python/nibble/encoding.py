@@ -1,0 +1,74 @@
+"""How a matrix is quantised."""
+
+import ctypes
+import functools
+from dataclasses import dataclass
+
+from . import _abi
+from ._library import check, lib
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """A format and, for FP8 and the integers, its block scales. A bare name stands for one."""
+
+    format: str
+    group: int = 0
+    group_rows: int = 1
+    scale_type: str = "f32"
+    zero_points: bool = False
+    column_order: bool = False
+
+    @staticmethod
+    def of(encoding: "Encoding | str") -> "Encoding":
+        return Encoding(encoding) if isinstance(encoding, str) else encoding
+
+    @staticmethod
+    def from_struct(struct: _abi.Encoding) -> "Encoding":
+        name = _abi.name_of("format", struct.format)
+        return Encoding(
+            name,
+            0 if name in ("mxfp4", "mxfp8", "nvfp4") else struct.group,
+            struct.group_rows or 1,
+            _abi.name_of("format", struct.scale_type) if struct.scale_type else "f32",
+            bool(struct.flags & _abi.HAS_ZERO_POINTS),
+            bool(struct.flags & _abi.HAS_COLUMN_ORDER),
+        )
+
+    def __str__(self) -> str:
+        """Such as "mxfp4", "fp8_g128x128" or "int4_g64_f16scales_zeros"."""
+        rows = f"{self.group_rows}x" if self.group_rows > 1 else ""
+        parts = {
+            self.format: True,
+            f"g{rows}{self.group}": self.group > 0,
+            f"{self.scale_type}scales": self.scale_type != "f32",
+            "zeros": self.zero_points,
+            "ordered": self.column_order,
+        }
+        return "_".join(part for part, applies in parts.items() if applies)
+
+    @functools.cached_property
+    def struct(self) -> _abi.Encoding:
+        return _abi.Encoding(
+            _abi.parse("format", self.format),
+            self.group,
+            self.group_rows if self.group_rows != 1 else 0,
+            _abi.parse("format", self.scale_type) if self.scale_type != "f32" else 0,
+            _abi.HAS_ZERO_POINTS * self.zero_points | _abi.HAS_COLUMN_ORDER * self.column_order,
+        )
+
+    @property
+    def bits(self) -> int:
+        return self.bytes(1, 128)[0] * 8 // 128
+
+    def bytes(self, rows: int, cols: int, scale_layout: str = "row_major") -> tuple[int, int]:
+        """Bytes of elements and of block scales in a matrix with adjacent rows."""
+        matrix = _abi.Matrix(
+            encoding=self.struct,
+            scale_layout=_abi.parse("scale_layout", scale_layout),
+            rows=rows,
+            cols=cols,
+        )
+        data, scales = ctypes.c_size_t(), ctypes.c_size_t()
+        check(lib.nib_matrix_bytes(matrix, data, scales))
+        return data.value, scales.value

@@ -1,0 +1,182 @@
+"""Questions that need neither PyTorch nor a GPU: support, sizes, plans and kernel bundles."""
+
+import ctypes
+import dataclasses
+import os
+from dataclasses import dataclass
+from typing import TypedDict, Unpack
+
+from . import _abi
+from ._library import Error, Status, check, lib
+from .encoding import Encoding
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What weights are packed for: nib_weights_desc."""
+
+    target: str
+    weights: Encoding | str
+    acts: Encoding | str
+    n: int
+    k: int
+    experts: int = 1
+    halves: str | None = None
+
+    @property
+    def struct(self) -> _abi.WeightsDesc:
+        return _abi.WeightsDesc(
+            target=_abi.parse("target", self.target),
+            weights=Encoding.of(self.weights).struct,
+            acts=Encoding.of(self.acts).struct,
+            experts=self.experts,
+            n=self.n,
+            k=self.k,
+            halves=_abi.parse("halves", self.halves),
+        )
+
+
+class Options(TypedDict, total=False):
+    """The fields of nib_options, with enums by name."""
+
+    out_type: str | None
+    layout: str
+    activation: str | None
+    rounding: str
+    range: int
+    batch_invariant: bool
+    exact: bool
+    pdl: bool
+    max_m: int
+    kernel: str | None
+    block_m: int
+    block_n: int
+    block_k: int
+    stages: int
+    split_k: int
+    cluster_n: int
+
+
+_ENUM_OPTIONS = {"out_type": "format"} | {
+    name: name for name in ("layout", "activation", "rounding", "kernel")
+}
+
+
+def options_struct(options: Options) -> _abi.Options:
+    for name in options:
+        if name not in Options.__annotations__:
+            raise Error(f"no option {name!r}; allowed: {', '.join(Options.__annotations__)}")
+    enums = {name: _abi.parse(kind, options.get(name)) for name, kind in _ENUM_OPTIONS.items()}
+    return _abi.Options(**{**options, **enums})
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The fields of nib_plan."""
+
+    kernel: str
+    route: str
+    block_m: int
+    block_n: int
+    block_k: int
+    stages: int
+    split_k: int
+    cluster_n: int
+    threads: int
+    ctas_per_sm: int
+    smem_bytes: int
+    tmem_columns: int
+    range: int
+    input_pass: bool
+    estimated_us: float
+
+    @staticmethod
+    def from_struct(struct: _abi.Plan) -> "Plan":
+        values = {field.name: getattr(struct, field.name) for field in dataclasses.fields(Plan)}
+        values.update(kernel=_abi.name_of("kernel", struct.kernel), route=struct.route.decode())
+        return Plan(**values)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.kernel}/{self.route} {self.block_m}x{self.block_n}x{self.block_k}"
+            f" stages={self.stages} split={self.split_k} cluster={self.cluster_n}"
+        )
+
+    @property
+    def constraints(self) -> Options:
+        """The options that ask for this kernel and tile."""
+        return Options(
+            kernel=self.kernel,
+            block_m=self.block_m,
+            block_n=self.block_n,
+            block_k=self.block_k,
+            stages=self.stages,
+            split_k=self.split_k,
+            cluster_n=self.cluster_n,
+        )
+
+
+@dataclass(frozen=True)
+class Support:
+    """True if supported; otherwise `reason` says why not."""
+
+    reason: str | None
+
+    def __bool__(self) -> bool:
+        return self.reason is None
+
+
+def supports(target: str, weights: str, acts: str, layout: str = "dense") -> Support:
+    formats = _abi.parse("format", weights), _abi.parse("format", acts)
+    try:
+        check(
+            lib.nib_supports(_abi.parse("target", target), *formats, _abi.parse("layout", layout))
+        )
+    except Error as error:
+        if error.status != Status.UNSUPPORTED:
+            raise
+        return Support(str(error))
+    return Support(None)
+
+
+def packed_size(problem: Problem) -> int:
+    size = ctypes.c_size_t()
+    check(lib.nib_packed_size(problem.struct, size))
+    return size.value
+
+
+def plan(problem: Problem, m: int, **options: Unpack[Options]) -> Plan:
+    """The plan for `m` rows on the target's reference GPU."""
+    struct = _abi.Plan()
+    check(lib.nib_plan_for(problem.struct, options_struct(options), m, struct))
+    return Plan.from_struct(struct)
+
+
+def plans(problem: Problem, m: int, **options: Unpack[Options]) -> list[Plan]:
+    """Every legal plan, best first."""
+    query = problem.struct, options_struct(options), m
+    count = ctypes.c_int32()
+    check(lib.nib_plan_list(*query, _abi.Plan(), 1, count))
+    structs = (_abi.Plan * count.value)(_abi.Plan())
+    check(lib.nib_plan_list(*query, structs, len(structs), count))
+    return [Plan.from_struct(struct) for struct in structs]
+
+
+def compile_bundle(
+    problem: Problem,
+    folder: str | os.PathLike[str],
+    m: int | None = None,
+    **options: Unpack[Options],
+) -> int:
+    """Writes the kernels for `m` rows, or for every M, into `folder`. Returns their number."""
+    files = ctypes.c_int32()
+    query = problem.struct, options_struct(options), -1 if m is None else m
+    check(lib.nib_compile(*query, os.fsencode(folder), files))
+    return files.value
+
+
+def compiler_version() -> tuple[int, int]:
+    """NVRTC's major and minor version."""
+    version = ctypes.c_int32()
+    check(lib.nib_compiler_version(version))
+    return version.value // 1000, version.value % 1000 // 10

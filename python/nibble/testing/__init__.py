@@ -1,0 +1,1 @@
+"""Random matrices and a float64 reference, for tests and benchmarks."""
