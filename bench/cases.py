@@ -1,0 +1,156 @@
+"""A benchmark case, its data, and Nibble's own entry."""
+
+import argparse
+import functools
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+import nibble
+from nibble import Encoding, Matrix
+from nibble.testing import reference
+from nibble.testing.reference import Expected
+from nibble.testing.samples import Sampler
+from timing import Work
+
+SHAPES = [(4096, 4096), (28672, 4096), (8192, 28672)]
+HEIGHTS = [1, 16, 64, 128, 512, 2048, 8192]
+
+
+@dataclass(frozen=True)
+class Layer:
+    device: str
+    weights: Encoding
+    acts: Encoding
+    n: int
+    k: int
+    rotation_bytes: int
+
+    def __str__(self) -> str:
+        return f"{self.weights}.{self.acts} {self.n}x{self.k}"
+
+    def copies(self, size: int) -> int:
+        """How many of `size` bytes each to rotate over."""
+        return max(-(-self.rotation_bytes // size), 1)
+
+
+class Data:
+    """A layer's random weights, packed once per copy."""
+
+    def __init__(self, layer: Layer) -> None:
+        self.layer = layer
+        self.matrix = Sampler(layer.device).weights(layer.weights, layer.n, layer.k)
+        self.bytes = sum(layer.weights.bytes(layer.n, layer.k))
+        self._ops: dict[tuple[object, ...], list[nibble.Op]] = {}
+
+    @functools.cached_property
+    def values(self) -> Tensor:
+        return reference.decode(self.matrix)
+
+    @functools.cached_property
+    def packed(self) -> list[nibble.Weights]:
+        copies = self.layer.copies(self.bytes)
+        return [nibble.pack(self.matrix, self.layer.acts) for _ in range(copies)]
+
+    def ops(self, **options: Unpack[nibble.Options]) -> list[nibble.Op]:
+        key = tuple(options.items())
+        if key not in self._ops:
+            self._ops[key] = [nibble.prepare(weights, **options) for weights in self.packed]
+        return self._ops[key]
+
+    def plans(self, m: int, **options: Unpack[nibble.Options]) -> list[nibble.Plan]:
+        options["range"] = self.packed[0].range
+        return nibble.plans(self.packed[0].problem, m, **options)
+
+
+data_of = functools.lru_cache(maxsize=2)(Data)
+
+
+class Batch:
+    """Random input for a layer, as 16-bit values and in the activation format."""
+
+    def __init__(self, data: Data, m: int) -> None:
+        layer = data.layer
+        self.data, self.m = data, m
+        dtype = torch.float16 if layer.acts.format == "f16" else torch.bfloat16
+        self.floats = Sampler(layer.device, seed=m).floats(m, layer.k, dtype)
+        self.is_quantised = layer.acts.bits < 16
+        self.standard: Matrix | Tensor = self.floats
+        if self.is_quantised:
+            self.standard = nibble.quantize(self.floats, layer.acts)
+
+    @functools.cached_property
+    def _product(self) -> Expected:
+        return Expected.product(reference.decode(self.standard), self.data.values, eps=1)
+
+    def expected(self, eps: float) -> Expected:
+        return Expected(self._product.values, eps * self._product.slack)
+
+    def output(self) -> Tensor:
+        shape = self.m, self.data.layer.n
+        return torch.full(shape, torch.nan, dtype=self.floats.dtype, device=self.floats.device)
+
+    def work(self, ops: list[nibble.Op], form: str = "standard") -> Work:
+        """`form` is the input's: "standard", "prepared" or "floats"."""
+        layer, m, first = self.data.layer, self.m, ops[0]
+        inputs: list[Matrix | Tensor | nibble.Prepared]
+        inputs = [self.floats if form == "floats" else self.standard] * len(ops)
+        if form == "prepared":
+            quantizer = nibble.Quantizer(layer.acts, layer.device, consumer=first)
+            # The operations differ only in where their weights are, so they can share the bytes.
+            shared = quantizer.prepared(self.floats).data
+            inputs = [nibble.Prepared(op, shared, m, m) for op in ops]
+        rows = {"indexed": [0] * m, "contiguous": [0, m], "masked": [m]}.get(first.layout)
+        routing = torch.tensor(rows, dtype=torch.int32, device=layer.device) if rows else None
+        y = self.output()
+        workspace = torch.empty(first.workspace_size(m), dtype=torch.uint8, device=layer.device)
+        plan = first.plan(m)
+        eps = reference.tolerance(plan.route, layer.weights, layer.acts)
+        return Work(
+            lambda i: ops[i](inputs[i], routing=routing, out=y, workspace=workspace),
+            len(ops),
+            lambda: self.expected(eps).check(y, f"{plan} from {form}"),
+        )
+
+
+batch_of = functools.lru_cache(maxsize=1)(Batch)
+
+
+def shape(text: str) -> tuple[int, int]:
+    n, k = text.split("x")
+    return int(n), int(k)
+
+
+def common_arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    add = parser.add_argument
+    add("--shapes", nargs="+", type=shape, metavar="NxK", help="instead of the usual shapes")
+    add("-m", nargs="+", type=int, help="instead of the usual row counts")
+    add("--json", type=Path, metavar="FILE", help="rewritten after every row")
+    add("--device", choices=["cuda", "cpu"], default="cuda")
+    add("--rotate-mb", type=int, default=256, help="distinct weights to rotate over (256)")
+    add("--timeout", type=float, default=60, help="seconds for one case (60)")
+    return parser
+
+
+def describe_device(device: str) -> dict[str, Any]:
+    versions = {"nibble": nibble.__version__, "torch": str(torch.__version__)}
+    if device == "cpu":
+        return {"device": "cpu", "versions": versions}
+    versions |= {
+        "cuda": str(torch.version.cuda),
+        "nvrtc": "{}.{}".format(*nibble.compiler_version()),
+    }
+    return {"device": torch.cuda.get_device_name(), "versions": versions}
+
+
+def save(report: dict[str, Any], path: Path | None) -> None:
+    if path:
+        partial = path.with_name(path.name + ".partial")
+        partial.write_text(json.dumps(report, indent=1) + "\n")
+        os.replace(partial, path)

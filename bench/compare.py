@@ -1,0 +1,142 @@
+"""Times Nibble beside its peers, after checking every result, and compares with the targets."""
+
+import argparse
+import itertools
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import _checkout  # noqa: F401
+import peers
+import targets
+from cases import Layer, common_arguments, describe_device, save
+from nibble import Encoding
+from suites import LAYOUTS, SUITES, Case, Row, measure, measure_setup, peers_for, warm
+from workers import CORES, Failure, in_new_process, run_isolated
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = common_arguments(__doc__)
+    add = parser.add_argument
+    all_peers = sorted({peer for suite in SUITES.values() for peer in suite.peers})
+    add("--suite", nargs="+", action="extend", choices=SUITES, required=True)
+    add("--weights", nargs="+", metavar="FORMAT", help="only these")
+    add("--acts", nargs="+", metavar="FORMAT", help="only these")
+    add("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS, help="of the pairs suite")
+    add("--peers", nargs="*", choices=all_peers, default=all_peers, help="only these, or none")
+    add("--no-extras", action="store_true", help="skip the PDL, prepared and 16-bit columns")
+    add("--no-warm", action="store_true", help="skip compiling in parallel: the caches are full")
+    add("--commit", help="for the report, where git cannot say")
+    return parser.parse_args()
+
+
+def list_cases(arguments: argparse.Namespace) -> Iterator[Case]:
+    for name in arguments.suite:
+        suite = SUITES[name]
+        heights = suite.heights if name == "setup" else arguments.m or suite.heights
+        layouts = arguments.layouts if name == "pairs" else ["dense"]
+        for pair, (n, k) in itertools.product(suite.pairs, arguments.shapes or suite.shapes):
+            weights, acts = map(Encoding.of, pair)
+            filters = (weights, arguments.weights), (acts, arguments.acts)
+            if any(wanted and encoding.format not in wanted for encoding, wanted in filters):
+                continue
+            layer = Layer(arguments.device, weights, acts, n, k, arguments.rotate_mb << 20)
+            for m, layout in itertools.product(heights, layouts):
+                chosen = tuple(peer for peer in peers_for(name, m) if peer in arguments.peers)
+                yield Case(name, layer, m, layout, chosen, not arguments.no_extras)
+
+
+def warm_caches(cases: list[Case], seconds: float) -> dict[tuple[Case, str], str]:
+    """Compiles in parallel. Returns why a peer cannot run a case."""
+    started = time.monotonic()
+    jobs: dict[object, tuple[Case, str | None]] = {}
+    for case in cases:
+        for peer in case.peers:
+            if peer.startswith("humming"):
+                jobs[case, peer] = case, peer
+            elif peer in ("read", "copy"):
+                jobs.setdefault((case.suite, peer), (case, peer))
+    for case in cases:
+        jobs.setdefault(case if case.suite == "pairs" else case.layer, (case, None))
+    results = run_isolated(warm, jobs.values(), 3 * seconds, CORES)
+    broken = {
+        (case, peer): result.reason
+        for (case, peer), result in results
+        if peer and isinstance(result, Failure)
+    }
+    print(f"compiled in {time.monotonic() - started:.0f} s")
+    return broken
+
+
+def describe(row: Row) -> str:
+    labels = {"suite", "weights", "acts", "layout", "m", "n", "k", "us", "activation", "plan"}
+    cells = [f"{row['us']:.2f}"]
+    for name, value in row.items():
+        if name not in labels and not isinstance(value, dict):
+            cells.append(f"{name.removesuffix('_us')} {value:.4g}")
+    cells += [f"| {peer} {us:.4g} {us / row['us']:.2f}x" for peer, us in row["peers"].items()]
+    return " ".join(cells + [f"| {row['plan']}"] if "plan" in row else cells)
+
+
+def current_commit() -> str:
+    command = ["git", "-C", str(Path(__file__).parent), "rev-parse", "HEAD"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        sys.exit("git cannot name the commit: pass --commit")
+
+
+def results_of(arguments: argparse.Namespace) -> Iterator[tuple[Case, Row | Failure]]:
+    cases = list(list_cases(arguments))
+    if not cases:
+        sys.exit("the filters leave no case")
+    timed = [case for case in cases if case.suite != "setup"]
+    broken = {} if arguments.no_warm else warm_caches(timed, arguments.timeout)
+
+    def measure_without_broken_peers(case: Case) -> Row:
+        left_out = {peer: broken[case, peer] for peer in case.peers if (case, peer) in broken}
+        row = measure(replace(case, peers=tuple(p for p in case.peers if p not in left_out)))
+        row["left_out"] |= left_out
+        return row
+
+    yield from run_isolated(measure_without_broken_peers, timed, arguments.timeout)
+    for case in cases:
+        if case.suite == "setup":
+            yield case, measure_setup(case, arguments.timeout)
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    commit = arguments.commit or (current_commit() if arguments.json else None)
+    device = in_new_process(lambda: describe_device(arguments.device), arguments.timeout)
+    if isinstance(device, Failure):
+        sys.exit(f"cannot use {arguments.device}: {device.reason}")
+    device["versions"] |= peers.versions()
+    print(device["device"], device["versions"], "times in microseconds", flush=True)
+    report: dict[str, Any] = {"commit": commit, **device, "rows": [], "failures": []}
+    heading = ""
+    reported: set[tuple[str, str]] = set()
+    for case, result in results_of(arguments):
+        if isinstance(result, Failure):
+            report["failures"].append(case.row() | {"reason": result.reason})
+            print(f"FAILED {case}: {result.reason}", flush=True)
+        else:
+            report["rows"].append(result)
+            if heading != (heading := f"{case.suite} {case.layer}"):
+                print(heading)
+            layout = f" {case.layout}" if case.suite == "pairs" else ""
+            print(f"{case.m:>5}{layout} {describe(result)}", flush=True)
+            for peer, reason in result.get("left_out", {}).items() - reported:
+                reported.add((peer, reason))
+                print(f"      {peer} left out: {reason}")
+        save(report, arguments.json)
+    print(*targets.summary(report["rows"]), f"{len(report['failures'])} cases failed", sep="\n")
+    return bool(report["failures"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

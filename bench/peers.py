@@ -1,0 +1,134 @@
+"""Other libraries on the same weights, each with its own default tuning. All are optional."""
+
+import contextlib
+import copy
+import functools
+import importlib.metadata
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cases import Batch, Data
+from nibble.testing.reference import Expected, decode
+from timing import Work
+
+EPS = 2**-10  # peers need not meet Nibble's bound, but must compute the same product
+
+
+def versions() -> dict[str, str]:
+    found = {}
+    for name in ("humming-kernels", "triton", "nvidia-cublas"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found
+
+
+def _to_fp8(values: Tensor, amax: Tensor) -> tuple[Tensor, Tensor]:
+    scale = (amax / 448).float()
+    return (values / scale).float().clamp(-448, 448).to(torch.float8_e4m3fn), scale
+
+
+def _checker(y: Tensor, x: Callable[[], Tensor], w: Callable[[], Tensor]) -> Callable[[], None]:
+    return lambda: Expected.product(x(), w(), EPS).check(y)
+
+
+@functools.lru_cache(maxsize=1)
+def _cublas_weights(data: Data, fp8: bool) -> tuple[list[Tensor], Tensor | None]:
+    values = data.values
+    first, scale = _to_fp8(values, values.abs().max()) if fp8 else (values.bfloat16(), None)
+    return [first.clone() for _ in range(data.layer.copies(first.nbytes))], scale
+
+
+def cublas_bf16(batch: Batch) -> list[Work]:
+    weights, _ = _cublas_weights(batch.data, fp8=False)
+    x, y = decode(batch.standard).bfloat16(), batch.output()
+    check = _checker(y, x.double, weights[-1].double)
+    return [Work(lambda i: torch.matmul(x, weights[i].T, out=y), len(weights), check)]
+
+
+def cublas_fp8(batch: Batch) -> list[Work]:
+    weights, w_scale = _cublas_weights(batch.data, fp8=True)
+    assert w_scale is not None
+    x, x_scale = _to_fp8(batch.floats.float(), batch.floats.float().abs().max())
+    y = batch.output()
+
+    def call(i: int) -> None:
+        torch._scaled_mm(x, weights[i].T, x_scale, w_scale, out_dtype=y.dtype, out=y)
+
+    check = _checker(y, lambda: x.double() * x_scale, lambda: weights[-1].double() * w_scale)
+    return [Work(call, len(weights), check)]
+
+
+@functools.lru_cache(maxsize=1)
+def _humming_layers(data: Data, input_type: str) -> list[Any]:
+    from humming.layer import HummingLayer
+
+    matrix = data.matrix
+    assert matrix.scales is not None
+    tensors = {"weight": matrix.data, "weight_scale": matrix.scales}
+    config = {"quant_method": "mxfp4"}
+    if matrix.tensor_scales is not None:
+        config = {"quant_method": "modelopt", "quant_algo": "nvfp4"}
+        tensors["weight_scale"] = matrix.scales.view(torch.float8_e4m3fn)
+        tensors["weight_scale_2"] = matrix.tensor_scales
+    layer = HummingLayer(
+        shape_n=matrix.rows,
+        shape_k=matrix.cols,
+        weight_config=config,
+        input_config={"dtype": input_type},
+        torch_dtype=torch.bfloat16,
+    ).cuda()
+    layer.load_from_tensors(tensors)
+    layer.transform()
+
+    def with_own_weights() -> Any:
+        other = copy.copy(layer)
+        other._parameters = {name: p.detach().clone() for name, p in layer.named_parameters()}
+        return other
+
+    return [with_own_weights() for _ in range(data.layer.copies(data.bytes))]
+
+
+def _humming_work(batch: Batch, x: Tensor, x_scales: Tensor | None) -> list[Work]:
+    from humming.tune import get_heuristics_config
+
+    layers = _humming_layers(batch.data, "bfloat16" if x_scales is None else "float8e4m3")
+    y = batch.output()
+    # Its default table's entry for this M. Given the whole table, it compiles every entry.
+    table = get_heuristics_config(layer_config=layers[0].humming_config)
+    tuning = next(entry for low, high, entry in table if low < batch.m <= high)
+    check = _checker(
+        y, lambda: x.double() * (1 if x_scales is None else x_scales), lambda: batch.data.values
+    )
+
+    def call(i: int) -> None:
+        layers[i].forward(x, outputs=y, input_scale=x_scales, tuning_config=tuning)
+
+    return [Work(call, len(layers), check)]
+
+
+def humming(batch: Batch) -> list[Work]:
+    return _humming_work(batch, batch.floats, None)
+
+
+def humming_token(batch: Batch) -> list[Work]:
+    x = batch.floats.float()
+    return _humming_work(batch, *_to_fp8(x, x.abs().amax(1, keepdim=True)))
+
+
+@functools.lru_cache(maxsize=1)
+def _readers(data: Data) -> list[Work]:
+    from plain_kernels import movers
+
+    return movers(data.bytes, 0, data.layer.copies(data.bytes), data.layer.device)
+
+
+def read(batch: Batch) -> list[Work]:
+    return _readers(batch.data)
+
+
+GEMM_PEERS = {
+    peer.__name__: peer for peer in (humming, humming_token, cublas_bf16, cublas_fp8, read)
+}

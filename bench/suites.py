@@ -1,0 +1,238 @@
+"""What each suite runs, and how one of its cases is measured."""
+
+import dataclasses
+import functools
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import nibble
+import timing
+from cases import HEIGHTS, SHAPES, Batch, Data, Layer, batch_of, data_of
+from nibble import Encoding
+from nibble.testing import reference
+from nibble.testing.samples import PAIRS, Sampler
+from peers import GEMM_PEERS
+from timing import Replay, Work
+from workers import Failure, in_new_process
+
+Row = dict[str, Any]
+Pair = tuple[Encoding | str, Encoding | str]
+LAYOUTS = ["dense", "indexed", "contiguous", "masked"]
+BASELINE = "mxfp4_bf16"
+MOST_ROWS_FOR_READ = 16
+
+
+@dataclass(frozen=True)
+class Suite:
+    pairs: list[Pair]
+    shapes: list[tuple[int, int]]
+    heights: list[int]
+    peers: tuple[str, ...]
+
+
+_GROUPED_PAIRS: list[Pair] = [
+    (Encoding("int4", 128, scale_type="bf16"), "bf16"),
+    (Encoding("fp8", 128, 128), Encoding("fp8", 128)),
+]
+_BF16_PAIRS: list[Pair] = [("mxfp4", "bf16"), ("nvfp4", "bf16")]
+SUITES = {
+    "dense16": Suite(_BF16_PAIRS, SHAPES, HEIGHTS, ("humming", "cublas_bf16", "read")),
+    "dense8": Suite([("mxfp4", "mxfp8")], SHAPES, HEIGHTS, ("humming_token", "cublas_fp8", "read")),
+    "dense4": Suite([("mxfp4",) * 2, ("nvfp4",) * 2], SHAPES, HEIGHTS[4:], ("cublas_bf16",)),
+    # Here a pair is the quantiser's input and output, and N is unused.
+    "input": Suite(
+        [("bf16", to) for to in ("mxfp8", "mxfp4", "nvfp4")], [(0, 4096)], [8192], ("copy",)
+    ),
+    "pairs": Suite([*PAIRS, *_GROUPED_PAIRS], SHAPES[:1], [1, 2048], ("read", BASELINE)),
+    "setup": Suite([*_BF16_PAIRS, ("mxfp4", "mxfp8")], SHAPES[1:2], [0], ()),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    suite: str
+    layer: Layer
+    m: int
+    layout: str
+    peers: tuple[str, ...]
+    extras: bool  # whether to time the columns beside `us`
+
+    def __str__(self) -> str:
+        layout = f" {self.layout}" if self.layout != "dense" else ""
+        return f"{self.suite} {self.layer}{layout} m={self.m}"
+
+    def row(self) -> Row:
+        layer = self.layer
+        names = {"suite": self.suite, "weights": str(layer.weights), "acts": str(layer.acts)}
+        return names | {"layout": self.layout, "m": self.m, "n": layer.n, "k": layer.k}
+
+
+def peers_for(suite: str, m: int) -> Iterator[str]:
+    for peer in SUITES[suite].peers:
+        if peer != (BASELINE if m <= MOST_ROWS_FOR_READ else "read"):
+            yield peer
+
+
+def _gemm_ops(case: Case, data: Data, pdl: bool = False) -> list[nibble.Op]:
+    options = nibble.Options(layout=case.layout, pdl=pdl)
+    if case.suite == "pairs" and case.layer.device == "cuda":
+        # The default plan for this M alone: every M of every pair would take minutes to compile.
+        options |= data.plans(case.m, **options)[0].constraints
+        options["max_m"] = case.m
+    return data.ops(**options)
+
+
+def _gemm_columns(case: Case) -> dict[str, Work]:
+    batch = batch_of(data_of(case.layer), case.m)
+    ops = _gemm_ops(case, batch.data)
+    columns = {"us": batch.work(ops)}
+    if case.extras and case.suite != "pairs":
+        columns["pdl_us"] = batch.work(_gemm_ops(case, batch.data, pdl=True))
+        if batch.is_quantised:
+            columns["prepared_us"] = batch.work(ops, "prepared")
+            columns["from_16_bit_us"] = batch.work(ops, "floats")
+    return columns
+
+
+@functools.cache
+def _baseline(layer: Layer, m: int) -> Work:
+    data = Data(layer)
+    return Batch(data, m).work(_gemm_ops(Case("pairs", layer, m, "dense", (), False), data))
+
+
+def _input_sizes(case: Case) -> tuple[bool, int, int]:
+    """Whether SwiGLU comes first, and the bytes in and out."""
+    gated = case.layer.acts.format == "mxfp8"
+    bytes_out = sum(case.layer.acts.bytes(case.m, case.layer.k))
+    return gated, case.m * case.layer.k * 2 * (1 + gated), bytes_out
+
+
+def _input_work(case: Case, tensor_scale: torch.Tensor | None = None) -> Work:
+    layer = case.layer
+    gated, bytes_in, _ = _input_sizes(case)
+    activation, halves = ("swiglu", "split") if gated else (None, None)
+    quantizer = nibble.Quantizer(layer.acts, layer.device, activation=activation, halves=halves)
+    x = Sampler(layer.device).floats(case.m, layer.k * (1 + gated), torch.bfloat16)
+    inputs = [x.clone() for _ in range(layer.copies(bytes_in))]
+    outputs = [quantizer(x, tensor_scale=tensor_scale) for _ in inputs]
+    outputs[-1].data.zero_()
+
+    def check() -> None:
+        exact = reference.Expected(x.double(), x.double() * 0).activated(activation, halves).values
+        block = reference.FIXED_BLOCKS[layer.acts.format]
+        largest = exact.view(case.m, -1, block).abs().amax(2).repeat_interleave(block, dim=1)
+        half_step = 0.251 if layer.acts.bits == 4 else 0.0626  # as a share of the block's largest
+        reference.Expected(exact, half_step * largest).check(reference.decode(outputs[-1]))
+
+    return Work(lambda i: quantizer(inputs[i], out=outputs[i]), len(inputs), check)
+
+
+def _input_columns(case: Case) -> dict[str, Work]:
+    columns = {"us": _input_work(case)}
+    if case.extras and case.layer.acts.format == "nvfp4":
+        scale = torch.tensor([32 / 2688], device=case.layer.device)
+        columns["tensor_scale_us"] = _input_work(case, scale)
+    return columns
+
+
+def _columns(case: Case) -> dict[str, Work]:
+    return _input_columns(case) if case.suite == "input" else _gemm_columns(case)
+
+
+def _peer_variants(case: Case, peer: str) -> list[Work]:
+    layer = case.layer
+    if peer == BASELINE:
+        pair = dataclasses.replace(layer, weights=Encoding("mxfp4"), acts=Encoding("bf16"))
+        return [_baseline(pair, case.m)]
+    if peer == "copy":
+        from plain_kernels import movers
+
+        _, bytes_in, bytes_out = _input_sizes(case)
+        return movers(bytes_in, bytes_out, layer.copies(bytes_in), layer.device)
+    return GEMM_PEERS[peer](batch_of(data_of(layer), case.m))
+
+
+def warm(job: tuple[Case, str | None]) -> None:
+    """Fills the disk cache of a peer, or else Nibble's. A peer also shows that it can run."""
+    case, peer = job
+    case = dataclasses.replace(case, layer=dataclasses.replace(case.layer, rotation_bytes=0))
+    if peer is None:
+        _columns(case)
+        return
+    for work in _peer_variants(case, peer):
+        work.call(0)
+    if case.layer.device == "cuda":
+        torch.cuda.synchronize()
+
+
+def _checked(work: Work, device: str) -> Replay:
+    work.verify()
+    return Replay(work, device)
+
+
+def measure(case: Case) -> Row:
+    device = case.layer.device
+    timing.enter(device)
+    columns = {name: _checked(work, device) for name, work in _columns(case).items()}
+    peers: dict[str, Replay] = {}
+    left_out = {}
+    for peer in case.peers:
+        try:
+            variants = enumerate(_peer_variants(case, peer))
+            peers |= {f"{peer}/{index}": _checked(work, device) for index, work in variants}
+        except Exception as error:
+            failure = Failure.of(error)
+            if failure.fatal:
+                raise
+            left_out[peer] = failure.reason
+    times = timing.interleaved(columns | peers)
+    row = case.row() | {name: times.pop(name) for name in columns}
+    if case.suite != "input":
+        row["plan"] = str(_gemm_ops(case, data_of(case.layer))[0].plan(case.m))
+    elif _input_sizes(case)[0]:
+        row["activation"] = "swiglu"
+    return row | {"peers": times, "left_out": left_out}
+
+
+def _seconds(function: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    function()
+    return time.perf_counter() - started
+
+
+def _time_setup(layer: Layer, cache: str) -> tuple[float, float, float]:
+    """Seconds to prepare and to pack, and the bytes packed."""
+    os.environ.update(NIBBLE_CACHE_DIR=cache, CUDA_CACHE_DISABLE="1")
+    data = Data(dataclasses.replace(layer, rotation_bytes=0))
+    [weights] = data.packed
+    repacks = [_seconds(lambda: weights.repack(data.matrix)) for _ in range(timing.REPLAYS)]
+    prepare = _seconds(data.ops)
+    Batch(data, 1).work(data.ops()).verify()
+    return prepare, statistics.median(repacks), data.bytes
+
+
+def measure_setup(case: Case, seconds: float) -> Row | Failure:
+    """One process starts with an empty cache, and a second with what the first left."""
+    with tempfile.TemporaryDirectory() as cache:
+        cold, cached = (
+            in_new_process(lambda: _time_setup(case.layer, cache), seconds) for _ in "12"
+        )
+    if isinstance(cold, Failure):
+        return cold
+    if isinstance(cached, Failure):
+        return cached
+    prepare, pack, size = cached
+    return case.row() | {
+        "us": round(pack * 1e6, 1),
+        "pack_gb_per_s": round(size / pack / 1e9, 2),
+        "prepare_cold_s": round(cold[0], 3),
+        "prepare_cached_ms": round(prepare * 1e3, 3),
+        "peers": {},
+    }

@@ -1,0 +1,86 @@
+"""The H100 targets, and how a run's rows stand against them."""
+
+import statistics
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from suites import BASELINE, Row
+
+
+class Target(NamedTuple):
+    """The least geometric mean of peer time / Nibble time, as a first and a second step."""
+
+    suite: str
+    weights: str | None
+    heights: range
+    peer: str
+    steps: tuple[float, float]
+
+
+FEW, SOME, MANY = range(1, 17), range(17, 512), range(512, 2**31)
+TARGETS = [
+    Target("dense16", None, FEW, "humming", (1.45, 1.65)),
+    Target("dense16", None, SOME, "humming", (1.05, 1.25)),
+    Target("dense16", None, MANY, "humming", (1.00, 1.10)),
+    Target("dense8", None, FEW, "humming_token", (1.25, 1.45)),
+    Target("dense8", None, SOME, "humming_token", (0.90, 1.10)),
+    Target("dense8", None, MANY, "humming_token", (0.85, 1.00)),
+    Target("dense4", "mxfp4", MANY, "cublas_bf16", (1.30, 1.60)),
+    Target("dense4", "nvfp4", MANY, "cublas_bf16", (0.85, 1.00)),
+    Target("input", None, MANY, "copy", (0.70, 0.85)),
+]
+# No pair may take longer than this multiple of the peer.
+SLOWEST = {"read": 3, BASELINE: 2}
+SETUP_LIMITS = [
+    ("prepare_cold_s", max, 10),
+    ("prepare_cached_ms", max, 50),
+    ("pack_gb_per_s", min, 50),
+]
+
+
+def _verdict(met: bool) -> str:
+    return "met" if met else "MISSED"
+
+
+def _means(rows: list[Row]) -> Iterator[str]:
+    for suite, weights, heights, peer, steps in TARGETS:
+        named = [
+            row
+            for row in rows
+            if row["suite"] == suite and row["m"] in heights and weights in (None, row["weights"])
+        ]
+        ratios = [row["peers"][peer] / row["us"] for row in named if peer in row["peers"]]
+        if ratios:
+            mean = statistics.geometric_mean(ratios)
+            lowest, highest = (pick(row["m"] for row in named) for pick in (min, max))
+            yield (
+                f"{suite} {weights or 'all'} m={lowest}..{highest}: {mean:.3f} x {peer}"
+                f" over {len(ratios)} of {len(named)} rows; "
+                + ", ".join(f"{step:.2f} {_verdict(mean >= step)}" for step in steps)
+            )
+
+
+def _slow_paths(rows: list[Row]) -> Iterator[str]:
+    for peer, limit in SLOWEST.items():
+        ratios = {
+            f"{row['weights']}.{row['acts']} {row['layout']}": row["us"] / row["peers"][peer]
+            for row in rows
+            if row["suite"] == "pairs" and peer in row["peers"]
+        }
+        slow = [f"{name} {ratio:.2f}" for name, ratio in ratios.items() if ratio > limit]
+        if ratios:
+            yield (
+                f"pairs: slowest of {len(ratios)} takes {max(ratios.values()):.2f} x {peer};"
+                f" {limit} {_verdict(not slow)} {', '.join(slow)}"
+            )
+
+
+def _setup(rows: list[Row]) -> Iterator[str]:
+    for key, worst, limit in SETUP_LIMITS:
+        if values := [row[key] for row in rows if row["suite"] == "setup"]:
+            met = worst(*values, limit) == limit
+            yield f"setup: worst {key} is {worst(values)}; {limit} {_verdict(met)}"
+
+
+def summary(rows: list[Row]) -> list[str]:
+    return [*_means(rows), *_slow_paths(rows), *_setup(rows)]
