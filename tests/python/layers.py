@@ -1,0 +1,226 @@
+"""Runs multiplications in poisoned memory, and checks them against the reference."""
+
+import itertools
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import nibble
+from nibble import Encoding, Matrix
+from nibble.testing import reference
+from nibble.testing.reference import Expected, require_all
+from nibble.testing.samples import Sampler
+
+GPU_KERNELS = ("general", "portable", "stream", "wgmma")
+BACKENDS = ["cpu", *(pytest.param(kernel, marks=pytest.mark.gpu) for kernel in GPU_KERNELS)]
+LAYOUTS = ("dense", "indexed", "contiguous", "masked")
+STREAM_ROWS = 32
+GUARD_BYTES = 256
+
+gpu_kernels = pytest.mark.parametrize("backend", BACKENDS[1:], indirect=True)
+
+
+def with_pairs(*pairs):
+    """Parametrises `weights` and `acts`, with ids such as "mxfp4.bf16"."""
+    return pytest.mark.parametrize(("weights", "acts"), pairs, ids=[f"{w}.{a}" for w, a in pairs])
+
+
+class Backend:
+    """A kernel family by name, or a device with the planner's own choice of kernel."""
+
+    def __init__(self, name):
+        self.device = "cpu" if name == "cpu" else "cuda"
+        self.kernel = name if name in GPU_KERNELS else None
+        self.target = nibble.target_of(self.device)
+        self.sample = Sampler(self.device)
+        if self.kernel in ("stream", "wgmma") and self.target != "sm90":
+            pytest.skip(f"{name} needs sm90")
+
+    def rows(self, many=150, few=19):
+        """An M that suits the kernel."""
+        return few if self.kernel == "stream" else many
+
+    def tensor(self, values, dtype=torch.float32):
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+    def full(self, shape, value, dtype=torch.bfloat16):
+        return torch.full(shape, value, dtype=dtype, device=self.device)
+
+    def constant(self, n, k, exponent=0):
+        """MXFP4 weights that are all 2^exponent."""
+        ones = self.full((n, k // 2), 0x22, torch.uint8)
+        return Matrix("mxfp4", ones, self.full((n, k // 32), 127 + exponent, torch.uint8))
+
+    def layer(self, experts, acts, m, *, halves=None, pin=True, **options):
+        """`pin` keeps to the plan for `m` rows, so that a GPU compiles one kernel."""
+        experts = [experts] if isinstance(experts, Matrix) else experts
+        first = experts[0]
+        problem = nibble.Problem(
+            self.target, first.encoding, acts, first.rows, first.cols, len(experts), halves
+        )
+        memory = poisoned(nibble.packed_size(problem), self.device)
+        weights = nibble.pack(experts, acts, halves=halves, memory=memory)
+        options = {"kernel": self.kernel, "max_m": m} | options
+        if self.kernel and pin:
+            held = max(weights.range, options.get("range", 0))
+            options |= self.plans(problem, m, **options | {"range": held})[0].constraints
+        return Layer(nibble.prepare(weights, **options), experts, options.get("activation"))
+
+    def plans(self, problem, m, **options):
+        try:
+            return nibble.plans(problem, m, **{"kernel": self.kernel} | options)
+        except nibble.Error as error:
+            too_tall = self.kernel == "stream" and m > STREAM_ROWS
+            if too_tall and error.status == nibble.Status.UNSUPPORTED:
+                pytest.skip(str(error))
+            raise
+
+    def captured(self, work):
+        """A function that repeats `work`: on a GPU, by replaying a graph."""
+        if self.device == "cpu":
+            return work
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            work()
+        return graph.replay
+
+    def routing(self, layout, experts, m, dtype=torch.int32):
+        """Uneven routing of a run of `m` rows in which expert 1 is idle, and the rows of X."""
+        if layout == "dense":
+            return None, m
+        if layout == "indexed":
+            top_k = 3 if m % 3 == 0 else 1
+            ids = self.sample.integers(-1, experts + 2, m // top_k, top_k, dtype=dtype)
+            return torch.where((ids == 1) | (ids == experts + 1), experts - 1, ids), m // top_k
+        if layout == "masked":
+            counts = [m, 0, *(1 + 7 * e % m for e in range(2, experts))]
+            return self.tensor(counts[:experts], dtype), experts * m
+        cuts = [0, *(m * e // (4 * experts) + 1 for e in (1, 1, *range(3, experts))), m - 2]
+        return self.tensor(cuts[:experts] + cuts[-1:], dtype), m
+
+
+def poisoned(size, device):
+    return torch.full((size,), 0xFF, dtype=torch.uint8, device=device)
+
+
+def in_wider_rows(tensor, padding, offset=GUARD_BYTES):
+    """A copy whose surroundings, and `padding` bytes after each row, are 0xFF."""
+    rows, stride = tensor.shape[0], tensor.shape[1] * tensor.itemsize + padding
+    memory = poisoned(offset + rows * stride + GUARD_BYTES, tensor.device)
+    wide = memory[offset:-GUARD_BYTES].view(tensor.dtype).view(rows, stride // tensor.itemsize)
+    return wide[:, : tensor.shape[1]].copy_(tensor)
+
+
+def take_rows(x, rows):
+    """Of activations with row-major scales."""
+    per_row = {name: t[rows] for name, t in x.tensors.items() if name != "tensor_scales"}
+    return x.replace(**per_row)
+
+
+def with_tiled_scales(matrix, extra_columns=0):
+    rows, blocks = matrix.scales.shape
+    shape = -(-rows // 128) * 128, -(-blocks // 4) * 4 + extra_columns
+    tiled = poisoned(shape[0] * shape[1], matrix.device)
+    tiled[reference.tiled_offsets(rows, blocks, shape[1], matrix.device)] = matrix.scales
+    return matrix.replace(scales=tiled.view(shape), scale_layout="128x4")
+
+
+def bits_of(tensor):
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.itemsize])
+
+
+def assert_same_bits(got, want, context=""):
+    __tracebackhide__ = True
+    assert (got.shape, got.dtype) == (want.shape, want.dtype), context
+    got, want = torch.atleast_2d(got, want)
+    require_all(bits_of(got) == bits_of(want), got, want, context)
+
+
+def assert_equal(got, want, context=""):
+    """`want` is a number, or anything that broadcasts. NaN equals NaN."""
+    __tracebackhide__ = True
+    want = torch.as_tensor(want, dtype=torch.float64, device=got.device).expand(got.shape)
+    require_all((got == want) | (got.isnan() & want.isnan()), got, want, context)
+
+
+def experts_of_rows(layout, experts, x_rows, routing, expert_map):
+    """The expert of each row of Y, or -1."""
+    if layout == "dense":
+        return [0] * x_rows
+    values = routing.flatten().tolist()
+    if layout == "indexed":
+        local = dict(enumerate(range(experts) if expert_map is None else expert_map.tolist()))
+        return [local[i] if 0 <= local.get(i, -1) < experts else -1 for i in values]
+    if layout == "masked":
+        capacity = x_rows // experts
+        return [e if row < values[e] else -1 for e in range(experts) for row in range(capacity)]
+    owners = [-1] * x_rows
+    for expert, (start, end) in enumerate(itertools.pairwise(values)):
+        owners[start:end] = [expert] * (end - start)
+    return owners
+
+
+@dataclass
+class Layer:
+    op: nibble.Op
+    experts: list[Matrix]
+    activation: str | None
+    plan: nibble.Plan | None = None  # of the latest run
+
+    def run(self, x, *, out_padding=0, out_offset=GUARD_BYTES, **arguments):
+        """Y, in which rows that were not written are 0xFF bytes."""
+        __tracebackhide__ = True
+        op = self.op
+        x_rows = len(x) if isinstance(x, torch.Tensor) else x.rows
+        routing = arguments.get("routing")
+        top_k = routing.shape[1] if op.layout == "indexed" and routing.ndim == 2 else 1
+        m, rows = op.m_of(x_rows, top_k), x_rows * top_k
+        self.plan = op.plan(m, arguments.get("expected_m", 0))
+
+        size = op.out_dtype.itemsize
+        stride = op.out_cols + out_padding
+        memory = poisoned(out_offset + rows * stride * size + GUARD_BYTES, op.device)
+        out = (
+            memory[out_offset:-GUARD_BYTES].view(op.out_dtype).view(rows, stride)[:, : op.out_cols]
+        )
+        workspace = poisoned(op.workspace_size(m) + GUARD_BYTES, op.device)
+        try:
+            y = op(x, out=out, workspace=workspace[:-GUARD_BYTES], **arguments).clone()
+            bits_of(out).fill_(-1)
+            intact = torch.stack([memory.min(), workspace[-GUARD_BYTES:].min()]).tolist()
+        except (RuntimeError, nibble.Error) as error:
+            raise AssertionError(f"{self.plan} m={m}: {str(error).splitlines()[0]}") from None
+        assert intact[0] == 0xFF, f"{self.plan} m={m}: wrote outside Y"
+        assert intact[1] == 0xFF, f"{self.plan} m={m}: wrote past the workspace"
+        return y
+
+    def check(self, x, **arguments):
+        """Runs on `x`, which is in the activation format, and checks every element."""
+        __tracebackhide__ = True
+        y = self.run(x, **arguments)
+        self.verify(y, x, **arguments)
+        return y
+
+    def verify(self, y, x, *, bias=None, row_weights=None, routing=None, expert_map=None, **_):
+        __tracebackhide__ = True
+        problem = self.op.weights.problem
+        values = reference.decode(x)
+        owners = experts_of_rows(self.op.layout, problem.experts, len(values), routing, expert_map)
+        values = values.repeat_interleave(len(y) // len(values), dim=0)
+        owner = torch.tensor(owners, device=y.device)[:, None]
+        eps = reference.tolerance(self.plan.route, problem.weights, Encoding.of(problem.acts))
+
+        want = slack = torch.full(y.shape, torch.nan, dtype=torch.float64, device=y.device)
+        for expert in set(owners) - {-1}:
+            part = Expected.product(values, reference.decode(self.experts[expert]), eps)
+            if bias is not None:
+                part = part.plus(bias.view(problem.experts, -1)[expert])
+            part = part.activated(self.activation, problem.halves)
+            if row_weights is not None:
+                part = part.times(row_weights)
+            want = torch.where(owner == expert, part.values, want)
+            slack = torch.where(owner == expert, part.slack, slack)
+        context = f"{self.plan} k={problem.k}"
+        Expected(want, slack).check(y, context)
+        require_all((owner >= 0) | (bits_of(y) == -1), y, want, f"{context}, rows with no expert")

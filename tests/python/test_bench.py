@@ -1,0 +1,74 @@
+"""The benchmark scripts, on the CPU with tiny shapes, and the reference's own strictness."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import targets
+from nibble.testing.reference import Expected
+from workers import Failure, run_isolated
+
+BENCH = Path(__file__).parents[2] / "bench"
+TINY = ["--device", "cpu", "--shapes", "64x256", "--rotate-mb", "0", "-m", "1", "32"]
+
+
+def run_script(name, report, *arguments):
+    command = [sys.executable, BENCH / name, *TINY, "--json", report, *arguments]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return json.loads(report.read_text())
+
+
+def test_compare(tmp_path):
+    suites = ["dense16", "dense8", "dense4", "input", "pairs", "setup"]
+    arguments = ["--suite", *suites, "--weights", "mxfp4", "bf16", "--commit", "f" * 40]
+    report = run_script("compare.py", tmp_path / "report.json", *arguments)
+    assert (report["commit"], report["failures"]) == ("f" * 40, [])
+    assert {row["suite"] for row in report["rows"]} == set(suites)
+    assert all(row["us"] > 0 for row in report["rows"])
+    first = report["rows"][0]
+    assert (first["weights"], first["acts"], first["m"], first["n"]) == ("mxfp4", "bf16", 1, 64)
+    assert first["peers"]["cublas_bf16"] > 0
+    assert "humming" in first["left_out"]  # it has no CPU kernels
+
+
+def test_sweep(tmp_path):
+    report = run_script("sweep.py", tmp_path / "report.json", "--pairs", "int4:128.fp8:128")
+    assert [(row["acts"], row["m"]) for row in report["rows"]] == [("fp8_g128", m) for m in (1, 32)]
+    assert all(row["us"] > 0 for row in report["rows"])
+
+
+def test_a_target_is_a_geometric_mean():
+    row = {"suite": "dense16", "weights": "mxfp4", "m": 1, "us": 2}
+    rows = [row | {"peers": peers} for peers in ({"humming": 2}, {"humming": 4.5}, {})]
+    assert targets.summary(rows) == [
+        "dense16 all m=1..1: 1.500 x humming over 2 of 3 rows; 1.45 met, 1.65 MISSED"
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_failing_job_does_not_stop_the_rest():
+    jobs = {"crash": lambda: os._exit(3), "hang": lambda: time.sleep(60), "raise": lambda: 1 / 0}
+    results = dict(run_isolated(lambda name: jobs.get(name, int)(), [*jobs, "fine"], seconds=2))
+    assert results == {
+        "crash": Failure("the process ended with status 3", fatal=True),
+        "hang": Failure("timed out", fatal=True),
+        "raise": Failure("ZeroDivisionError: division by zero"),
+        "fine": 0,
+    }
+
+
+@pytest.mark.parametrize("wrong", [64.02, torch.nan])
+def test_the_reference_finds_one_wrong_element(wrong):
+    ones = torch.ones(8, 64, dtype=torch.float64)
+    want, y = Expected.product(ones, ones, 2**-12), torch.full((8, 8), 64.01)
+    want.check(y)
+    y[2, 5] = wrong
+    with pytest.raises(AssertionError, match=r"1 of 8x8 wrong.*rows 2 \(1\); cols 5 \(1\)"):
+        want.check(y)

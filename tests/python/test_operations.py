@@ -1,0 +1,223 @@
+"""Epilogues, strides, routing, determinism, graphs and dependent launch."""
+
+import pytest
+import torch
+
+import nibble
+from layers import (
+    LAYOUTS,
+    Backend,
+    assert_same_bits,
+    gpu_kernels,
+    in_wider_rows,
+    take_rows,
+    with_pairs,
+    with_tiled_scales,
+)
+from nibble import Encoding
+
+N, K = 200, 736
+EPILOGUES = [
+    (None, None, "f32", torch.float32),
+    (None, None, "f16", torch.bfloat16),
+    ("silu", None, "bf16", torch.float16),
+    ("gelu", None, "f32", torch.float32),
+    ("relu2", None, "f32", torch.bfloat16),
+    ("swiglu", "split", "bf16", torch.float32),
+    ("swiglu", "interleaved", "f32", torch.float16),
+    ("swiglu_clamped", "split", "f32", torch.bfloat16),
+    ("swiglu_clamped", "interleaved", "bf16", torch.bfloat16),
+]
+
+
+@pytest.mark.parametrize(("activation", "halves", "out_type", "bias_type"), EPILOGUES, ids=str)
+def test_epilogue(backend, activation, halves, out_type, bias_type):
+    """With every scale, a bias, and an output that is aligned only to its elements."""
+    m, n, sample = backend.rows(), 202, backend.sample
+    weights = sample.weights("nvfp4", n, K)
+    weights = weights.replace(
+        row_scales=2 * sample.scales(n),
+        tensor_scales=weights.tensor_scales * 4 * sample.scales(3),
+        slice_rows=(101, 30, 71),
+    )
+    options = {"activation": activation, "halves": halves, "out_type": out_type}
+    layer = backend.layer(weights, "bf16", m, **options)
+    bias = (5 * sample.normal(n + 1)).to(bias_type)[1:]
+    x = sample.matrix("bf16", m, K)
+    layer.check(x, bias=bias)
+    offset = layer.op.out_dtype.itemsize
+    layer.check(x, bias=bias, row_weights=sample.normal(m), out_padding=3, out_offset=offset)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
+@with_pairs(("mxfp4", "bf16"), ("mxfp4", "mxfp8"))
+def test_gated_experts(backend, weights, acts, layout):
+    m, sample = backend.rows(333, 27), backend.sample
+    experts = [
+        sample.weights(weights, N, K).replace(tensor_scales=sample.scales(2)) for _ in "12345"
+    ]
+    options = {"activation": "swiglu", "halves": "split", "layout": layout}
+    layer = backend.layer(experts, acts, m, **options)
+    routing, x_rows = backend.routing(layout, 5, m, torch.int64)
+    arguments = {
+        "routing": routing,
+        "bias": sample.normal(5, N).bfloat16(),
+        "row_weights": sample.normal(max(m, x_rows)),
+    }
+    if layout == "indexed":
+        routing[0, 0] = 2**32  # an expert, if it were narrowed
+        arguments["expert_map"] = backend.tensor([3, 1, -1, 9, 0, 4], torch.int32)
+    x = sample.matrix(acts, x_rows, K)
+    layer.check(x, **arguments)
+    layer.check(x, **arguments, expected_m=2)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
+def test_hundreds_of_experts(backend, layout):
+    count, sample = 300, backend.sample
+    m = 3 if layout == "masked" else backend.rows(450, 30)
+    distinct = [sample.weights("mxfp4", 24, 64) for _ in range(7)]
+    layer = backend.layer([distinct[e % 7] for e in range(count)], "bf16", m, layout=layout)
+    if layout == "masked":
+        routing = sample.integers(0, m + 1, count)
+    elif layout == "indexed":
+        routing = sample.integers(0, count, m)
+    else:
+        routing = sample.integers(0, m + 1, count + 1).sort().values
+    layer.check(sample.matrix("bf16", m * count if layout == "masked" else m, 64), routing=routing)
+
+
+@pytest.mark.parametrize(
+    ("layout", "routing"),
+    [
+        ("contiguous", [-5, 2**31 - 1, 3, 1000, -(2**31)]),
+        ("masked", [-1, 1000, 2**31 - 1, -(2**31)]),
+    ],
+    ids=["contiguous", "masked"],
+)
+def test_senseless_routing_stays_in_bounds(backend, layout, routing):
+    experts = [backend.sample.weights("mxfp4", 72, 192) for _ in range(4)]
+    layer = backend.layer(experts, "bf16", 5, layout=layout)
+    x = backend.sample.matrix("bf16", 20 if layout == "masked" else 5, 192)
+    layer.run(x, routing=backend.tensor(routing, torch.int32))  # which checks the guard bytes
+    good, _ = backend.routing(layout, 4, 5)
+    layer.check(x, routing=good)
+
+
+def widened(matrix, width):
+    """Logical columns in physical rows of `width`."""
+    arrays = {}
+    for name in {"data", "scales", "zero_points"} & set(matrix.tensors):
+        tensor = getattr(matrix, name)
+        spare = -(-tensor.shape[1] * width // matrix.cols) - tensor.shape[1]
+        arrays[name] = in_wider_rows(tensor, spare * tensor.itemsize)
+    return matrix.replace(**arrays)
+
+
+@pytest.mark.parametrize("layout", ["dense", "indexed"])
+@with_pairs(
+    (Encoding("int4", 32, zero_points=True), "bf16"),
+    ("mxfp4", "mxfp8"),
+    ("nvfp4", "nvfp4"),
+    ("mxfp4", Encoding("fp8", 128)),
+)
+def test_strides_and_tiled_scales(backend, weights, acts, layout):
+    m, k, sample = backend.rows(135, 27), 2880, backend.sample
+    experts = [sample.weights(weights, 136, k) for _ in range(1 if layout == "dense" else 3)]
+    routing, rows = backend.routing(layout, len(experts), m)
+    x = sample.matrix(acts, rows, k)
+    want = backend.layer(experts, acts, m, layout=layout).check(x, routing=routing)
+
+    def tiled(matrix, extra_columns):
+        has_tiles = matrix.encoding.format in ("mxfp4", "mxfp8", "nvfp4")
+        return with_tiled_scales(matrix, extra_columns) if has_tiles else matrix
+
+    forms = {
+        "rows of 2944": lambda matrix: widened(matrix, 2944),
+        "rows of 3072": lambda matrix: widened(matrix, 3072),
+        "tiled scales": lambda matrix: tiled(matrix, 0),
+        "wide tiled scales": lambda matrix: tiled(matrix, 4),
+    }
+    for name, form in forms.items():
+        layer = backend.layer([form(expert) for expert in experts], acts, m, layout=layout)
+        assert_same_bits(layer.run(form(x), routing=routing), want, f"{layer.plan}, {name}")
+
+
+@with_pairs(("mxfp4", "bf16"), (Encoding("int3", 64, scale_type="f16", zero_points=True), "f16"))
+def test_weights_need_only_element_alignment(device, weights, acts):
+    backend = Backend(device)
+    matrix = backend.sample.weights(weights, 72, K)
+    odd = {n: in_wider_rows(t, t.itemsize, t.itemsize) for n, t in matrix.tensors.items()}
+    backend.layer(matrix.replace(**odd), acts, 1).check(backend.sample.matrix(acts, 1, K))
+
+
+@with_pairs(("mxfp4", "bf16"), ("mxfp4", "mxfp8"), ("nvfp4", "nvfp4"))
+def test_batch_invariance(device, weights, acts):
+    backend, k = Backend(device), 2880
+    matrix = backend.sample.weights(weights, 136, k)
+    layer = backend.layer(matrix, acts, 257, batch_invariant=True, out_type="f32")
+    pool = backend.sample.matrix(acts, 257, k)
+    alone = layer.check(take_rows(pool, [0]))
+    for m in (4, 16, 64, 257):
+        for position in (0, m // 2 + 1, m - 1):
+            y = layer.run(take_rows(pool, torch.arange(m, device=device).roll(position)))
+            assert_same_bits(y[position], alone[0], f"{layer.plan} row {position} of {m}")
+
+
+@pytest.mark.parametrize("layout", ["indexed", "masked"])
+def test_a_graph_replays_with_new_routing(backend, layout):
+    m, sample = backend.rows(111, 27), backend.sample
+    experts = [sample.weights("mxfp4", N, K) for _ in range(4)]
+    layer = backend.layer(experts, "mxfp8", m, layout=layout)
+    routing, rows = backend.routing(layout, 4, m)
+    x = sample.floats(rows, K, torch.bfloat16)
+    y = layer.run(x, routing=routing)
+    replay = backend.captured(lambda: layer.op(x, routing=routing, out=y))
+    for _ in range(4):
+        routing.copy_(sample.integers(0, 4 if layout == "indexed" else m + 1, *routing.shape))
+        x.copy_(sample.floats(rows, K, torch.bfloat16))
+        y.view(torch.int16).fill_(-1)
+        replay()
+        layer.verify(y, nibble.quantize(x, "mxfp8"), routing=routing)
+
+
+@gpu_kernels
+@with_pairs(("mxfp4", "bf16"), ("mxfp4", "mxfp8"))
+def test_dependent_launch_waits_for_its_input(backend, weights, acts):
+    """Each call reads what the one before wrote, and overwrites what that one read."""
+    m, size = backend.rows(150, 16), 2048
+    matrix = backend.sample.weights(weights, size, size)
+    start = backend.sample.floats(m, size, torch.bfloat16)
+    results = []
+    for pdl in (False, True):
+        op = backend.layer(matrix, acts, m, pdl=pdl).op
+        a, b = start.clone(), torch.empty_like(start)
+
+        def chain(op=op, a=a, b=b):
+            a.copy_(start)
+            for _ in range(8):
+                op(a, out=b)
+                op(b, out=a)
+
+        chain()
+        results.append(a.clone())
+        backend.captured(chain)()
+        results.append(a)
+    assert results[0].isfinite().all()
+    for name, y in zip(("graph", "PDL", "PDL in a graph"), results[1:], strict=True):
+        assert_same_bits(y, results[0], f"{op.plan(m)}, {name}")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
+def test_prepared_input_in_every_row_layout(backend, layout):
+    """A fused activation and quantiser feeds the next multiplication."""
+    m = backend.rows(111, 27)
+    experts = [backend.sample.weights("mxfp4", N, K) for _ in range(4)]
+    layer = backend.layer(experts, "mxfp8", m, layout=layout)
+    routing, rows = backend.routing(layout, 4, m)
+    options = {"activation": "swiglu", "halves": "split", "consumer": layer.op}
+    quantizer = nibble.Quantizer("mxfp8", backend.device, **options)
+    x = backend.sample.floats(rows, 2 * K, torch.bfloat16)
+    prepared = quantizer.prepared(x, top_k=m // rows if layout == "indexed" else 1)
+    want = layer.check(quantizer(x), routing=routing)
+    assert_same_bits(layer.run(prepared, routing=routing), want, layer.plan)

@@ -1,0 +1,95 @@
+"""Legal plans fit their target, and give right answers when asked for by constraints."""
+
+import itertools
+
+import pytest
+
+import nibble
+from layers import LAYOUTS, Backend, assert_same_bits, gpu_kernels, with_pairs
+from nibble.testing.samples import PAIRS
+
+# Bytes of shared memory that one block may have, from NVIDIA's table of compute capabilities.
+SHARED_MEMORY = {
+    "sm75": 64 * 1024,
+    "sm80": 163 * 1024,
+    "sm86": 99 * 1024,
+    "sm89": 99 * 1024,
+    "sm90": 227 * 1024,
+    "sm100": 227 * 1024,
+    "sm103": 227 * 1024,
+    "sm120": 99 * 1024,
+    "sm121": 99 * 1024,
+}
+SHARDS = 4
+
+
+@pytest.mark.parametrize("target", SHARED_MEMORY)
+def test_every_plan_can_launch(target):
+    for (weights, acts), layout in itertools.product(PAIRS, LAYOUTS):
+        assert nibble.supports(target, weights, acts, layout)
+        problem = nibble.Problem(target, weights, acts, 2880, 4096, 1 if layout == "dense" else 8)
+        for m in (1, 40, 8192):
+            plans = nibble.plans(problem, m, layout=layout)
+            assert plans[0] == nibble.plan(problem, m, layout=layout)
+            for plan in plans:
+                context = f"{weights}.{acts} {layout} m={m}: {plan!r}"
+                assert plan.smem_bytes <= SHARED_MEMORY[target], context
+                assert plan.smem_bytes * plan.ctas_per_sm <= SHARED_MEMORY[target] + 1024, context
+                assert plan.tmem_columns * plan.ctas_per_sm <= 512, context
+                assert 0 < plan.threads <= 1024 and plan.ctas_per_sm > 0, context
+
+
+@with_pairs(("mxfp4", "bf16"), ("mxfp4", "mxfp8"))
+def test_constraints_are_kept(weights, acts):
+    problem = nibble.Problem("sm90", weights, acts, 4096, 4096)
+    for m in (1, 512):
+        for plan in nibble.plans(problem, m):
+            assert nibble.plan(problem, m, **plan.constraints).constraints == plan.constraints
+    with pytest.raises(nibble.Error, match="block_m"):
+        nibble.plan(problem, 512, block_m=7)
+
+
+def covering(plans):
+    """Few plans in which every two values of the constraints meet, if they do in any."""
+    pairs = {plan: set(itertools.combinations(plan.constraints.items(), 2)) for plan in plans}
+    chosen, unmet = [], set().union(*pairs.values())
+    while unmet:
+        chosen.append(max(pairs, key=lambda plan: len(pairs[plan] & unmet)))
+        unmet -= pairs[chosen[-1]]
+    return chosen
+
+
+@gpu_kernels
+@pytest.mark.parametrize("shard", range(SHARDS))
+@with_pairs(("mxfp4", "bf16"), ("mxfp4", "mxfp8"))
+def test_legal_plans(request, backend, weights, acts, shard):
+    m, n, k = backend.rows(300, 29), 600, 2880
+    plans = backend.plans(nibble.Problem(backend.target, weights, acts, n, k), m)
+    if not request.config.getoption("--exhaustive"):
+        plans = covering(plans)
+    if not plans[shard::SHARDS]:
+        pytest.skip("the other shards hold every plan")
+    matrix, x = backend.sample.weights(weights, n, k), backend.sample.matrix(acts, m, k)
+    failures = []
+    for plan in plans[shard::SHARDS]:
+        layer = backend.layer(matrix, acts, m, **plan.constraints)
+        assert layer.op.plan(m).constraints == plan.constraints
+        try:
+            assert_same_bits(layer.run(x), layer.check(x), f"{plan}, run twice")
+        except AssertionError as failure:
+            failures.append(str(failure))
+            if "CUDA" in failures[-1]:
+                break
+    if failures:
+        pytest.fail("\n".join(failures), pytrace=False)
+
+
+@with_pairs(("mxfp4", "bf16"), ("nvfp4", "bf16"), ("mxfp4", "mxfp8"))
+def test_default_plans(device, weights, acts):
+    backend = Backend(device)
+    n, k, heights = 4096, 4096, (1, 8, 9, 16, 17, 33, 64, 128, 200, 512, 2048, 4100)
+    if device == "cpu":
+        n, k, heights = 70, 256, heights[:9]
+    layer = backend.layer(backend.sample.weights(weights, n, k), acts, 0)
+    for m in heights:
+        layer.check(backend.sample.matrix(acts, m, k))

@@ -1,0 +1,58 @@
+"""A small case of each GPU kernel family, for `compute-sanitizer python -m pytest -m sanitize`."""
+
+import pytest
+import torch
+
+import nibble
+from layers import LAYOUTS, assert_same_bits, with_pairs
+from nibble import Encoding
+from nibble.testing.reference import decode
+from nibble.testing.samples import Sampler
+
+N, K = 136, 1184
+ACT_ORDER = Encoding("int4", 128, scale_type="f16", zero_points=True, column_order=True)
+
+
+def run_exactly(layer, x, **arguments):
+    """With no guard bytes, so that every buffer ends where the sanitizer thinks it does."""
+    want = layer.check(x, **arguments)
+    written = ~want.isnan().any(1)
+    assert_same_bits(layer.op(x, **arguments)[written], want[written], layer.plan)
+
+
+@with_pairs(("mxfp4", "bf16"), ("mxfp4", "mxfp8"), ("int8", "int8"), (ACT_ORDER, "f16"))
+def test_routes(backend, weights, acts):
+    m = backend.rows(70)
+    matrix = backend.sample.weights(weights, N, K)
+    layer = backend.layer(matrix, acts, m)
+    run_exactly(layer, backend.sample.matrix(acts, m, K), bias=backend.sample.normal(N))
+    assert torch.equal(decode(layer.op.weights.unpack()), decode(matrix))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
+def test_five_rows_on_the_last_expert(backend, layout):
+    routing = {"indexed": [3] * 5, "contiguous": [0, 0, 0, 0, 5], "masked": [0, 0, 0, 5]}[layout]
+    experts = [backend.sample.weights("mxfp4", 72, 192) for _ in range(4)]
+    layer = backend.layer(experts, "bf16", 5, layout=layout)
+    x = backend.sample.matrix("bf16", 20 if layout == "masked" else 5, 192)
+    run_exactly(layer, x, routing=backend.tensor(routing, torch.int32))
+
+
+@pytest.mark.parametrize("field", ["split_k", "cluster_n"])
+def test_blocks_that_cooperate(backend, field):
+    m, n, k = backend.rows(70), 600, 2880
+    plans = backend.plans(nibble.Problem(backend.target, "mxfp4", "bf16", n, k), m)
+    plan = next((plan for plan in plans if getattr(plan, field) > 1), None)
+    if plan is None:
+        pytest.skip(f"no plan of this kernel has {field} above 1")
+    layer = backend.layer(backend.sample.weights("mxfp4", n, k), "bf16", m, **plan.constraints)
+    run_exactly(layer, backend.sample.matrix("bf16", m, k))
+
+
+@pytest.mark.parametrize("acts", ["mxfp8", "nvfp4", "int8"])
+def test_quantizers(device, acts):
+    x = Sampler(device).floats(5, 2 * K, torch.bfloat16)
+    got = nibble.quantize(x, acts, activation="swiglu", halves="split")
+    gate, up = x.double().chunk(2, dim=1)
+    want = gate * gate.sigmoid() * up
+    assert ((decode(got) - want).abs() <= 0.2 * want.abs().amax(1, keepdim=True)).all()
