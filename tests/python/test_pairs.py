@@ -75,6 +75,18 @@ def test_grouped(request, backend, weights, acts, layout):
     layer.check(sample.matrix(acts, x_rows, k), routing=routing, bias=sample.normal(4, N))
 
 
+def test_experts_with_different_column_orders_are_right_or_refused(backend):
+    m = backend.rows(111, 27)
+    experts = [backend.sample.weights(ACT_ORDER, N, 715) for _ in range(4)]
+    routing, x_rows = backend.routing("indexed", 4, m)
+    try:
+        layer = backend.layer(experts, "f16", m, layout="indexed")
+    except nibble.Error as error:
+        assert "column" in str(error)
+    else:
+        layer.check(backend.sample.matrix("f16", x_rows, 715), routing=routing)
+
+
 @with_pairs(*ALL_PAIRS)
 def test_unpacking_loses_nothing(device, weights, acts):
     sample = Sampler(device)

@@ -78,7 +78,7 @@ def awkward_input(rows, cols, dtype):
     x = Sampler("cpu").floats(rows, cols, torch.float32)
     x[7:] *= torch.logspace(math.log10(limits.tiny), math.log10(limits.max / 32), rows - 7)[:, None]
     x[0], x[1, :128], x[2] = 0, -0.0, x[2] * limits.tiny / 64
-    x[3, 5], x[4, -1], x[5, 33], x[6, 1] = torch.nan, torch.inf, -torch.inf, limits.max
+    x[3, 5], x[4, -1], x[5, 23], x[6, 1] = torch.nan, torch.inf, -torch.inf, limits.max
     return x.to(dtype)
 
 

@@ -8,8 +8,8 @@ from layers import Backend, assert_same_bits, with_pairs
 from nibble import Encoding
 from nibble.testing import reference
 
-# The widest spread of block exponents in a weight row that each tensor-core route holds.
-ROUTE_RANGES = {"fp8": 26, "f16": 24, "bf16": 60}
+# The widest spread of block exponents in a weight row that each 16-bit route holds.
+F16_RANGE, BF16_RANGE = 24, 60
 
 
 def positive(matrix):
@@ -106,9 +106,7 @@ def test_weight_exponent_spread(backend, weights, acts, spread):
     try:
         check_spread(backend, weights, acts, spread)
     except nibble.Error as error:
-        promised = ROUTE_RANGES["f16" if acts == "f16" else "bf16"]
-        if (weights, acts) == ("mxfp8", "f16"):
-            promised = 6
+        promised = F16_RANGE if acts == "f16" else BF16_RANGE
         if backend.kernel in (None, "general") or spread <= promised:
             raise
         assert error.status == nibble.Status.UNSUPPORTED
