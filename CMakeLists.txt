@@ -1,5 +1,8 @@
 cmake_minimum_required(VERSION 3.22)
 project(nibble C)
+if(SKBUILD)
+    set(CMAKE_INSTALL_LIBDIR lib) # where the Python package looks
+endif()
 include(GNUInstallDirs)
 
 include(CMakeDependentOption)
@@ -24,7 +27,7 @@ set(CMAKE_INSTALL_RPATH "$ORIGIN" "$ORIGIN/${bin_to_lib}")
 
 # Contraction into FMAs would make the quantisers' bytes depend on the compiler.
 add_compile_options(-ffp-contract=off -fopenmp-simd -Wall -Wextra -Wshadow -Wstrict-prototypes
-                    $<$<BOOL:${NIBBLE_WERROR}>:-Werror>)
+                    -Wno-missing-field-initializers $<$<BOOL:${NIBBLE_WERROR}>:-Werror>)
 add_compile_definitions(_GNU_SOURCE)
 
 find_package(Threads REQUIRED)

@@ -10,6 +10,16 @@ foreach(source IN LISTS tests)
     set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
 endforeach()
 
+add_executable(example_linear ${PROJECT_SOURCE_DIR}/examples/linear.c)
+target_link_libraries(example_linear PRIVATE nibble)
+add_test(NAME example_linear COMMAND example_linear)
+set_tests_properties(example_linear PROPERTIES PASS_REGULAR_EXPRESSION "^y = 64 128 256 512\n$")
+
+# The scalar codecs over arrays, for the Python tests.
+add_library(codec_arrays SHARED codec_arrays.c)
+target_include_directories(codec_arrays PRIVATE ${PROJECT_SOURCE_DIR}/include
+                                                ${PROJECT_SOURCE_DIR}/src)
+
 # The tests also run on machines that have no cmocka.
 get_filename_component(cmocka_folder ${CMOCKA_LIBRARY} DIRECTORY)
 configure_file(${cmocka_folder}/libcmocka.so.0 ${PROJECT_BINARY_DIR} COPYONLY)
