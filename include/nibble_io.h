@@ -40,7 +40,7 @@ typedef struct nib_tensor {
 
 /* Tensors and layers are in order of name, with numbers in order of value. */
 NIB_API int64_t nib_tensor_count(const nib_model *model);
-NIB_API nib_status nib_tensor_get(const nib_model *model, int64_t index, nib_tensor *tensor);
+NIB_API nib_status nib_tensor_get(const nib_model *model, int64_t index, nib_tensor *info);
 NIB_API nib_status nib_tensor_find(const nib_model *model, const char *name, int64_t *index);
 
 /* Gives back the memory that reading this tensor took. Its data stays valid, and is read from the
@@ -64,7 +64,11 @@ typedef struct nib_layer_info {
 NIB_API int64_t nib_layer_count(const nib_model *model);
 NIB_API nib_status nib_layer_get(const nib_model *model, int64_t index, nib_layer_info *info);
 
-/* By the layer's name, or by the full name of its weight tensor. */
+/* By the layer's name, or by the full name of its weight tensor.
+ *
+ * Experts that are stored apart, such as "mlp.experts.0.up_proj", are listed as dense layers. Their
+ * name without the number, "mlp.experts.up_proj", finds them gathered into one layer of several
+ * experts. That layer is not listed: its index is at or above nib_layer_count. */
 NIB_API nib_status nib_layer_find(const nib_model *model, const char *name, int64_t *index);
 
 /* Host memory, read-only, with every array aligned to its element type. Arrays point into the
@@ -83,8 +87,8 @@ typedef struct nib_layer {
 
 /* `expert` is 0 for a dense layer. */
 NIB_API nib_status nib_layer_load(const nib_model *model, int64_t index, int32_t expert,
-                                  nib_layer **layer);
-NIB_API void nib_layer_free(nib_layer *layer);
+                                  nib_layer **loaded);
+NIB_API void nib_layer_free(nib_layer *loaded);
 
 #ifdef __cplusplus
 }

@@ -1,0 +1,158 @@
+/* Which files make up a model. */
+#include <dirent.h>
+#include <errno.h>
+#include <fnmatch.h>
+#include <libgen.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "model.h"
+
+nib_status path_join(char *path, const char *folder, const char *name) {
+    size_t length = strlen(folder);
+    const char *separator = length && folder[length - 1] == '/' ? "" : "/";
+    if (snprintf(path, PATH_MAX, "%s%s%s", folder, separator, name) >= PATH_MAX)
+        return FILE_ERROR(folder, "the path of %.60s is too long", name);
+    return NIB_OK;
+}
+
+bool path_exists(const char *path) {
+    struct stat info;
+    return lstat(path, &info) == 0;
+}
+
+static nib_status add_file(nib_model *model, const char *path) {
+    mapped_file *grown = reallocarray(model->files, (size_t)model->file_count + 1, sizeof *grown);
+    if (!grown)
+        return OUT_OF_MEMORY();
+    model->files = grown;
+    NIB_TRY(file_map(path, &grown[model->file_count]));
+    return safetensors_read(model, &grown[model->file_count++]);
+}
+
+static int compare_names(const void *left, const void *right) {
+    return strverscmp(((const tensor *)left)->name, ((const tensor *)right)->name);
+}
+
+const tensor *model_tensor(const nib_model *model, const char *name) {
+    tensor key = {.name = (char *)name};
+    return bsearch(&key, model->tensors, (size_t)model->tensor_count, sizeof key, compare_names);
+}
+
+static nib_status sort_tensors(nib_model *model) {
+    qsort(model->tensors, (size_t)model->tensor_count, sizeof(tensor), compare_names);
+    for (int64_t i = 1; i < model->tensor_count; i++)
+        if (!compare_names(&model->tensors[i - 1], &model->tensors[i]))
+            return TENSOR_ERROR(&model->tensors[i], "it is also in %s", model->tensors[i - 1].file);
+    return NIB_OK;
+}
+
+static nib_status read_one_file(nib_model *model, const char *path) {
+    NIB_TRY(add_file(model, path));
+    return sort_tensors(model);
+}
+
+static bool has_file(const nib_model *model, const char *path) {
+    for (int64_t i = model->file_count - 1; i >= 0; i--)
+        if (!strcmp(model->files[i].path, path))
+            return true;
+    return false;
+}
+
+static nib_status read_mapped_shards(nib_model *model, const char *index_path, json_t *map) {
+    if (json_object_size(map) == 0)
+        return FILE_ERROR(index_path, "its weight_map is missing or empty");
+    char path[PATH_MAX];
+    const char *name;
+    json_t *value;
+    json_object_foreach(map, name, value) {
+        const char *shard = json_string_value(value);
+        if (!shard || shard[0] == '/' || !strncmp(shard, "../", 3) || strstr(shard, "/../"))
+            return FILE_ERROR(index_path, "tensor %s: its shard is not a file inside the folder",
+                              name);
+        NIB_TRY(path_join(path, model->path, shard));
+        if (has_file(model, path))
+            continue;
+        if (!path_exists(path))
+            return FILE_ERROR(index_path, "tensor %s: its shard %s is missing", name, shard);
+        NIB_TRY(add_file(model, path));
+    }
+    NIB_TRY(sort_tensors(model));
+    json_object_foreach(map, name, value) {
+        NIB_TRY(path_join(path, model->path, json_string_value(value)));
+        const tensor *t = model_tensor(model, name);
+        if (!t || strcmp(t->file, path) != 0)
+            return FILE_ERROR(path, "tensor %s: the index puts it here, but it is missing", name);
+    }
+    return NIB_OK;
+}
+
+static nib_status read_index(nib_model *model, const char *path) {
+    json_t *index;
+    NIB_TRY(file_read_json(path, &index, NULL));
+    nib_status status = read_mapped_shards(model, path, json_object_get(index, "weight_map"));
+    json_decref(index);
+    return status;
+}
+
+/* Hidden files are left out: macOS puts a "._NAME" beside each file that it copies. */
+static int is_shard(const struct dirent *entry) {
+    return !fnmatch("*.safetensors", entry->d_name, FNM_PERIOD);
+}
+
+static nib_status read_listed_shards(nib_model *model, struct dirent **entries, int count) {
+    if (count == 0)
+        return FILE_ERROR(model->path, "the folder holds no .safetensors file");
+    for (int i = 0; i < count; i++) {
+        const char *of = strstr(entries[i]->d_name, "-of-");
+        long last = of ? strtol(of + 4, NULL, 10) : 0;
+        if (last > count)
+            return FILE_ERROR(model->path, "shards are missing: %s is one of %ld, and %d are here",
+                              entries[i]->d_name, last, count);
+        char path[PATH_MAX];
+        NIB_TRY(path_join(path, model->path, entries[i]->d_name));
+        NIB_TRY(add_file(model, path));
+    }
+    return sort_tensors(model);
+}
+
+static nib_status read_every_shard(nib_model *model) {
+    struct dirent **entries;
+    int count = scandir(model->path, &entries, is_shard, versionsort);
+    if (count < 0)
+        return FILE_ERROR(model->path, "%s", strerror(errno));
+    nib_status status = read_listed_shards(model, entries, count);
+    for (int i = 0; i < count; i++)
+        free(entries[i]);
+    free((void *)entries);
+    return status;
+}
+
+/* The order of preference is that of transformers. */
+static nib_status read_folder(nib_model *model) {
+    char path[PATH_MAX];
+    NIB_TRY(config_read(model->path, &model->config));
+    NIB_TRY(path_join(path, model->path, "model.safetensors"));
+    if (path_exists(path))
+        return read_one_file(model, path);
+    NIB_TRY(path_join(path, model->path, "model.safetensors.index.json"));
+    return path_exists(path) ? read_index(model, path) : read_every_shard(model);
+}
+
+nib_status model_read_files(nib_model *model) {
+    struct stat info;
+    if (stat(model->path, &info) == 0 && S_ISDIR(info.st_mode))
+        return read_folder(model);
+    NIB_TRY(read_one_file(model, model->path));
+
+    /* A file taken from a model folder is still described by that folder's config. */
+    const char *slash = strrchr(model->path, '/');
+    if (fnmatch("model*.safetensors", slash ? slash + 1 : model->path, 0) != 0)
+        return NIB_OK;
+    char folder[PATH_MAX];
+    snprintf(folder, sizeof folder, "%s", model->path);
+    return config_read(dirname(folder), &model->config);
+}

@@ -1,0 +1,98 @@
+/* A layer: where its parts lie in the checkpoint, and how they differ from the standard form.
+ *
+ * A convention only checks tensors and fills this description. One loader (load.c) serves them all.
+ */
+#ifndef NIB_IO_LAYER_H
+#define NIB_IO_LAYER_H
+
+#include "model.h"
+
+/* From a convention, this lists the layer with the reason, and the rest of the model is read. */
+#define UNSUPPORTED(...) (nib_set_error(NIB_ERROR_UNSUPPORTED, __VA_ARGS__), NIB_ERROR_UNSUPPORTED)
+
+typedef enum code_order {
+    CODES_BY_ROW,     /* the standard form */
+    CODES_TRANSPOSED, /* its transpose, in units of the tensor's type */
+    CODES_AWQ,        /* [K, N / 8] words of shuffled nibbles */
+} code_order;
+
+typedef enum zero_order {
+    ZEROS_SIGNED,           /* I8, shaped like the scales */
+    ZEROS_PACKED_BY_COLUMN, /* [words, groups]: each column is a stream of N codes */
+    ZEROS_PACKED_BY_ROW,    /* [groups, words]: each row is */
+    ZEROS_AWQ,              /* likewise, shuffled */
+} zero_order;
+
+/* Float scales as stored: `rows` x `cols` of them, each for `height` x `width` weights. */
+typedef struct scale_grid {
+    int64_t rows, cols, height, width;
+    bool transposed;
+} scale_grid;
+
+typedef struct layer {
+    char *name;
+    char *unsupported;
+    const char *convention;
+    nib_encoding encoding;
+    int32_t experts; /* stacked along the first dimension of every part */
+    int64_t n, k, bytes;
+
+    const tensor *codes;
+    code_order code_order;
+    bool offset_binary; /* integer codes count from -2^(bits-1) */
+
+    const tensor *scales;
+    scale_grid grid; /* unused by MX and NVFP4 */
+
+    const tensor *zeros;
+    zero_order zero_order;
+    int zero_offset; /* added to each stored zero point */
+
+    const tensor *group_index; /* [K], where groups are not runs of columns */
+    const tensor *tensor_scale, *input_scale;
+    bool scales_divide; /* those two hold reciprocals */
+    const tensor *bias;
+
+    const struct layer **members; /* a gathered layer's experts; it then has no parts itself */
+} layer;
+
+/* ---- For conventions (parts.c) ---- */
+
+/* The tensor named layer + suffix, or NULL. Each call adds it to the layer's bytes. */
+const tensor *layer_part(const nib_model *model, layer *l, const char *suffix);
+nib_status layer_required_part(const nib_model *model, layer *l, const char *suffix,
+                               const tensor **part);
+
+nib_status layer_set_shape(layer *l, int64_t n, int64_t k);
+
+/* Takes the optional tensor of one float. */
+nib_status layer_scalar(const nib_model *model, layer *l, const char *suffix, const tensor **part);
+
+/* Fills the grid and the encoding's groups from l->scales, which is [rows, cols] once any
+ * transposition is undone, and from l->group_index, which it drops if that is in order.
+ * `ragged` says that the convention's last group may be a partial one. */
+nib_status layer_set_grid(const nib_model *model, layer *l, int64_t rows, int64_t cols,
+                          bool ragged);
+
+/* NONE for a width that has no format, and 0 for a format that is no integer. */
+nib_format integer_format(int64_t bits);
+int integer_bits(nib_format format);
+
+/* ---- Conventions: each starts from a layer with its name and `codes` ---- */
+
+nib_status describe_weight(const nib_model *model, layer *l);
+nib_status describe_packed_weight(const nib_model *model, layer *l);
+nib_status describe_qweight(const nib_model *model, layer *l);
+nib_status describe_gpt_oss(const nib_model *model, layer *l);
+
+/* ---- For the model (layers.c, load.c) ---- */
+
+nib_status layers_discover(nib_model *model);
+void layers_free(nib_model *model);
+
+/* By the layer's name or its weight tensor's; NULL if there is none. */
+const layer *layers_find(const nib_model *model, const char *name);
+
+nib_status layer_load(const layer *l, int32_t expert, nib_layer **loaded);
+
+#endif

@@ -1,0 +1,264 @@
+/* Brings a described layer into standard form, copying only what the file holds otherwise. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "layer.h"
+
+typedef struct loaded_layer {
+    nib_layer layer; /* first, so that the caller's pointer is this one */
+    nib_matrix matrix;
+    float tensor_scale;
+    void *owned[8];
+    int owned_count;
+} loaded_layer;
+
+/* Zeroed memory that is freed with the layer. */
+static void *own(loaded_layer *out, int64_t bytes) {
+    return out->owned[out->owned_count++] = calloc((size_t)bytes, 1);
+}
+
+/* An expert's share of a tensor, in place if it is aligned to its type. */
+static nib_status borrow(loaded_layer *out, const layer *l, const tensor *t, int32_t expert,
+                         void **array) {
+    size_t bytes = t->bytes / (size_t)l->experts;
+    const uint8_t *data = t->data + (size_t)expert * bytes;
+    if ((uintptr_t)data % (uintptr_t)ceil_div(t->type->bits, 8) == 0) {
+        *array = (void *)data;
+        return NIB_OK;
+    }
+    *array = own(out, (int64_t)bytes);
+    if (!*array)
+        return OUT_OF_MEMORY();
+    memcpy(*array, data, bytes);
+    return NIB_OK;
+}
+
+/* Code `index` of a little-endian stream whose 32-bit words lie `word_stride` bytes apart. */
+static unsigned code_at(const uint8_t *stream, int64_t word_stride, int bits, int64_t index) {
+    int64_t byte = index * bits / 8;
+    int shift = (int)(index * bits % 8);
+    unsigned window = stream[byte / 4 * word_stride + byte % 4];
+    if (shift + bits > 8)
+        window |= (unsigned)stream[(byte + 1) / 4 * word_stride + (byte + 1) % 4] << 8;
+    return window >> shift & ((1U << bits) - 1);
+}
+
+/* The nibbles of an AWQ word hold rows 0, 2, 4, 6, 1, 3, 5, 7. */
+static int64_t awq_position(int64_t row) { return row / 8 * 8 + row % 2 * 4 + row % 8 / 2; }
+
+static void transpose(const tensor *t, uint8_t *to) {
+    enum { TILE = 32 };
+    int64_t rows = t->shape[0], cols = t->shape[1], width = t->type->bits / 8;
+    for (int64_t first = 0; first < rows; first += TILE)
+        for (int64_t col = 0; col < cols; col++)
+            for (int64_t row = first; row < min_i64(first + TILE, rows); row++)
+                memcpy(to + (col * rows + row) * width, t->data + (row * cols + col) * width,
+                       width == 4 ? 4 : 2);
+}
+
+static void unshuffle_awq(const layer *l, uint8_t *to, int64_t stride) {
+    enum { TILE = 128 };
+    int64_t row_bytes = 4 * l->codes->shape[1];
+    for (int64_t first = 0; first < l->k; first += TILE)
+        for (int64_t n = 0; n < l->n; n++)
+            for (int64_t k = first; k < min_i64(first + TILE, l->k); k++)
+                to[n * stride + k / 2] |=
+                    code_at(l->codes->data + k * row_bytes, 4, 4, awq_position(n)) << (k % 2 * 4);
+}
+
+/* Sorts the columns by group, keeping their order within each. */
+static nib_status sort_columns(loaded_layer *out, const layer *l) {
+    nib_matrix *matrix = &out->matrix;
+    int32_t *order = own(out, l->k * 4), *filled = own(out, l->grid.cols * 4);
+    uint8_t *row = own(out, matrix->data_stride + 1);
+    if (!order || !filled || !row)
+        return OUT_OF_MEMORY();
+    for (int32_t k = 0; k < l->k; k++) {
+        int64_t group = tensor_integer(l->group_index, k);
+        order[group * l->grid.width + filled[group]++] = k;
+    }
+    int bits = integer_bits(l->encoding.format);
+    for (int64_t n = 0; n < l->n; n++) {
+        uint8_t *stored = (uint8_t *)matrix->data + n * matrix->data_stride;
+        memset(row, 0, (size_t)matrix->data_stride);
+        for (int64_t k = 0; k < l->k; k++) {
+            unsigned window = code_at(stored, 4, bits, order[k]) << (k * bits % 8);
+            row[k * bits / 8] |= (uint8_t)window;
+            row[k * bits / 8 + 1] |= (uint8_t)(window >> 8);
+        }
+        memcpy(stored, row, (size_t)matrix->data_stride);
+    }
+    matrix->column_order = order;
+    return NIB_OK;
+}
+
+static nib_status load_codes(loaded_layer *out, const layer *l, int32_t expert) {
+    nib_matrix *matrix = &out->matrix;
+    bool flip_signs = l->offset_binary && l->encoding.format == NIB_INT8;
+    matrix->data_stride = l->code_order == CODES_AWQ ? ceil_div(l->k, 2)
+                                                     : (int64_t)l->codes->bytes / l->experts / l->n;
+    if (l->code_order == CODES_BY_ROW && !flip_signs && !l->group_index)
+        return borrow(out, l, l->codes, expert, &matrix->data);
+
+    int64_t bytes = l->n * matrix->data_stride;
+    uint8_t *codes = matrix->data = own(out, bytes);
+    if (!codes)
+        return OUT_OF_MEMORY();
+    if (l->code_order == CODES_TRANSPOSED)
+        transpose(l->codes, codes);
+    else if (l->code_order == CODES_AWQ)
+        unshuffle_awq(l, codes, matrix->data_stride);
+    else
+        memcpy(codes, l->codes->data, (size_t)bytes);
+    for (int64_t i = 0; flip_signs && i < bytes; i++)
+        codes[i] ^= 0x80;
+    return l->group_index ? sort_columns(out, l) : NIB_OK;
+}
+
+/* Where the scale of weight [n, k] lies in its tensor. */
+static int64_t grid_index(const scale_grid *grid, int64_t n, int64_t k) {
+    int64_t row = n / grid->height, col = k / grid->width;
+    return grid->transposed ? col * grid->rows + row : row * grid->cols + col;
+}
+
+static nib_status load_row_scales(loaded_layer *out, const layer *l) {
+    float *scales = out->matrix.row_scales = own(out, l->n * 4);
+    if (!scales)
+        return OUT_OF_MEMORY();
+    for (int64_t n = 0; n < l->n; n++)
+        scales[n] = tensor_float(l->scales, grid_index(&l->grid, n, 0));
+    return NIB_OK;
+}
+
+static nib_status load_group_scales(loaded_layer *out, const layer *l) {
+    nib_matrix *matrix = &out->matrix;
+    int64_t height = max_i64(l->encoding.group_rows, 1), width = l->encoding.group;
+    int64_t rows = ceil_div(l->n, height), cols = ceil_div(l->k, width);
+    int64_t size = l->encoding.scale_type == NIB_F32 ? 4 : 2;
+    bool exponents = tensor_is(l->scales, DTYPES_EXPONENT);
+    matrix->scale_stride = cols * size;
+    if (!l->grid.transposed && !exponents && l->grid.height == height && l->grid.width == width)
+        return borrow(out, l, l->scales, 0, &matrix->scales);
+
+    uint8_t *to = matrix->scales = own(out, rows * cols * size);
+    if (!to)
+        return OUT_OF_MEMORY();
+    for (int64_t i = 0; i < rows * cols; i++) {
+        int64_t from = grid_index(&l->grid, i / cols * height, i % cols * width);
+        if (exponents)
+            ((float *)matrix->scales)[i] = tensor_float(l->scales, from);
+        else
+            memcpy(to + i * size, l->scales->data + from * size, (size_t)size);
+    }
+    return NIB_OK;
+}
+
+static nib_status load_tensor_scale(loaded_layer *out, const tensor *t, bool divides) {
+    float stored = tensor_float(t, 0);
+    out->tensor_scale = divides ? 1 / stored : stored;
+    out->matrix.tensor_scales = &out->tensor_scale;
+    if (!isfinite(stored) || !isfinite(out->tensor_scale))
+        return TENSOR_ERROR(t, "%g cannot be a tensor's scale", stored);
+    return NIB_OK;
+}
+
+static nib_status load_scales(loaded_layer *out, const layer *l, int32_t expert) {
+    if (l->grid.cols > 1)
+        return load_group_scales(out, l);
+    if (l->grid.rows > 1)
+        return load_row_scales(out, l);
+    if (l->grid.rows == 1)
+        return load_tensor_scale(out, l->scales, false);
+    out->matrix.scale_stride = l->scales->shape[l->scales->rank - 1];
+    NIB_TRY(borrow(out, l, l->scales, expert, &out->matrix.scales));
+    return l->tensor_scale ? load_tensor_scale(out, l->tensor_scale, l->scales_divide) : NIB_OK;
+}
+
+/* The zero point of weight [n, k], counted from the middle of the codes' range. */
+static int signed_zero_at(const layer *l, int bits, int64_t n, int64_t k) {
+    const uint8_t *zeros = l->zeros->data;
+    if (l->zero_order == ZEROS_SIGNED)
+        return (int8_t)zeros[grid_index(&l->grid, n, k)];
+    int64_t group = k / l->grid.width, row_bytes = 4 * l->zeros->shape[1];
+    unsigned code = l->zero_order == ZEROS_PACKED_BY_COLUMN
+                        ? code_at(zeros + 4 * group, row_bytes, bits, n)
+                        : code_at(zeros + group * row_bytes, 4, bits,
+                                  l->zero_order == ZEROS_AWQ ? awq_position(n) : n);
+    return (int)code + l->zero_offset - (1 << bits) / 2;
+}
+
+static nib_status load_zeros(loaded_layer *out, const layer *l) {
+    int bits = integer_bits(l->encoding.format), middle = bits == 8 ? 0 : (1 << bits) / 2;
+    int64_t width = l->encoding.group ? l->encoding.group : l->k, cols = ceil_div(l->k, width);
+    int16_t *zeros = NULL;
+    if (l->encoding.flags & NIB_HAS_ZERO_POINTS) {
+        zeros = out->matrix.zero_points = own(out, l->n * cols * 2);
+        out->matrix.zero_stride = cols * 2;
+        if (!zeros)
+            return OUT_OF_MEMORY();
+    }
+    for (int64_t i = 0; i < l->n * cols; i++) {
+        int zero = signed_zero_at(l, bits, i / cols, i % cols * width);
+        if (zeros)
+            zeros[i] = (int16_t)(zero + middle);
+        else if (zero != 0)
+            return TENSOR_ERROR(l->zeros,
+                                "the config says sym, but a zero point is off centre by %d: check "
+                                "its sym and checkpoint_format",
+                                zero);
+    }
+    return NIB_OK;
+}
+
+/* An expert that calibration never reached has a scale of zero or infinity, which means none. */
+static void load_input_scale(nib_layer *out, const layer *l) {
+    float stored = tensor_float(l->input_scale, 0), scale = l->scales_divide ? 1 / stored : stored;
+    if (!(scale > 0) || !isfinite(scale))
+        return;
+    out->input_scale = scale;
+    out->input_format = integer_bits(l->encoding.format) ? NIB_INT8 : l->encoding.format;
+}
+
+static nib_status load_parts(loaded_layer *out, const layer *l, int32_t expert) {
+    NIB_TRY(load_codes(out, l, expert));
+    if (l->scales)
+        NIB_TRY(load_scales(out, l, expert));
+    if (l->zeros)
+        NIB_TRY(load_zeros(out, l));
+    if (l->input_scale)
+        load_input_scale(&out->layer, l);
+    if (!l->bias)
+        return NIB_OK;
+    void *bias;
+    NIB_TRY(borrow(out, l, l->bias, expert, &bias));
+    out->layer.bias = bias;
+    out->layer.bias_type = l->bias->type->format;
+    return NIB_OK;
+}
+
+nib_status layer_load(const layer *l, int32_t expert, nib_layer **loaded) {
+    if (l->members) {
+        l = l->members[expert];
+        expert = 0;
+    }
+    loaded_layer *out = calloc(1, sizeof *out);
+    if (!out)
+        return OUT_OF_MEMORY();
+    out->layer = (nib_layer){.size = sizeof(nib_layer), .weights = &out->matrix};
+    out->matrix = (nib_matrix){
+        .size = sizeof(nib_matrix), .encoding = l->encoding, .rows = l->n, .cols = l->k};
+    nib_status status = load_parts(out, l, expert);
+    if (status == NIB_OK)
+        *loaded = &out->layer;
+    else
+        nib_layer_free(&out->layer);
+    return status;
+}
+
+void nib_layer_free(nib_layer *loaded) {
+    loaded_layer *out = (loaded_layer *)loaded;
+    for (int i = 0; out && i < out->owned_count; i++)
+        free(out->owned[i]);
+    free(out);
+}

@@ -1,0 +1,164 @@
+/* The public functions: argument checks over the model's tables. */
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "layer.h"
+
+#define REQUIRE(pointer)                                                                           \
+    do {                                                                                           \
+        if (!(pointer))                                                                            \
+            return nib_set_error(NIB_ERROR_ARGUMENT, "%s: %s is NULL", __func__, #pointer);        \
+    } while (0)
+
+static nib_status check_index(const char *what, int64_t index, int64_t count) {
+    if (index >= 0 && index < count)
+        return NIB_OK;
+    return nib_set_error(NIB_ERROR_ARGUMENT,
+                         "%s is %" PRId64 ", but must be from 0 and below %" PRId64, what, index,
+                         count);
+}
+
+static nib_status check_size(const char *type, size_t size, size_t needed) {
+    if (size >= needed)
+        return NIB_OK;
+    return nib_set_error(NIB_ERROR_ARGUMENT, "%s.size is %zu, but must be its sizeof, %zu", type,
+                         size, needed);
+}
+
+nib_status nib_model_open(const char *path, nib_model **model) {
+    REQUIRE(model);
+    *model = NULL;
+    REQUIRE(path);
+    nib_model *opened = calloc(1, sizeof *opened);
+    if (!opened)
+        return OUT_OF_MEMORY();
+    opened->path = strdup(path);
+    nib_status status = opened->path ? model_read_files(opened) : OUT_OF_MEMORY();
+    if (status == NIB_OK)
+        status = layers_discover(opened);
+    if (status == NIB_OK)
+        *model = opened;
+    else
+        nib_model_close(opened);
+    return status;
+}
+
+void nib_model_close(nib_model *model) {
+    if (!model)
+        return;
+    layers_free(model);
+    for (int64_t i = 0; i < model->tensor_count; i++)
+        free(model->tensors[i].name);
+    for (int64_t i = 0; i < model->file_count; i++)
+        file_unmap(&model->files[i]);
+    free(model->tensors);
+    free(model->files);
+    free(model->config.text);
+    free(model->path);
+    free(model);
+}
+
+const char *nib_model_config(const nib_model *model) { return model ? model->config.text : NULL; }
+
+int64_t nib_tensor_count(const nib_model *model) { return model ? model->tensor_count : 0; }
+
+nib_status nib_tensor_get(const nib_model *model, int64_t index, nib_tensor *info) {
+    REQUIRE(model);
+    REQUIRE(info);
+    NIB_TRY(check_size("nib_tensor", info->size, sizeof *info));
+    NIB_TRY(check_index("the tensor index", index, model->tensor_count));
+    const tensor *t = &model->tensors[index];
+    *info = (nib_tensor){.size = info->size,
+                         .name = t->name,
+                         .file = t->file,
+                         .dtype = t->type->name,
+                         .format = t->type->format,
+                         .rank = t->rank,
+                         .data = t->data,
+                         .bytes = t->bytes};
+    memcpy(info->shape, t->shape, sizeof t->shape);
+    return NIB_OK;
+}
+
+nib_status nib_tensor_find(const nib_model *model, const char *name, int64_t *index) {
+    REQUIRE(model);
+    REQUIRE(name);
+    REQUIRE(index);
+    const tensor *t = model_tensor(model, name);
+    if (!t)
+        return nib_set_error(NIB_ERROR_ARGUMENT, "%s has no tensor %s", model->path, name);
+    *index = t - model->tensors;
+    return NIB_OK;
+}
+
+nib_status nib_tensor_evict(const nib_model *model, int64_t index) {
+    REQUIRE(model);
+    NIB_TRY(check_index("the tensor index", index, model->tensor_count));
+    const tensor *t = &model->tensors[index];
+    size_t lead = (uintptr_t)t->data % (uintptr_t)sysconf(_SC_PAGESIZE);
+    /* Only advice: pages that the caller has locked stay. */
+    madvise((void *)(t->data - lead), lead + t->bytes, MADV_DONTNEED);
+    return NIB_OK;
+}
+
+int64_t nib_layer_count(const nib_model *model) { return model ? model->layer_count : 0; }
+
+static nib_status check_layer_index(const nib_model *model, int64_t index) {
+    return check_index("the layer index", index, model->layer_count + model->gathered_count);
+}
+
+nib_status nib_layer_get(const nib_model *model, int64_t index, nib_layer_info *info) {
+    REQUIRE(model);
+    REQUIRE(info);
+    NIB_TRY(check_size("nib_layer_info", info->size, sizeof *info));
+    NIB_TRY(check_layer_index(model, index));
+    const layer *l = &model->layers[index];
+    *info = (nib_layer_info){.size = info->size,
+                             .name = l->name,
+                             .convention = l->convention,
+                             .unsupported = l->unsupported,
+                             .encoding = l->encoding,
+                             .experts = l->experts,
+                             .n = l->n,
+                             .k = l->k,
+                             .bytes = l->bytes,
+                             .has_bias = l->bias != NULL};
+    return NIB_OK;
+}
+
+/* The first layer whose name holds `name`, or is held by it. */
+static const layer *similar_layer(const nib_model *model, const char *name) {
+    for (const layer *l = model->layers; l < model->layers + model->layer_count; l++)
+        if (strstr(l->name, name) || strstr(name, l->name))
+            return l;
+    return model->layer_count ? model->layers : NULL;
+}
+
+nib_status nib_layer_find(const nib_model *model, const char *name, int64_t *index) {
+    REQUIRE(model);
+    REQUIRE(name);
+    REQUIRE(index);
+    const layer *l = layers_find(model, name);
+    if (l) {
+        *index = l - model->layers;
+        return NIB_OK;
+    }
+    l = similar_layer(model, name);
+    return nib_set_error(NIB_ERROR_ARGUMENT, "%s has no layer %s; it has %s%s", model->path, name,
+                         l ? "layers such as " : "none", l ? l->name : "");
+}
+
+nib_status nib_layer_load(const nib_model *model, int64_t index, int32_t expert,
+                          nib_layer **loaded) {
+    REQUIRE(loaded);
+    *loaded = NULL;
+    REQUIRE(model);
+    NIB_TRY(check_layer_index(model, index));
+    const layer *l = &model->layers[index];
+    if (l->unsupported)
+        return UNSUPPORTED("%s: layer %s: %s", model->path, l->name, l->unsupported);
+    NIB_TRY(check_index("the expert", expert, l->experts));
+    return layer_load(l, expert, loaded);
+}

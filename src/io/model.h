@@ -1,0 +1,142 @@
+/* A model in memory: its mapped files, their tensors, its config, and the layers that they form.
+ *
+ * A container (safetensors.c) adds tensors. A convention (layer.h) turns tensors into layers.
+ */
+#ifndef NIB_IO_MODEL_H
+#define NIB_IO_MODEL_H
+
+#include <inttypes.h>
+#include <jansson.h>
+
+#include "base/base.h"
+#include "nibble_io.h"
+
+enum { MAX_JSON_BYTES = 64 << 20, MAX_NAME_BYTES = 1024 };
+
+#define FILE_ERROR(path, format, ...)                                                              \
+    (nib_set_error(NIB_ERROR_FILE, "%s: " format, path, ##__VA_ARGS__), NIB_ERROR_FILE)
+#define TENSOR_ERROR(t, format, ...)                                                               \
+    FILE_ERROR((t)->file, "tensor %s: " format, (t)->name, ##__VA_ARGS__)
+#define OUT_OF_MEMORY()                                                                            \
+    (nib_set_error(NIB_ERROR_MEMORY, "out of memory while reading a model"), NIB_ERROR_MEMORY)
+
+/* ---- Files ---- */
+
+typedef struct mapped_file {
+    char *path;
+    const uint8_t *data; /* NULL for an empty file */
+    size_t bytes;
+} mapped_file;
+
+nib_status file_map(const char *path, mapped_file *file);
+void file_unmap(mapped_file *file);
+
+/* `path` has room for PATH_MAX bytes. A dangling link exists, so that reading it reports it. */
+nib_status path_join(char *path, const char *folder, const char *name);
+bool path_exists(const char *path);
+
+/* A JSON object as Python writes it. `text` (optional) receives a copy, for the caller to free. */
+nib_status file_read_json(const char *path, json_t **object, char **text);
+
+/* ---- Tensors ---- */
+
+/* The types that some convention tells apart. One bit each, so that a set of them is a mask. */
+typedef enum dtype {
+    DTYPE_OTHER = 0,
+    DTYPE_F32 = 1 << 0,
+    DTYPE_BF16 = 1 << 1,
+    DTYPE_F16 = 1 << 2,
+    DTYPE_E4M3 = 1 << 3,
+    DTYPE_E8M0 = 1 << 4,
+    DTYPE_F4 = 1 << 5,
+    DTYPE_U8 = 1 << 6,
+    DTYPE_I8 = 1 << 7,
+    DTYPE_I32 = 1 << 8,
+    DTYPE_I64 = 1 << 9,
+} dtype;
+
+enum {
+    DTYPES_FLOAT = DTYPE_F32 | DTYPE_BF16 | DTYPE_F16,
+    DTYPES_EXPONENT = DTYPE_U8 | DTYPE_E8M0,
+};
+
+typedef struct dtype_info {
+    const char *name;
+    int bits;
+    dtype id;
+    nib_format format;
+} dtype_info;
+
+typedef struct tensor {
+    char *name;
+    const char *file;
+    const dtype_info *type;
+    int32_t rank;
+    int64_t shape[NIB_MAX_RANK];
+    int64_t count; /* of elements */
+    const uint8_t *data;
+    size_t bytes;
+} tensor;
+
+/* NULL for an unknown name. */
+const dtype_info *dtype_find(const char *name);
+
+static inline bool tensor_is(const tensor *t, unsigned types) { return (t->type->id & types) != 0; }
+
+/* Element `index` of a float or exponent tensor, and of an I32 or I64 one. */
+float tensor_float(const tensor *t, int64_t index);
+int64_t tensor_integer(const tensor *t, int64_t index);
+
+/* Errors unless the tensor has one of these types, and unless it has this shape. */
+nib_status tensor_expect_type(const tensor *t, unsigned types);
+nib_status tensor_expect_shape(const tensor *t, int32_t rank, const int64_t *shape);
+nib_status tensor_expect_matrix(const tensor *t, unsigned types, int64_t rows, int64_t cols);
+
+/* ---- Config ---- */
+
+typedef enum quant_method {
+    METHOD_UNSTATED,
+    METHOD_COMPRESSED_TENSORS,
+    METHOD_MODELOPT,
+    METHOD_GPTQ,
+    METHOD_AWQ,
+    METHOD_FP8,
+    METHOD_MXFP4,
+} quant_method;
+
+/* What the config files say of every quantised layer. Zero where they leave it to the tensors. */
+typedef struct model_config {
+    char *text;            /* of config.json */
+    char unsupported[160]; /* why no quantised layer can be read */
+    quant_method method;
+    nib_format format;
+    int64_t group, group_rows; /* a group of -1 is a whole row */
+    bool gptq_v2, symmetric, asymmetric;
+    bool conv1d; /* c_attn, c_fc and c_proj are stored as [K, N] */
+} model_config;
+
+nib_status config_read(const char *folder, model_config *config);
+
+/* ---- The model ---- */
+
+struct nib_model {
+    char *path;
+    mapped_file *files;
+    int64_t file_count;
+    tensor *tensors; /* sorted by name once every file is read */
+    int64_t tensor_count;
+    model_config config;
+    struct layer *layers; /* the listed layers, then the gathered ones, each part sorted */
+    int64_t layer_count, gathered_count;
+};
+
+/* Reads the tensors and the config at model->path. */
+nib_status model_read_files(nib_model *model);
+
+/* Appends the tensors of one file. */
+nib_status safetensors_read(nib_model *model, const mapped_file *file);
+
+/* NULL if there is none. */
+const tensor *model_tensor(const nib_model *model, const char *name);
+
+#endif

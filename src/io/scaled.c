@@ -1,0 +1,172 @@
+/* Layers stored row by row: unquantised, ModelOpt, compressed-tensors, DeepSeek and GPT-OSS. */
+#include <string.h>
+
+#include "layer.h"
+
+enum { MX_BLOCK = 32, NVFP4_BLOCK = 16, MAX_EXPERTS = 1024 };
+
+static const char compressed_tensors[] = "compressed-tensors";
+
+static bool is_conv1d(const nib_model *model, const layer *l) {
+    static const char *const names[] = {"c_attn", "q_attn", "c_fc", "c_proj"};
+    const char *dot = strrchr(l->name, '.');
+    for (int i = 0; i < NIB_COUNT(names); i++)
+        if (!strcmp(dot ? dot + 1 : l->name, names[i]))
+            return model->config.conv1d;
+    return false;
+}
+
+static nib_status describe_plain(const nib_model *model, layer *l) {
+    bool transposed = is_conv1d(model, l);
+    l->convention = transposed ? "conv1d" : "plain";
+    l->code_order = transposed ? CODES_TRANSPOSED : CODES_BY_ROW;
+    l->encoding.format = l->codes->type->format;
+    return layer_set_shape(l, l->codes->shape[transposed], l->codes->shape[!transposed]);
+}
+
+static nib_status describe_blocks(layer *l, nib_format format) {
+    int block = format == NIB_NVFP4 ? NVFP4_BLOCK : MX_BLOCK;
+    l->encoding.format = format;
+    if (l->k % block != 0)
+        return TENSOR_ERROR(l->codes, "K = %" PRId64 " is not a whole number of %s blocks of %d",
+                            l->k, nib_format_name(format), block);
+    return tensor_expect_matrix(l->scales, format == NIB_NVFP4 ? DTYPE_E4M3 : DTYPES_EXPONENT, l->n,
+                                l->k / block);
+}
+
+/* compressed-tensors stores the reciprocals of ModelOpt's two scalars. */
+static nib_status describe_fp4(const nib_model *model, layer *l, bool reciprocals) {
+    const char *scale_name = reciprocals ? ".weight_global_scale" : ".weight_scale_2";
+    NIB_TRY(layer_set_shape(l, l->codes->shape[0], l->codes->shape[1] * l->codes->type->bits / 4));
+    NIB_TRY(layer_scalar(model, l, scale_name, &l->tensor_scale));
+    if (!l->tensor_scale && tensor_is(l->scales, DTYPES_EXPONENT))
+        return describe_blocks(l, NIB_MXFP4);
+    NIB_TRY(describe_blocks(l, NIB_NVFP4));
+    if (!l->tensor_scale)
+        return layer_required_part(model, l, scale_name, &l->tensor_scale);
+    l->scales_divide = reciprocals;
+    return layer_scalar(model, l, reciprocals ? ".input_global_scale" : ".input_scale",
+                        &l->input_scale);
+}
+
+/* Scales per tensor, channel, group or block, and zero points to match. */
+static nib_status describe_float_scales(const nib_model *model, layer *l) {
+    const tensor *scales = l->scales;
+    bool integers = l->encoding.format != NIB_FP8;
+    NIB_TRY(tensor_expect_type(scales, DTYPES_FLOAT | (integers ? 0 : DTYPES_EXPONENT)));
+    if (scales->rank > 2)
+        return TENSOR_ERROR(scales, "its shape has %d dimensions, not up to 2", scales->rank);
+    int64_t rows = scales->rank > 0 ? scales->shape[0] : 1;
+    int64_t cols = scales->rank > 1 ? scales->shape[1] : 1;
+    l->group_index = integers ? layer_part(model, l, ".weight_g_idx") : NULL;
+    NIB_TRY(layer_set_grid(model, l, rows, cols, !integers && rows != l->n));
+    NIB_TRY(layer_scalar(model, l, ".input_scale", &l->input_scale));
+    if (!integers)
+        return NIB_OK;
+
+    if (layer_part(model, l, ".input_zero_point")) /* Nibble's activations are symmetric */
+        l->input_scale = NULL;
+    if (model->config.asymmetric)
+        NIB_TRY(layer_required_part(model, l, ".weight_zero_point", &l->zeros));
+    else
+        l->zeros = layer_part(model, l, ".weight_zero_point");
+    if (!l->zeros)
+        return NIB_OK;
+    l->encoding.flags |= NIB_HAS_ZERO_POINTS;
+    if (tensor_is(l->zeros, DTYPE_I8))
+        return tensor_expect_shape(l->zeros, scales->rank, scales->shape);
+    l->zero_order = ZEROS_PACKED_BY_COLUMN;
+    return tensor_expect_matrix(l->zeros, DTYPE_I32,
+                                ceil_div(l->n * integer_bits(l->encoding.format), 32), cols);
+}
+
+/* Sets l->scales, and the convention that its name implies. */
+static nib_status find_scales(const nib_model *model, layer *l) {
+    l->scales = layer_part(model, l, ".weight_scale_inv");
+    if (!l->scales)
+        l->scales = layer_part(model, l, ".scale");
+    if (l->scales) {
+        l->convention = "deepseek";
+        return NIB_OK;
+    }
+    quant_method method = model->config.method;
+    bool blocks = method == METHOD_FP8 && model->config.group;
+    NIB_TRY(
+        layer_required_part(model, l, blocks ? ".weight_scale_inv" : ".weight_scale", &l->scales));
+    bool like_modelopt = l->scales->rank == 0 || tensor_is(l->codes, DTYPE_U8 | DTYPE_F4);
+    if (method == METHOD_MODELOPT || (method == METHOD_UNSTATED && like_modelopt))
+        l->convention = "modelopt";
+    else
+        l->convention = method == METHOD_FP8 ? "fp8" : compressed_tensors;
+    return NIB_OK;
+}
+
+nib_status describe_weight(const nib_model *model, layer *l) {
+    const tensor *codes = l->codes;
+    if (tensor_is(codes, DTYPES_FLOAT))
+        return describe_plain(model, l);
+    if (!tensor_is(codes, DTYPE_E4M3 | DTYPE_U8 | DTYPE_I8 | DTYPE_F4))
+        return UNSUPPORTED("weights of type %s are not supported", codes->type->name);
+    NIB_TRY(find_scales(model, l));
+    bool exponents = tensor_is(l->scales, DTYPES_EXPONENT);
+    if (tensor_is(codes, DTYPE_U8 | DTYPE_F4) || (tensor_is(codes, DTYPE_I8) && exponents))
+        return describe_fp4(model, l, false);
+
+    NIB_TRY(layer_set_shape(l, codes->shape[0], codes->shape[1]));
+    /* DeepSeek has exponents for blocks of many rows too. */
+    bool per_row = l->scales->shape[0] == l->n && l->scales->shape[1] * MX_BLOCK == l->k;
+    if (exponents && (per_row || strcmp(l->convention, "deepseek") != 0))
+        return describe_blocks(l, NIB_MXFP8);
+    l->encoding.format = tensor_is(codes, DTYPE_I8) ? NIB_INT8 : NIB_FP8;
+    return describe_float_scales(model, l);
+}
+
+static nib_status describe_packed_integers(const nib_model *model, layer *l) {
+    const tensor *shape;
+    NIB_TRY(layer_required_part(model, l, ".weight_shape", &shape));
+    NIB_TRY(tensor_expect_type(shape, DTYPE_I32 | DTYPE_I64));
+    NIB_TRY(tensor_expect_shape(shape, 1, (const int64_t[]){2}));
+    NIB_TRY(layer_set_shape(l, tensor_integer(shape, 0), tensor_integer(shape, 1)));
+
+    int64_t bits = integer_bits(model->config.format);
+    if (!bits)
+        bits = max_i64(1, min_i64(8, l->codes->shape[1] * 32 / l->k));
+    NIB_TRY(tensor_expect_matrix(l->codes, DTYPE_I32, l->n, ceil_div(l->k * bits, 32)));
+    l->encoding.format = integer_format(bits);
+    if (l->encoding.format == NIB_FORMAT_NONE)
+        return UNSUPPORTED("%" PRId64 "-bit integers are not supported", bits);
+    l->offset_binary = true;
+    return describe_float_scales(model, l);
+}
+
+nib_status describe_packed_weight(const nib_model *model, layer *l) {
+    l->convention = compressed_tensors;
+    if (l->codes->rank != 2)
+        return UNSUPPORTED("packed weights with %d dimensions are not supported", l->codes->rank);
+    NIB_TRY(tensor_expect_type(l->codes, DTYPE_U8 | DTYPE_I32));
+    NIB_TRY(layer_required_part(model, l, ".weight_scale", &l->scales));
+    return tensor_is(l->codes, DTYPE_U8) ? describe_fp4(model, l, true)
+                                         : describe_packed_integers(model, l);
+}
+
+/* Blocks are [experts, N, K / 32, 16], and scales [experts, N, K / 32]. */
+nib_status describe_gpt_oss(const nib_model *model, layer *l) {
+    const tensor *blocks = l->codes;
+    bool original = !strcmp(blocks->name + strlen(l->name), "_weight.blocks");
+    l->convention = "gpt-oss";
+    l->encoding.format = NIB_MXFP4;
+    NIB_TRY(tensor_expect_type(blocks, DTYPE_U8));
+    NIB_TRY(tensor_expect_shape(
+        blocks, 4,
+        (const int64_t[]){blocks->shape[0], blocks->shape[1], blocks->shape[2], MX_BLOCK / 2}));
+    NIB_TRY(layer_set_shape(l, blocks->shape[1], blocks->shape[2] * MX_BLOCK));
+    if (blocks->shape[0] < 1 || blocks->shape[0] > MAX_EXPERTS)
+        return TENSOR_ERROR(blocks, "it has %" PRId64 " experts, not 1 to %d", blocks->shape[0],
+                            MAX_EXPERTS);
+    l->experts = (int32_t)blocks->shape[0];
+    NIB_TRY(layer_required_part(model, l, original ? "_weight.scales" : "_scales", &l->scales));
+    NIB_TRY(tensor_expect_type(l->scales, DTYPES_EXPONENT));
+    NIB_TRY(tensor_expect_shape(l->scales, 3, blocks->shape));
+    l->bias = layer_part(model, l, "_bias");
+    return l->bias ? tensor_expect_matrix(l->bias, DTYPES_FLOAT, l->experts, l->n) : NIB_OK;
+}

@@ -1,0 +1,101 @@
+/* Element types, reading single elements, and checks of a tensor's type and shape. */
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "model.h"
+
+static const dtype_info dtypes[] = {
+    {"F32", 32, DTYPE_F32, NIB_F32},
+    {"BF16", 16, DTYPE_BF16, NIB_BF16},
+    {"F16", 16, DTYPE_F16, NIB_F16},
+    {"F8_E4M3", 8, DTYPE_E4M3, NIB_FORMAT_NONE},
+    {"F8_E8M0", 8, DTYPE_E8M0, NIB_FORMAT_NONE},
+    {"F4", 4, DTYPE_F4, NIB_FORMAT_NONE},
+    {"U8", 8, DTYPE_U8, NIB_FORMAT_NONE},
+    {"I8", 8, DTYPE_I8, NIB_FORMAT_NONE},
+    {"I32", 32, DTYPE_I32, NIB_FORMAT_NONE},
+    {"I64", 64, DTYPE_I64, NIB_FORMAT_NONE},
+    {.name = "BOOL", .bits = 8},
+    {.name = "F6_E2M3", .bits = 6},
+    {.name = "F6_E3M2", .bits = 6},
+    {.name = "F8_E5M2", .bits = 8},
+    {.name = "F8_E4M3FNUZ", .bits = 8},
+    {.name = "F8_E5M2FNUZ", .bits = 8},
+    {.name = "I16", .bits = 16},
+    {.name = "U16", .bits = 16},
+    {.name = "U32", .bits = 32},
+    {.name = "U64", .bits = 64},
+    {.name = "F64", .bits = 64},
+    {.name = "C64", .bits = 64},
+};
+
+const dtype_info *dtype_find(const char *name) {
+    for (int i = 0; i < NIB_COUNT(dtypes); i++)
+        if (!strcmp(dtypes[i].name, name))
+            return &dtypes[i];
+    return NULL;
+}
+
+float tensor_float(const tensor *t, int64_t index) {
+    if (tensor_is(t, DTYPES_EXPONENT))
+        return t->data[index] == 255 ? NAN : ldexpf(1, t->data[index] - 127);
+    float element = 0, value = NAN;
+    size_t width = (size_t)t->type->bits / 8;
+    memcpy(&element, t->data + (size_t)index * width, width);
+    nib_matrix one = {.size = sizeof one,
+                      .encoding.format = t->type->format,
+                      .rows = 1,
+                      .cols = 1,
+                      .data = &element};
+    nib_dequantize(&one, &value);
+    return value;
+}
+
+int64_t tensor_integer(const tensor *t, int64_t index) {
+    if (tensor_is(t, DTYPE_I32)) {
+        int32_t narrow;
+        memcpy(&narrow, t->data + 4 * index, sizeof narrow);
+        return narrow;
+    }
+    int64_t wide;
+    memcpy(&wide, t->data + 8 * index, sizeof wide);
+    return wide;
+}
+
+nib_status tensor_expect_type(const tensor *t, unsigned types) {
+    if (tensor_is(t, types))
+        return NIB_OK;
+    char allowed[128] = "";
+    size_t used = 0;
+    for (int i = 0; i < NIB_COUNT(dtypes); i++)
+        if (dtypes[i].id & types)
+            used += (size_t)snprintf(allowed + used, sizeof allowed - used, "%s%s",
+                                     used ? " or " : "", dtypes[i].name);
+    return TENSOR_ERROR(t, "its type is %s, but the layer needs %s", t->type->name, allowed);
+}
+
+typedef struct shape_text {
+    char text[NIB_MAX_RANK * 22 + 1];
+} shape_text;
+
+static shape_text spell_shape(int32_t rank, const int64_t *shape) {
+    shape_text result = {""};
+    size_t used = 0;
+    for (int32_t i = 0; i < rank; i++)
+        used += (size_t)snprintf(result.text + used, sizeof result.text - used, "%s%" PRId64,
+                                 i ? ", " : "", shape[i]);
+    return result;
+}
+
+nib_status tensor_expect_shape(const tensor *t, int32_t rank, const int64_t *shape) {
+    if (t->rank == rank && !memcmp(t->shape, shape, (size_t)rank * sizeof *shape))
+        return NIB_OK;
+    return TENSOR_ERROR(t, "its shape is [%s], but the layer needs [%s]",
+                        spell_shape(t->rank, t->shape).text, spell_shape(rank, shape).text);
+}
+
+nib_status tensor_expect_matrix(const tensor *t, unsigned types, int64_t rows, int64_t cols) {
+    NIB_TRY(tensor_expect_type(t, types));
+    return tensor_expect_shape(t, 2, (const int64_t[]){rows, cols});
+}
