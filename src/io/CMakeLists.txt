@@ -4,18 +4,15 @@ if(NOT JANSSON_INCLUDE_DIR OR NOT JANSSON_LIBRARY)
     message(FATAL_ERROR "Jansson is missing. Nibble needs libjansson-dev.")
 endif()
 
-# Linked in where it can be, so that a wheel or a copied build folder needs nothing installed.
-find_library(JANSSON_ARCHIVE libjansson.a)
 add_library(jansson INTERFACE)
 target_include_directories(jansson SYSTEM INTERFACE ${JANSSON_INCLUDE_DIR})
-target_link_libraries(jansson INTERFACE
-                      $<IF:$<BOOL:${JANSSON_ARCHIVE}>,${JANSSON_ARCHIVE},${JANSSON_LIBRARY}>)
+target_link_libraries(jansson INTERFACE ${JANSSON_LIBRARY})
 
 file(GLOB io_sources CONFIGURE_DEPENDS *.c)
 add_library(nibble_io SHARED ${io_sources})
 target_include_directories(nibble_io PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(nibble_io PUBLIC nibble PRIVATE jansson m)
-target_link_options(nibble_io PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+target_link_options(nibble_io PRIVATE LINKER:--no-undefined)
 
 install(TARGETS nibble_io)
 install(FILES ${PROJECT_SOURCE_DIR}/include/nibble_io.h TYPE INCLUDE)

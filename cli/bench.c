@@ -1,0 +1,217 @@
+/* nibble bench */
+#include <math.h>
+
+#include "product.h"
+
+enum {
+    ROTATION_BYTES = 256 << 20, /* several times any GPU's L2 */
+    MAX_COPIES = 8192,
+    MAX_SIZES = 32,
+    CHECKED_SAMPLES = 32,
+};
+
+typedef struct bench {
+    const arguments *args;
+    nib_device device;
+    nib_options options;
+    int64_t sizes[MAX_SIZES]; /* the values of M */
+    int size_count;
+    json_t *rows; /* NULL for a table */
+} bench;
+
+static void parse_sizes(bench *self) {
+    const char *given = self->args->values[OPT_M];
+    char *list = text("%s", given ? given : self->device.target ? "1,16,128,2048" : "1,16");
+    for (char *rest = list, *item; (item = strsep(&rest, ","));) {
+        if (self->size_count == MAX_SIZES)
+            die(EXIT_BAD_USAGE, "-m takes at most %d values", MAX_SIZES);
+        int64_t m = self->sizes[self->size_count++] = parse_number(OPT_M, item, 1, INT32_MAX);
+        self->options.max_m = m > self->options.max_m ? m : self->options.max_m;
+    }
+    free(list);
+}
+
+enum { COPY_BYTES = 64 << 20 };
+
+static nib_status copy_call(void *buffer, int32_t call, void *stream) {
+    (void)call, (void)stream;
+    return nib_copy(NIB_CPU, (char *)buffer + COPY_BYTES, buffer, COPY_BYTES);
+}
+
+/* A CPU states no nominal rates, so its roofline is a measured copy. */
+static double measure_host_bandwidth(void) {
+    void *buffer = memset(allocate(2, COPY_BYTES), 1, 2 * (size_t)COPY_BYTES);
+    double microseconds;
+    check(nib_time(NIB_CPU, copy_call, buffer, 1, &microseconds));
+    free(buffer);
+    return 2e6 * COPY_BYTES / microseconds;
+}
+
+static double matrix_bytes(const nib_matrix *matrix) {
+    size_t data, scales;
+    check(nib_matrix_bytes(matrix, &data, &scales));
+    return (double)(data + scales) + (double)(matrix->rows * matrix->zero_stride);
+}
+
+static void time_size(const bench *self, const char *name, const nib_layer *layer,
+                      nib_encoding acts, product *work, int64_t m) {
+    const nib_matrix *weights = layer->weights;
+    int64_t n = weights->rows, k = weights->cols;
+    arena host = {.target = NIB_CPU};
+    nib_matrix x = random_matrix(&host, acts, m, k);
+    nib_plan plan = product_bind(work, &x);
+    void *y = product_run(work);
+    verdict result = reference_check(layer, &x, &plan, y, work->out_type, CHECKED_SAMPLES);
+    if (!result.passed)
+        die(EXIT_BAD_INPUT,
+            "%s, M = %" PRId64 ": Y[%" PRId64 ", %" PRId64 "] is off by %.2e of sum |x*w|",
+            plan_label(&plan).text, m, result.row, result.col, result.error);
+
+    int32_t rounds = self->device.target == NIB_CPU ? 1 : (int32_t)ceil_div(16, work->copies);
+    double us = product_time(work, rounds * work->copies);
+    double bytes =
+        matrix_bytes(weights) + matrix_bytes(&x) + (double)(m * n * float_bytes(work->out_type));
+    double flops = 2.0 * (double)m * (double)n * (double)k;
+    bool eight_bit = !strcmp(plan.route, "fp8") || !strcmp(plan.route, "int8");
+    double peak = self->device.flops * (eight_bit ? 2 : 1);
+    double roofline_us =
+        1e6 * fmax(bytes / self->device.bytes_per_second, peak > 0 ? flops / peak : 0);
+    free(y);
+    arena_free(&host);
+
+    if (self->rows) {
+        json_array_append_new(
+            self->rows,
+            json_pack("{s:s*, s:s, s:s, s:I, s:I, s:I, s:s, s:s, s:f, s:f, s:f, s:f, s:I}", "layer",
+                      name, "weights", nib_format_name(weights->encoding.format), "acts",
+                      nib_format_name(acts.format), "m", (json_int_t)m, "n", (json_int_t)n, "k",
+                      (json_int_t)k, "kernel", nib_kernel_name(plan.kernel), "route", plan.route,
+                      "us", us, "roofline_us", roofline_us, "gb_per_second", bytes / us / 1e3,
+                      "tflops", flops / us / 1e6, "rotated_bytes",
+                      (json_int_t)(work->copies * matrix_bytes(weights))));
+        return;
+    }
+    progress_clear();
+    printf("%-14s %-8s %6" PRId64 " %6" PRId64 " %6" PRId64
+           "  %-26s %10.1f %7.1f %8.3f %7.1f%%  %s\n",
+           encoding_label(&weights->encoding).text, encoding_label(&acts).text, m, n, k,
+           plan_label(&plan).text, us, bytes / us / 1e3, flops / us / 1e6, 100 * roofline_us / us,
+           name ? name : "");
+}
+
+static nib_encoding acts_for(const bench *self, nib_format weights) {
+    return acts_option(self->args, weights == NIB_F16 ? NIB_F16 : NIB_BF16);
+}
+
+static void time_layer(const bench *self, const char *name, const nib_layer *layer) {
+    nib_encoding acts = acts_for(self, layer->weights->encoding.format);
+    nib_weights_desc desc = describe_product(self->device.target, layer->weights, acts);
+    double copies =
+        desc.target == NIB_CPU ? 1 : ceil(ROTATION_BYTES / matrix_bytes(layer->weights));
+    if (copies > MAX_COPIES) {
+        copies = MAX_COPIES;
+        note("a layer this small rotates over only %s, which L2 may hold",
+             bytes_label((int64_t)(copies * matrix_bytes(layer->weights))).text);
+    }
+    nib_options options = self->options;
+    if (!options.out_type)
+        options.out_type = acts.format == NIB_F16 ? NIB_F16 : NIB_BF16;
+
+    progress(0, self->size_count, "packing and preparing");
+    product *work = product_create(&desc, layer, (int32_t)copies);
+    product_prepare(work, &options);
+    for (int i = 0; i < self->size_count; i++) {
+        progress(i, self->size_count, name ? name : "timing");
+        time_size(self, name, layer, acts, work, self->sizes[i]);
+    }
+    product_destroy(work);
+}
+
+static void print_heading(const bench *self) {
+    if (self->rows)
+        return;
+    const nib_device *device = &self->device;
+    if (device->target == NIB_CPU)
+        printf("CPU, warm caches. Roofline: one thread's memory copy, %.1f GB/s.\n",
+               device->bytes_per_second / 1e9);
+    else
+        printf("%s, weights rotated past L2. Roofline: nominal %.0f GB/s and %.0f TFLOP/s.\n",
+               device->name, device->bytes_per_second / 1e9, device->flops / 1e12);
+    printf("%-14s %-8s %6s %6s %6s  %-26s %10s %7s %8s %8s\n", "weights", "acts", "M", "N", "K",
+           "kernel", "us", "GB/s", "TFLOP/s", "roofline");
+}
+
+static void time_shape(const bench *self) {
+    refuse_options(self->args, OPT(LAYER), "a shape: give a MODEL");
+    nib_matrix weights = {.encoding = weights_option(self->args, NIB_MXFP4),
+                          .rows = number_option(self->args, OPT_N, 1, 4096),
+                          .cols = number_option(self->args, OPT_K, 1, 4096)};
+    nib_weights_desc desc =
+        describe_product(self->device.target, &weights, acts_for(self, weights.encoding.format));
+    size_t bytes;
+    check(nib_packed_size(&desc, &bytes));
+    print_heading(self);
+    arena host = {.target = NIB_CPU};
+    weights = random_matrix(&host, weights.encoding, weights.rows, weights.cols);
+    time_layer(self, NULL, &(nib_layer){.weights = &weights});
+    arena_free(&host);
+}
+
+/* The first layer of each format and shape stands for the rest. */
+static void time_model(const bench *self) {
+    const arguments *args = self->args;
+    refuse_options(args,
+                   OPT(WEIGHTS) | OPT(N) | OPT(K) | OPT(WEIGHT_GROUP) | OPT(GROUP_ROWS) |
+                       OPT(SCALE_TYPE) | OPT(ZERO_POINTS) | OPT(ACT_ORDER),
+                   "a MODEL");
+    nib_model *model = open_model(args->operands[0]);
+    int64_t first = 0, timed = 0;
+    if (args->values[OPT_LAYER])
+        check(nib_layer_find(model, args->values[OPT_LAYER], &first));
+    json_t *seen = json_object();
+    for (int64_t i = first; i < (args->values[OPT_LAYER] ? first + 1 : nib_layer_count(model));
+         i++) {
+        nib_layer_info info = layer_at(model, i);
+        char *kind =
+            text("%s %" PRId64 " %" PRId64, encoding_label(&info.encoding).text, info.n, info.k);
+        bool repeated = json_object_get(seen, kind) != NULL;
+        json_object_set_new(seen, kind, json_true());
+        free(kind);
+        if (repeated)
+            continue;
+        nib_format weights = info.encoding.format;
+        if (info.unsupported || nib_supports(self->device.target, weights,
+                                             acts_for(self, weights).format, NIB_DENSE) != NIB_OK) {
+            note("skipping %s: %s", info.name,
+                 info.unsupported ? info.unsupported : nib_last_error());
+            continue;
+        }
+        if (timed++ == 0)
+            print_heading(self);
+        nib_layer *layer;
+        check(nib_layer_load(model, i, 0, &layer));
+        time_layer(self, info.name, layer);
+        nib_layer_free(layer);
+    }
+    json_decref(seen);
+    nib_model_close(model);
+    if (!timed)
+        die(EXIT_BAD_INPUT, "%s has no layer that can be timed", args->operands[0]);
+}
+
+void bench_command(const arguments *args) {
+    bench self = {.args = args, .options = plan_options(args), .device = device_option(args)};
+    parse_sizes(&self);
+    self.rows = args->values[OPT_JSON] ? json_array() : NULL;
+    if (self.device.target == NIB_CPU)
+        self.device.bytes_per_second = measure_host_bandwidth();
+    if (args->operands[0])
+        time_model(&self);
+    else
+        time_shape(&self);
+    progress_clear();
+    if (self.rows)
+        print_json(json_pack("{s:s, s:f, s:f, s:o}", "device", self.device.name, "bytes_per_second",
+                             self.device.bytes_per_second, "flops", self.device.flops, "rows",
+                             self.rows));
+}

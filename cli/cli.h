@@ -1,0 +1,143 @@
+/* The nibble program. It uses the public API only. Any failure ends it, with a message. */
+#ifndef NIBBLE_CLI_H
+#define NIBBLE_CLI_H
+
+#include <inttypes.h>
+#include <jansson.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "nibble_io.h"
+
+#define COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
+
+static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+/* ---- Reporting (report.c) ---- */
+
+enum { EXIT_BAD_INPUT = 1, EXIT_BAD_USAGE = 2 };
+
+_Noreturn void die(int status, const char *format, ...) __attribute__((format(printf, 2, 3)));
+void note(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* Dies with the library's message unless the call succeeded. */
+void check(nib_status status);
+
+/* Zeroed memory, and a new string. */
+void *allocate(size_t count, size_t size);
+char *text(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* One line that is redrawn, on a terminal only. */
+void progress(int64_t done, int64_t total, const char *what);
+void progress_clear(void);
+
+/* Prints and releases the value. */
+void print_json(json_t *value);
+
+typedef struct label {
+    char text[48];
+} label;
+
+label bytes_label(int64_t bytes);
+label encoding_label(const nib_encoding *encoding);
+
+/* ---- Arguments (arguments.c) ---- */
+
+typedef enum option_id {
+    OPT_LAYER,
+    OPT_EXPERT,
+    OPT_INPUT,
+    OPT_OUTPUT,
+    OPT_FORMAT,
+    OPT_GROUP,
+    OPT_ROUNDING,
+    OPT_IGNORE,
+    OPT_SHARD_MB,
+    OPT_ARCH,
+    OPT_WEIGHTS,
+    OPT_WEIGHT_GROUP,
+    OPT_GROUP_ROWS,
+    OPT_SCALE_TYPE,
+    OPT_ZERO_POINTS,
+    OPT_ACT_ORDER,
+    OPT_ACTS,
+    OPT_ACTS_GROUP,
+    OPT_M,
+    OPT_N,
+    OPT_K,
+    OPT_LAYOUT,
+    OPT_EXPERTS,
+    OPT_RANGE,
+    OPT_OUT_TYPE,
+    OPT_DEVICE,
+    OPT_KERNEL,
+    OPT_EXACT,
+    OPT_BATCH_INVARIANT,
+    OPT_PDL,
+    OPT_BLOCK_M,
+    OPT_BLOCK_N,
+    OPT_BLOCK_K,
+    OPT_STAGES,
+    OPT_SPLIT_K,
+    OPT_CLUSTER_N,
+    OPT_DEMO,
+    OPT_JSON,
+    OPTION_COUNT
+} option_id;
+
+#define OPT(name) (UINT64_C(1) << OPT_##name)
+
+typedef struct arguments {
+    const char *operands[2];
+    const char *values[OPTION_COUNT]; /* NULL if absent, "" for a switch */
+} arguments;
+
+typedef struct command {
+    const char *name, *operands, *summary;
+    int least_operands, most_operands;
+    uint64_t required, optional; /* of OPT() */
+    void (*run)(const arguments *args);
+} command;
+
+/* argv[0] is the command's name. Exits after --help. */
+arguments parse_arguments(const command *self, int argc, char **argv);
+
+int64_t parse_number(option_id id, const char *value, int64_t least, int64_t most);
+
+/* The option's value, from `least` to 2^31 - 1, or `absent`. */
+int32_t number_option(const arguments *args, option_id id, int32_t least, int32_t absent);
+
+/* The position of the option's value among the choices that its help lists, or `absent`. */
+int choice_option(const arguments *args, option_id id, int absent);
+nib_format format_option(const arguments *args, option_id id, nib_format absent);
+
+/* A usage error if any of these options is given. */
+void refuse_options(const arguments *args, uint64_t options, const char *reason);
+
+nib_encoding weights_option(const arguments *args, nib_format absent);
+nib_encoding acts_option(const arguments *args, nib_format absent);
+nib_options plan_options(const arguments *args);
+
+/* --device, or else the best one present. */
+nib_device device_option(const arguments *args);
+
+/* ---- Models (inspect.c) ---- */
+
+nib_model *open_model(const char *path);
+nib_tensor tensor_at(const nib_model *model, int64_t index);
+nib_layer_info layer_at(const nib_model *model, int64_t index);
+
+/* ---- Commands ---- */
+
+void info_command(const arguments *args);
+void inspect_command(const arguments *args);
+void quantize_command(const arguments *args);
+void dequantize_command(const arguments *args);
+void matmul_command(const arguments *args);
+void plan_command(const arguments *args);
+void compile_command(const arguments *args);
+void bench_command(const arguments *args);
+void selftest_command(const arguments *args);
+
+#endif

@@ -1,0 +1,260 @@
+/* nibble quantize */
+#include <fnmatch.h>
+#include <math.h>
+
+#include "quantize.h"
+
+enum { COPY_BYTES = 16 << 20 };
+
+typedef struct job {
+    const char *path;
+    nib_model *model;
+    scheme how;
+    nib_rounding rounding;
+    item *items; /* one per tensor of the source */
+    int64_t item_count;
+    stored_tensor *stored; /* the items' tensors, in order */
+    json_t *ignored;       /* names of the layers that are copied */
+    int64_t quantised, source_bytes, written_bytes, done_bytes;
+} job;
+
+static bool matches_any(const char *globs, const char *name) {
+    char *list = text("%s", globs);
+    bool found = false;
+    for (char *rest = list, *glob; !found && (glob = strsep(&rest, ","));)
+        found = !fnmatch(glob, name, 0);
+    free(list);
+    return found;
+}
+
+static const char *last_word(const char *name) {
+    const char *dot = strrchr(name, '.');
+    return dot ? dot + 1 : name;
+}
+
+/* Embeddings are looked up, not multiplied. Output heads and routers lose too much. */
+static bool is_chosen(const nib_layer_info *layer, const arguments *args) {
+    static const char kept[] =
+        "*embed*,*_emb,wte,wpe,shared,relative_attention_bias,lm_head,output,"
+        "classifier,score,gate,router,shared_expert_gate";
+    const char *more = args->values[OPT_IGNORE];
+    return !layer->unsupported && !matches_any(kept, last_word(layer->name)) &&
+           !(more && matches_any(more, layer->name));
+}
+
+static void refuse_quantised(const job *self) {
+    for (int64_t i = 0; i < nib_layer_count(self->model); i++) {
+        nib_layer_info layer = layer_at(self->model, i);
+        if (strcmp(layer.convention, "plain") != 0 && strcmp(layer.convention, "conv1d") != 0)
+            die(EXIT_BAD_INPUT, "%s: layer %s is %s; quantize takes BF16, F16 and F32 models",
+                self->path, layer.name,
+                layer.unsupported ? "of another type" : "already quantised");
+    }
+}
+
+/* compressed-tensors allows no partial group. */
+static int largest_common_group(const job *self, const arguments *args) {
+    int group = 128;
+    for (int64_t i = 0; i < nib_layer_count(self->model); i++) {
+        nib_layer_info layer = layer_at(self->model, i);
+        while (is_chosen(&layer, args) && layer.k % 32 == 0 && layer.k % group != 0)
+            group /= 2;
+    }
+    return group;
+}
+
+static void choose_layers(job *self, const arguments *args) {
+    for (int64_t i = 0; i < self->item_count; i++)
+        self->items[i] = (item){.tensor = i, .layer = -1};
+    for (int64_t i = 0; i < nib_layer_count(self->model); i++) {
+        nib_layer_info layer = layer_at(self->model, i);
+        bool chosen = is_chosen(&layer, args);
+        if (chosen && self->how.block && layer.k % self->how.block != 0) {
+            note("leaving %s as it is: K = %" PRId64 " is not a multiple of %d", layer.name,
+                 layer.k, self->how.block);
+            chosen = false;
+        }
+        if (!chosen) {
+            json_array_append_new(self->ignored, json_string(layer.name));
+            continue;
+        }
+        char *name = text("%s.weight", layer.name);
+        int64_t tensor;
+        check(nib_tensor_find(self->model, name, &tensor));
+        free(name);
+        self->items[tensor].layer = i;
+        self->quantised++;
+    }
+    if (!self->quantised)
+        die(EXIT_BAD_INPUT,
+            "%s has no layer to quantise: that is a two-dimensional tensor NAME.weight, other than "
+            "an embedding, output head or router",
+            self->path);
+    int64_t
+        head; /* one that is tied to the embedding has no tensor, but is a Linear all the same */
+    if (nib_layer_find(self->model, "lm_head", &head) != NIB_OK)
+        json_array_append_new(self->ignored, json_string("lm_head"));
+}
+
+static void describe_output(job *self) {
+    stored_tensor *next = self->stored =
+        allocate((size_t)self->item_count * MAX_STORED_PER_LAYER, sizeof *next);
+    for (item *entry = self->items; entry < self->items + self->item_count; entry++) {
+        nib_tensor tensor = tensor_at(self->model, entry->tensor);
+        entry->stored = next;
+        if (entry->layer >= 0) {
+            nib_layer_info layer = layer_at(self->model, entry->layer);
+            compress_describe(&self->how, &layer, entry);
+        } else {
+            *next = (stored_tensor){.name = text("%s", tensor.name),
+                                    .dtype = tensor.dtype,
+                                    .rank = tensor.rank,
+                                    .bytes = (int64_t)tensor.bytes};
+            memcpy(next->shape, tensor.shape, sizeof tensor.shape);
+            entry->count = 1;
+        }
+        self->source_bytes += (int64_t)tensor.bytes;
+        for (int i = 0; i < entry->count; i++)
+            self->written_bytes += next++->bytes;
+    }
+}
+
+/* Engines fuse these siblings into one matrix with one tensor scale, so they get the same one. */
+static char *fused_name(const char *name) {
+    static const char *const families[] = {"q_proj,k_proj,v_proj", "gate_proj,up_proj", "w1,w3",
+                                           "q_a_proj,kv_a_proj_with_mqa"};
+    const char *word = last_word(name);
+    for (int i = 0; i < COUNT(families); i++)
+        if (matches_any(families[i], word))
+            return text("%.*s%s", (int)(word - name), name, families[i]);
+    return text("%s", name);
+}
+
+/* Finds bad weights before anything is written, and each layer's largest magnitude. */
+static void scan_layers(job *self) {
+    json_t *largest = json_object();
+    for (int pass = 0; pass < 2; pass++) {
+        for (item *entry = self->items; entry < self->items + self->item_count; entry++) {
+            if (entry->layer < 0)
+                continue;
+            char *family = fused_name(layer_at(self->model, entry->layer).name);
+            entry->largest = (float)json_real_value(json_object_get(largest, family));
+            if (pass == 0) {
+                progress(entry->tensor, self->item_count, "checking weights");
+                float own = compress_scan(self->model, entry);
+                json_object_set_new(largest, family, json_real(fmaxf(own, entry->largest)));
+            }
+            free(family);
+        }
+    }
+    json_decref(largest);
+}
+
+static void copy_tensor(const job *self, const item *entry, int file) {
+    nib_tensor tensor = tensor_at(self->model, entry->tensor);
+    for (size_t done = 0; done < tensor.bytes; done += COPY_BYTES) {
+        size_t left = tensor.bytes - done;
+        output_write(file, entry->stored->offset + (int64_t)done, (const char *)tensor.data + done,
+                     left < COPY_BYTES ? left : COPY_BYTES);
+        check(nib_tensor_evict(self->model, entry->tensor));
+    }
+}
+
+static void write_shard(job *self, const char *path, const item *first, const item *end) {
+    int file =
+        safetensors_create(path, first->stored, end[-1].stored + end[-1].count - first->stored);
+    for (const item *entry = first; entry < end; entry++) {
+        nib_tensor tensor = tensor_at(self->model, entry->tensor);
+        progress(self->done_bytes, self->source_bytes, tensor.name);
+        if (entry->layer < 0)
+            copy_tensor(self, entry, file);
+        else
+            compress_write(&self->how, self->rounding, self->model, entry, file);
+        self->done_bytes += (int64_t)tensor.bytes;
+    }
+    output_close(file);
+}
+
+/* A shard ends with the item that takes it to `limit` bytes. */
+static const item *shard_end(const job *self, const item *entry, int64_t limit) {
+    for (int64_t bytes = 0; entry < self->items + self->item_count && bytes < limit; entry++)
+        for (int i = 0; i < entry->count; i++)
+            bytes += entry->stored[i].bytes;
+    return entry;
+}
+
+static void write_folder(job *self, const char *folder, int64_t shard_bytes) {
+    const item *last = self->items + self->item_count;
+    int shards = 0, number = 0;
+    for (const item *first = self->items; first < last; first = shard_end(self, first, shard_bytes))
+        shards++;
+
+    json_t *map = json_object();
+    for (const item *entry = self->items; entry < last;) {
+        const item *end = shard_end(self, entry, shard_bytes);
+        char *name = shards == 1 ? text("model.safetensors")
+                                 : text("model-%05d-of-%05d.safetensors", ++number, shards);
+        char *path = text("%s/%s", folder, name);
+        write_shard(self, path, entry, end);
+        for (; entry < end; entry++)
+            for (int i = 0; i < entry->count; i++)
+                json_object_set_new(map, entry->stored[i].name, json_string(name));
+        free(path);
+        free(name);
+    }
+    if (shards > 1)
+        write_json(folder, "model.safetensors.index.json",
+                   json_pack("{s:{s:I}, s:O}", "metadata", "total_size",
+                             (json_int_t)self->written_bytes, "weight_map", map));
+    json_decref(map);
+    write_config(folder, nib_model_config(self->model), &self->how, self->ignored);
+    copy_sidecars(self->path, folder);
+}
+
+static void free_job(job *self) {
+    for (int64_t i = 0; i < self->item_count * MAX_STORED_PER_LAYER; i++)
+        free((void *)self->stored[i].name);
+    free(self->stored);
+    free(self->items);
+    json_decref(self->ignored);
+    nib_model_close(self->model);
+}
+
+void quantize_command(const arguments *args) {
+    const char *out = args->operands[1];
+    job self = {.path = args->operands[0],
+                .how = scheme_for(format_option(args, OPT_FORMAT, NIB_FORMAT_NONE)),
+                .rounding = plan_options(args).rounding};
+    bool one_file = !fnmatch("*.safetensors", out, 0);
+    int64_t shard_bytes = number_option(args, OPT_SHARD_MB, 1, 5000) * INT64_C(1000000);
+    int group = choice_option(args, OPT_GROUP, -1);
+    if (self.how.format != NIB_INT4)
+        refuse_options(args, OPT(GROUP), "this format");
+    if (self.how.format != NIB_MXFP4 && self.how.format != NIB_MXFP8)
+        refuse_options(args, OPT(ROUNDING), "this format");
+    if (one_file)
+        refuse_options(args, OPT(SHARD_MB), "a single file");
+
+    self.model = open_model(self.path);
+    refuse_quantised(&self);
+    if (self.how.format == NIB_INT4)
+        self.how.block = group >= 0 ? 32 << group : largest_common_group(&self, args);
+    self.item_count = nib_tensor_count(self.model);
+    self.items = allocate((size_t)self.item_count, sizeof *self.items);
+    self.ignored = json_array();
+    choose_layers(&self, args);
+    describe_output(&self);
+
+    output_protect(out, self.model);
+    const char *staged = one_file ? output_begin_file(out) : output_begin_folder(out, false);
+    scan_layers(&self);
+    if (one_file)
+        write_shard(&self, staged, self.items, self.items + self.item_count);
+    else
+        write_folder(&self, staged, shard_bytes);
+    output_commit();
+    printf("%s: %" PRId64 " of %" PRId64 " layers in %s, %s from %s\n", out, self.quantised,
+           nib_layer_count(self.model), nib_format_name(self.how.format),
+           bytes_label(self.written_bytes).text, bytes_label(self.source_bytes).text);
+    free_job(&self);
+}

@@ -1,0 +1,152 @@
+/* The float64 reference. It decodes the standard form itself, and shares nothing with the library.
+ */
+#include <math.h>
+
+#include "product.h"
+
+static uint32_t bits_at(const uint8_t *row, int bits, int64_t index) {
+    uint64_t window = 0;
+    int64_t first = index * bits;
+    memcpy(&window, row + first / 8, (size_t)ceil_div(first % 8 + bits, 8));
+    return (uint32_t)(window >> first % 8 & ((UINT64_C(1) << bits) - 1));
+}
+
+/* Sign, exponent and mantissa, with no code set aside for NaN or infinity. */
+static double finite_float(uint32_t code, int exponent_bits, int mantissa_bits) {
+    uint32_t one = 1U << mantissa_bits, mantissa = code & (one - 1);
+    int exponent = (int)(code >> mantissa_bits & ((1U << exponent_bits) - 1));
+    int unit = (exponent ? exponent : 1) - ((1 << (exponent_bits - 1)) - 1) - mantissa_bits;
+    double magnitude = ldexp(exponent ? one + mantissa : mantissa, unit);
+    return code >> (exponent_bits + mantissa_bits) ? -magnitude : magnitude;
+}
+
+static double e4m3(uint32_t code) { return (code & 0x7F) == 0x7F ? NAN : finite_float(code, 4, 3); }
+
+static double float_at(const void *array, nib_format format, int64_t index) {
+    int bits = 8 * (int)float_bytes(format), exponent_bits = format == NIB_F16 ? 5 : 8;
+    uint32_t code = bits_at(array, bits, index);
+    uint32_t special = ((1U << exponent_bits) - 1) << (bits - 1 - exponent_bits);
+    return (code & special) == special
+               ? NAN
+               : finite_float(code, exponent_bits, bits - 1 - exponent_bits);
+}
+
+static double integer_at(const nib_matrix *matrix, int bits, int64_t row, int64_t col) {
+    int code = (int)bits_at((const uint8_t *)matrix->data + row * matrix->data_stride, bits, col);
+    int zero = bits == 8 ? 0 : 1 << (bits - 1);
+    if (matrix->zero_points)
+        zero = matrix->zero_points[row * matrix->zero_stride / 2 +
+                                   (matrix->encoding.group ? col / matrix->encoding.group : 0)];
+    return (bits == 8 && code > 127 ? code - 256 : code) - zero;
+}
+
+static double element_at(const nib_matrix *matrix, int64_t row, int64_t col) {
+    const uint8_t *codes = (const uint8_t *)matrix->data + row * matrix->data_stride;
+    switch (matrix->encoding.format) {
+    case NIB_MXFP4:
+    case NIB_NVFP4:
+        return finite_float(bits_at(codes, 4, col), 2, 1);
+    case NIB_MXFP8:
+    case NIB_FP8:
+        return e4m3(codes[col]);
+    case NIB_INT2:
+        return integer_at(matrix, 2, row, col);
+    case NIB_INT3:
+        return integer_at(matrix, 3, row, col);
+    case NIB_INT4:
+        return integer_at(matrix, 4, row, col);
+    case NIB_INT8:
+        return integer_at(matrix, 8, row, col);
+    default:
+        return float_at(codes, matrix->encoding.format, col);
+    }
+}
+
+static bool has_float_scales(const nib_matrix *matrix) {
+    nib_format format = matrix->encoding.format;
+    return matrix->scales && format != NIB_MXFP4 && format != NIB_MXFP8 && format != NIB_NVFP4;
+}
+
+static double block_scale_at(const nib_matrix *matrix, int64_t row, int64_t col) {
+    const nib_encoding *encoding = &matrix->encoding;
+    if (!matrix->scales)
+        return 1;
+    const uint8_t *scales =
+        (const uint8_t *)matrix->scales +
+        row / (encoding->group_rows ? encoding->group_rows : 1) * matrix->scale_stride;
+    if (has_float_scales(matrix))
+        return float_at(scales, encoding->scale_type ? encoding->scale_type : NIB_F32,
+                        col / encoding->group);
+    if (encoding->format == NIB_NVFP4)
+        return e4m3(scales[col / 16]);
+    return scales[col / 32] == 255 ? NAN : ldexp(1, scales[col / 32] - 127);
+}
+
+void reference_row(const nib_matrix *matrix, int64_t row, double *values) {
+    double outer = matrix->row_scales ? matrix->row_scales[row] : 1;
+    outer *= matrix->tensor_scales ? matrix->tensor_scales[0] : 1;
+    for (int64_t col = 0; col < matrix->cols; col++)
+        values[matrix->column_order ? matrix->column_order[col] : col] =
+            element_at(matrix, row, col) * block_scale_at(matrix, row, col) * outer;
+}
+
+/* The bounds of docs/arithmetic.md. */
+static double error_limit(const nib_plan *plan, const nib_matrix *weights, const nib_matrix *x) {
+    if (!strcmp(plan->route, "fp8"))
+        return 0x1p-8;
+    double rounding = !strcmp(plan->route, "bf16")  ? 0x1p-8
+                      : !strcmp(plan->route, "f16") ? 0x1p-11
+                                                    : 0;
+    return 0x1p-12 + rounding * (has_float_scales(weights) + has_float_scales(x));
+}
+
+/* What remains after the output's own rounding, as a share of sum |x * w|. */
+static double element_error(const double *x, const double *w, int64_t k, double bias, double y,
+                            nib_format out_type) {
+    double sum = bias, magnitude = fabs(bias);
+    for (int64_t i = 0; i < k; i++) {
+        sum += x[i] * w[i];
+        magnitude += fabs(x[i] * w[i]);
+    }
+    double rounding = out_type == NIB_BF16  ? 0x1p-8 * fabs(y)
+                      : out_type == NIB_F16 ? 0x1p-11 * fabs(y) + 0x1p-25
+                                            : 0x1p-24 * fabs(y);
+    if (isnan(y) || isnan(sum))
+        return isnan(y) && isnan(sum) ? 0 : INFINITY;
+    double excess = fabs(y - sum) - rounding;
+    return excess > 0 ? excess / magnitude : 0;
+}
+
+/* Sample `index` of `count`, spread evenly from the first to the last of `extent`. */
+static int64_t sample_at(int64_t index, int64_t count, int64_t extent) {
+    return count > 1 ? index * (extent - 1) / (count - 1) : 0;
+}
+
+verdict reference_check(const nib_layer *layer, const nib_matrix *x, const nib_plan *plan,
+                        const void *y, nib_format out_type, int64_t samples) {
+    int64_t m = x->rows, n = layer->weights->rows, k = x->cols;
+    int64_t rows = samples && samples < m ? samples : m,
+            cols = samples && samples < n ? samples : n;
+    double *inputs = allocate((size_t)(rows * k), sizeof(double));
+    double *weights = allocate((size_t)k, sizeof(double));
+    for (int64_t i = 0; i < rows; i++)
+        reference_row(x, sample_at(i, rows, m), inputs + i * k);
+
+    verdict result = {.limit = error_limit(plan, layer->weights, x)};
+    for (int64_t j = 0; j < cols; j++) {
+        int64_t col = sample_at(j, cols, n);
+        double bias = layer->bias ? float_at(layer->bias, layer->bias_type, col) : 0;
+        reference_row(layer->weights, col, weights);
+        for (int64_t i = 0; i < rows; i++) {
+            int64_t row = sample_at(i, rows, m);
+            double error = element_error(inputs + i * k, weights, k, bias,
+                                         float_at(y, out_type, row * n + col), out_type);
+            if (error > result.error)
+                result = (verdict){.error = error, .limit = result.limit, .row = row, .col = col};
+        }
+    }
+    free(inputs);
+    free(weights);
+    result.passed = result.error <= result.limit;
+    return result;
+}

@@ -1,0 +1,99 @@
+/* Errors, notes, progress and labels. */
+#include <stdarg.h>
+#include <unistd.h>
+
+#include "cli.h"
+
+static bool progress_shown;
+
+void progress(int64_t done, int64_t total, const char *what) {
+    if (!isatty(STDERR_FILENO))
+        return;
+    fprintf(stderr, "\r%3.0f%% %.70s\033[K", total ? 100.0 * (double)done / (double)total : 0,
+            what);
+    progress_shown = true;
+}
+
+void progress_clear(void) {
+    if (progress_shown)
+        fputs("\r\033[K", stderr);
+    progress_shown = false;
+}
+
+static void report(const char *format, va_list values) {
+    progress_clear();
+    fflush(stdout);
+    fputs("nibble: ", stderr);
+    vfprintf(stderr, format, values);
+    fputc('\n', stderr);
+}
+
+void die(int status, const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    report(format, values);
+    va_end(values);
+    exit(status);
+}
+
+void note(const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    report(format, values);
+    va_end(values);
+}
+
+void check(nib_status status) {
+    if (status != NIB_OK)
+        die(EXIT_BAD_INPUT, "%s", nib_last_error());
+}
+
+void *allocate(size_t count, size_t size) {
+    void *memory = calloc(count ? count : 1, size ? size : 1);
+    if (!memory)
+        die(EXIT_BAD_INPUT, "out of memory for %zu x %zu bytes", count, size);
+    return memory;
+}
+
+char *text(const char *format, ...) {
+    char *result;
+    va_list values;
+    va_start(values, format);
+    int length = vasprintf(&result, format, values);
+    va_end(values);
+    if (length < 0)
+        die(EXIT_BAD_INPUT, "out of memory");
+    return result;
+}
+
+void print_json(json_t *value) {
+    if (!value || json_dumpf(value, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(6)) != 0)
+        die(EXIT_BAD_INPUT, "cannot write the JSON result");
+    putchar('\n');
+    json_decref(value);
+}
+
+label bytes_label(int64_t bytes) {
+    static const char *const units[] = {"B", "kB", "MB", "GB", "TB"};
+    double amount = (double)bytes;
+    int unit = 0;
+    for (; amount >= 1000 && unit < COUNT(units) - 1; unit++)
+        amount /= 1000;
+    label result;
+    snprintf(result.text, sizeof result.text, "%.*f %s", unit > 0, amount, units[unit]);
+    return result;
+}
+
+label encoding_label(const nib_encoding *encoding) {
+    char group[28] = "";
+    if (encoding->group_rows > 1)
+        snprintf(group, sizeof group, "/%dx%d", encoding->group_rows, encoding->group);
+    else if (encoding->group)
+        snprintf(group, sizeof group, "/%d", encoding->group);
+    label result;
+    snprintf(result.text, sizeof result.text, "%s%s%s%s",
+             encoding->format ? nib_format_name(encoding->format) : "-", group,
+             encoding->flags & NIB_HAS_ZERO_POINTS ? "+zeros" : "",
+             encoding->flags & NIB_HAS_COLUMN_ORDER ? "+order" : "");
+    return result;
+}
