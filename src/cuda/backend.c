@@ -1,60 +1,62 @@
-/* A placeholder for the CUDA back end: every call fails. */
 #include "base/backend.h"
 
-#pragma GCC diagnostic ignored "-Wunused-parameter"
+#include "cuda/parts.h"
 
-static nib_status absent(void) {
-    return nib_set_error(NIB_ERROR_DEVICE, "this build has no CUDA back end");
+#include <stdio.h>
+#include <stdlib.h>
+
+nib_status gpu_of_target(nib_target target, gpu *device) {
+    NIB_TRY(gpu_current(device));
+    if (device->target == target)
+        return NIB_OK;
+    return nib_set_error(NIB_ERROR_DEVICE, "the target is %s, but the current GPU is %s",
+                         nib_target_name(target), nib_target_name(device->target));
 }
 
-static nib_status alloc(size_t bytes, void **memory) { return absent(); }
-static void release(void *memory) {}
-static nib_status copy(void *to, const void *from, size_t bytes) { return absent(); }
-static nib_status time_work(nib_timed_work work, void *context, int32_t calls, double *us) {
-    return absent();
+nib_status check_matrix_pointers(const nib_matrix *matrix, const char *name) {
+    const struct {
+        const void *pointer;
+        const char *field;
+    } arrays[] = {
+        {matrix->data, "data"},
+        {matrix->scales, "scales"},
+        {matrix->zero_points, "zero_points"},
+        {matrix->column_order, "column_order"},
+        {matrix->row_scales, "row_scales"},
+        {matrix->tensor_scales, "tensor_scales"},
+    };
+    for (int i = 0; i < NIB_COUNT(arrays); i++) {
+        if (gpu_check_pointer(arrays[i].pointer, name) == NIB_OK)
+            continue;
+        char full_name[64];
+        snprintf(full_name, sizeof full_name, "%s->%s", name, arrays[i].field);
+        NIB_TRY(gpu_check_pointer(arrays[i].pointer, full_name));
+    }
+    return NIB_OK;
 }
-static size_t slice_bytes(const nib_weights_desc *desc) { return 16; }
-static nib_status pack(const nib_weights_desc *desc, const nib_matrix *source, void *slice,
-                       int32_t limit, void *stream, int32_t *range) {
-    return absent();
-}
-static nib_status unpack(const nib_weights_desc *desc, const void *slice, const nib_matrix *to,
-                         void *stream) {
-    return absent();
-}
-static nib_status plan_list(const nib_weights_desc *desc, const nib_options *options, int64_t m,
-                            nib_plan *plans, int32_t capacity, int32_t *count) {
-    return absent();
-}
-static nib_status compile(const nib_weights_desc *desc, const nib_options *options, int64_t m,
-                          const char *folder, int32_t *files) {
-    return absent();
-}
-static nib_status prepare(const nib_weights_desc *desc, const nib_options *options,
-                          const void *packed, void **op, int32_t *limit) {
-    return absent();
-}
-static nib_status quantizer_create(const nib_quantizer_desc *desc, const void *consumer,
-                                   void **quantizer) {
-    return absent();
+
+static size_t slice_bytes(const nib_weights_desc *desc) {
+    return (size_t)packing_of(desc).slice_bytes;
 }
 
 const backend cuda_backend = {
-    .alloc = alloc,
-    .free = release,
-    .copy = copy,
-    .time = time_work,
+    .alloc = gpu_alloc,
+    .free = gpu_free,
+    .copy = gpu_copy,
+    .time = gpu_time,
     .slice_bytes = slice_bytes,
-    .pack = pack,
-    .unpack = unpack,
-    .plan_list = plan_list,
-    .compile = compile,
-    .prepare = prepare,
-    .quantizer_create = quantizer_create,
+    .pack = cuda_pack,
+    .unpack = cuda_unpack,
+    .plan_list = cuda_plan_list,
+    .compile = cuda_compile,
+    .prepare = cuda_prepare,
+    .op_destroy = free,
+    .op_plan = cuda_op_plan,
+    .workspace_size = cuda_workspace_size,
+    .prepared_size = cuda_prepared_size,
+    .run = cuda_run,
+    .quantizer_create = cuda_quantizer_create,
+    .quantizer_destroy = free,
+    .quantize = cuda_quantize,
+    .quantize_prepared = cuda_quantize_prepared,
 };
-
-__attribute__((weak)) nib_status cuda_device_count(int32_t *count) { return absent(); }
-__attribute__((weak)) nib_status cuda_device_get(int32_t index, nib_device *device) {
-    return absent();
-}
-__attribute__((weak)) nib_status cuda_compiler_version(int32_t *version) { return absent(); }

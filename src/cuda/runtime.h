@@ -30,7 +30,7 @@ nib_status gpu_wait(void *stream);
 nib_status gpu_check_pointer(const void *pointer, const char *name);
 
 /* Zeroed words, at one address for host and GPU, that carry a kernel's findings back. */
-enum { MAILBOX_WORDS = 16 };
+enum { MAILBOX_WORDS = 128 };
 nib_status mailbox_take(int32_t **words);
 void mailbox_return(int32_t *words);
 
@@ -86,7 +86,7 @@ typedef struct tensor_map_desc {
     int swizzle_bytes; /* 0, 32, 64 or 128 */
 } tensor_map_desc;
 
-/* `map` is 128 bytes, aligned to 64. */
+/* `map` is 128 bytes, aligned to 128. */
 nib_status tensor_map_encode(const tensor_map_desc *desc, void *map);
 
 #endif

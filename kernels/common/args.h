@@ -1,0 +1,91 @@
+/* Kernel arguments. Valid as C and as CUDA C. */
+#ifndef NIB_KERNEL_ARGS_H
+#define NIB_KERNEL_ARGS_H
+
+#include "common/types.h"
+
+/* After a slice's tiles, one for each packed row: value = decoded * 2^shift * scale. */
+typedef struct row_info {
+    float scale;
+    int shift;
+} row_info;
+
+/* Up to block_m positions that share an expert. A position is a row of Y, or under the indexed
+ * layout an index into `order`. */
+typedef struct row_tile {
+    int expert, first, count;
+} row_tile;
+
+typedef struct gemm_args {
+    const unsigned char *weights;
+    const unsigned char *x;
+    long long slice_bytes, x_stride, y_stride;
+    long long row_info_offset, column_order_offset; /* in a slice; the latter 0 if not to apply */
+    int m, n, k;
+    int x_cols; /* readable columns of x: K, or more if they are zero-filled */
+    int chunks; /* along K */
+    int stages, split_k, k_per_split, cluster_n;
+
+    const float *x_row_scales, *x_tensor_scale, *x_group_scales;
+    long long x_group_stride; /* floats */
+    const int *only_rows;     /* general kernel: if set, rows of x whose entry is 0 are skipped */
+
+    unsigned char *y;
+    const void *bias;
+    const float *row_weights;
+    int bias_type;
+    int split_halves; /* packed row p is source row p / 2 + p % 2 * n / 2 */
+    int paired_stores, staged_stores;
+
+    const int *tile_count; /* grouped layouts */
+    const row_tile *tiles;
+    const int *order; /* indexed layout */
+    int top_k;
+} gemm_args;
+
+typedef struct __attribute__((aligned(128))) tensor_map {
+    unsigned long long opaque[16];
+} tensor_map;
+
+typedef struct wgmma_args {
+    tensor_map x, weights, y;
+    gemm_args gemm;
+} wgmma_args;
+
+/* The words that packing reports: a zero point that it cannot hold, and a byte per range seen. */
+enum { PACK_BAD_ZERO_POINT, PACK_RANGE_FLAGS, PACK_FINDINGS = PACK_RANGE_FLAGS + 64 };
+enum { PACK_THREADS = 256, GATHER_THREADS = 128, ROUTE_MAX_THREADS = 1024 };
+
+/* Packing reads the standard-form arrays, and unpacking writes them. */
+typedef struct pack_args {
+    unsigned char *slice, *data, *scales, *zero_points;
+    float *row_scales;
+    const float *tensor_scales;
+    int *findings;
+    long long data_stride, scale_stride, zero_stride, row_info_offset;
+    int slice_end[8];
+    int n, k, chunks, group_rows, tiled_scales, split_halves;
+    int dry_run;
+} pack_args;
+
+enum { ROUTE_INDEXED = 1, ROUTE_CONTIGUOUS = 2, ROUTE_MASKED = 3 };
+
+typedef struct route_args {
+    const void *routing;
+    const int *expert_map;
+    int *tile_count; /* followed by the number of routed rows */
+    row_tile *tiles;
+    int *order;
+    int layout, wide_ids, expert_map_size, experts, m, block_m, max_tiles;
+} route_args;
+
+/* Row p of `to` becomes row order[p] / top_k of `from`, for each routed row. */
+typedef struct gather_args {
+    const unsigned char *from;
+    unsigned char *to;
+    const int *order, *routed_rows;
+    long long from_stride, row_bytes;
+    int top_k;
+} gather_args;
+
+#endif

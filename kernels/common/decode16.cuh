@@ -1,0 +1,141 @@
+// Decoding to BF16 or F16. A step is 16 columns: register j holds row j % 2, and elements j / 2
+// and j / 2 + 2. Scales travel as one register, with the first row's in its low half.
+#pragma once
+
+constexpr int STEP_K = 16;
+constexpr int DECODE_SHIFT = 0;
+constexpr bool TO_BF16 = OPERAND == OPERAND_BF16;
+
+#if OPERAND == OPERAND_BF16
+#define PAIR_TYPE "bf16x2"
+#else
+#define PAIR_TYPE "f16x2"
+#endif
+
+DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
+    u32 result;
+    asm("fma.rn." PAIR_TYPE " %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}
+
+DEVICE u32 multiply_pair(u32 a, u32 b) { return fma_pair(a, b, 0x80008000); }
+DEVICE u32 subtract_pair(u32 a, u32 b) { return fma_pair(b, twice(TO_BF16 ? 0xBF80 : 0xBC00), a); }
+DEVICE u32 pack_pair(float a, float b) { return TO_BF16 ? pack_bf16(a, b) : pack_f16(a, b); }
+DEVICE float half_to_float(u32 bits) { return TO_BF16 ? bf16_to_float(bits) : f16_to_float(bits); }
+
+// One half in both halves. Written as moves, it becomes an operand modifier and costs nothing.
+DEVICE u32 of_row(u32 both, int row) {
+    u32 pair;
+    if (row == 0)
+        asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l};}" : "=r"(pair) : "r"(both));
+    else
+        asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h};}" : "=r"(pair) : "r"(both));
+    return pair;
+}
+
+// A group's two one-byte entries, one in each half.
+DEVICE u32 spread_bytes(const u32 *words, int group) {
+    return permute(words[group / 2], 0, group % 2 ? 0x4342 : 0x4140);
+}
+
+// The bits of E2M1 at the bottom of the exponent: element * 2^-126 in BF16, or * 2^-14 in F16.
+DEVICE void widen_e2m1(u32 x, u32 a[4]) {
+    if (BYTE_PLACEMENT) {
+        u32 magnitudes = x & 0x77777777;
+        UNROLL for (int row = 0; row < 2; row++) {
+            u32 selectors = magnitudes >> 16 * row;
+            u32 low = permute(0xC0804000, 0xC0804000, selectors);
+            u32 high = mask_or(x << 4 * row, 0x80808080, permute(0, 0x01010101, selectors));
+            a[row] = permute(low, high, 0x6240);
+            a[row + 2] = permute(low, high, 0x7351);
+        }
+    } else if (TO_BF16) {
+        a[0] = x & 0x81C081C0;
+        a[1] = __funnelshift_r(x, x, 3) & 0x81C081C0;
+        a[2] = __funnelshift_r(x, x, 6) & 0x81C081C0;
+        a[3] = (x & 0x001B001B) * 0x4108 & 0x81C081C0;
+    } else {
+        u32 second = (x >> 3 & 0x0E0E0E0E) | (x << 7 & ~0x0E0E0E0E);
+        a[0] = x << 8 & 0x8E008E00;
+        a[1] = second << 8 & 0x8E008E00;
+        a[2] = x & 0x8E008E00;
+        a[3] = second & 0x8E008E00;
+    }
+}
+
+// Likewise for the odd bytes of x: element * 2^-120 in BF16, or * 2^-8 in F16.
+DEVICE u32 widen_e4m3(u32 x) {
+    return mask_or(x, 0x80008000, TO_BF16 ? x >> 4 & 0x07F007F0 : x >> 1 & 0x3F803F80);
+}
+
+// An integer in the mantissa of this number, 128 or 1024, adds to it exactly.
+constexpr u32 MAGIC = TO_BF16 ? 0x43004300 : 0x64006400;
+
+DEVICE u32 widen_int8(const lane_weights &w, int step, int j) {
+    u32 x = w.words[2 * step + j % 2] >> j / 2 * 8;
+    // The sign bit, worth -128, is subtracted apart: BF16's mantissa holds only seven bits.
+    u32 value = subtract_pair(mask_or(x, 0x007F007F, MAGIC), mask_or(x, 0x00800080, MAGIC));
+    if (!W_ZEROS)
+        return value;
+    int group = group_of_step(step);
+    u32 zeros = pack_pair(zero_point(w, group, 0), zero_point(w, group, 1));
+    return subtract_pair(value, of_row(zeros, j % 2));
+}
+
+DEVICE u32 widen_small_int(const lane_weights &w, int step, int j) {
+    int pair = 4 * step + j, position = bit_position(step, j % 2, j / 2, 0);
+    u32 mask = W_BITS == 4 ? 0x000F000F : 0x00030003;
+    u32 biased = mask_or(w.words[position / 32] >> position % 32, mask, MAGIC);
+    if constexpr (W_BITS == 3) {
+        u32 top = w.words[W_BITS - 1];
+        biased = mask_or(pair < 2 ? top << (2 - pair) : top >> (pair - 2), 0x00040004, biased);
+    }
+    if (!W_ZEROS)
+        return subtract_pair(biased, MAGIC | twice(DEFAULT_ZERO));
+    return subtract_pair(biased, of_row(spread_bytes(w.zeros, group_of_step(step)) | MAGIC, j % 2));
+}
+
+DEVICE void widen_elements(const lane_weights &w, int step, u32 a[4]) {
+    UNROLL for (int j = 0; j < 4; j++) {
+        if constexpr (W_BITS == 16)
+            a[j] = w.words[4 * step + j];
+        else if constexpr (W_IS_E4M3)
+            a[j] = widen_e4m3(w.words[2 * step + j % 2] << (j < 2 ? 8 : 0));
+        else if constexpr (W_FORMAT == FORMAT_INT8)
+            a[j] = widen_int8(w, step, j);
+        else if constexpr (W_IS_INT)
+            a[j] = widen_small_int(w, step, j);
+        if (W_FORMAT == FORMAT_FP8)
+            a[j] = multiply_pair(a[j], twice(TO_BF16 ? 0x7B80 : 0x5C00));
+    }
+}
+
+DEVICE u32 operand_scales(const lane_weights &w, int group) {
+    if (W_FLOAT_SCALES)
+        return w.scales[group];
+    u32 bytes = spread_bytes(w.scales, group);
+    if (W_IS_MX)
+        return TO_BF16 ? bytes * 128 : (bytes & 0x001F001F) * 1024;
+    return TO_BF16 ? bytes * 16 + 0x70007000 : bytes * 128;
+}
+
+DEVICE void decode_step(const lane_weights &w, int step, u32 a[4]) {
+    if constexpr (W_IS_E2M1)
+        widen_e2m1(w.words[step], a);
+    else
+        widen_elements(w, step, a);
+    int group = group_of_step(step);
+    if constexpr (W_FLOAT_SCALES && W_SCALE_TYPE != (TO_BF16 ? FORMAT_BF16 : FORMAT_F16)) {
+        // The scale goes in two parts, so that the product is still rounded only once.
+        float first = float_scale(stored_scale(w, group, 0));
+        float second = float_scale(stored_scale(w, group, 1));
+        u32 high = pack_pair(first, second);
+        u32 low = pack_pair(first - half_to_float(high), second - half_to_float(high >> 16));
+        UNROLL for (int j = 0; j < 4; j++)
+            a[j] = fma_pair(a[j], of_row(high, j % 2), multiply_pair(a[j], of_row(low, j % 2)));
+    } else if constexpr (W_GROUP != 0) {
+        u32 scales = operand_scales(w, group);
+        UNROLL for (int j = 0; j < 4; j++)
+            a[j] = multiply_pair(a[j], of_row(scales, j % 2));
+    }
+}

@@ -1,0 +1,55 @@
+// Row layouts and the order of tiles. GROUPED layouts read the table that the routing kernel wrote.
+#pragma once
+
+#include "common/packing.cuh"
+
+constexpr int WEIGHT_TILES = BLOCK_N / 16;
+
+struct tile {
+    int expert, first, count; // as in row_tile
+    int channel;              // the first packed row
+};
+
+DEVICE int divide_up(int a, int b) { return ((u32)a + b - 1) / b; }
+
+DEVICE int row_tile_count(const gemm_args &args) {
+    return GROUPED ? *args.tile_count : divide_up(args.m, BLOCK_M);
+}
+
+DEVICE tile tile_at(const gemm_args &args, int row_index, int column_index) {
+    if (GROUPED) {
+        row_tile rows = args.tiles[row_index];
+        return {rows.expert, rows.first, rows.count, column_index * BLOCK_N};
+    }
+    int first = row_index * BLOCK_M;
+    return {0, first, min(BLOCK_M, args.m - first), column_index * BLOCK_N};
+}
+
+// Tiles that run together cover a band of rows and neighbouring weights, so both stay in L2.
+DEVICE int2 banded_position(u32 index, u32 row_tiles, u32 column_tiles) {
+    constexpr u32 BAND = BLOCK_M >= 128 ? 1024 / BLOCK_M : 8;
+    u32 first = index / (BAND * column_tiles) * BAND, height = min(BAND, row_tiles - first);
+    index -= first * column_tiles;
+    return make_int2(first + index % height, index / height);
+}
+
+DEVICE int y_row_of(const gemm_args &args, int position) {
+    return GROUPED && args.order ? args.order[position] : position;
+}
+
+DEVICE int x_row_of(const gemm_args &args, int position) {
+    return GROUPED && args.order ? args.order[position] / args.top_k : position;
+}
+
+DEVICE const u8 *slice_of(const gemm_args &args, const tile &at) {
+    return args.weights + at.expert * args.slice_bytes;
+}
+
+// The chunks of the tile's `index`th group of 16 rows.
+DEVICE const u8 *chunks_of(const gemm_args &args, const tile &at, int index) {
+    return slice_of(args, at) + (i64)(at.channel / 16 + index) * args.chunks * CHUNK_BYTES;
+}
+
+DEVICE int live_weight_tiles(const gemm_args &args, const tile &at) {
+    return min(WEIGHT_TILES, divide_up(args.n - at.channel, 16));
+}

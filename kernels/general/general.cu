@@ -1,0 +1,102 @@
+// Any pair and any range, in FP32 with no tensor cores. A warp takes one fragment.
+#include "common/epilogue.cuh"
+
+static_assert(BLOCK_M == 8 && THREADS == 32 * WEIGHT_TILES, "a warp takes one fragment");
+
+DEVICE float element_value(const lane_weights &w, int step, int row, int i) {
+    u32 code = element_code(w, step, row, i);
+    if (W_IS_E2M1)
+        return e2m1_to_float(code);
+    if (W_IS_E4M3)
+        return e4m3_to_float(code);
+    if (W_IS_INT)
+        return (W_BITS == 8 ? (signed char)code : (int)code) - zero_point(w, group_of_step(step), row);
+    return W_FORMAT == FORMAT_BF16 ? bf16_to_float(code) : f16_to_float(code);
+}
+
+DEVICE void add_step(float sums[2][BLOCK_M], const gemm_args &args, const u8 *const *x_rows,
+                     const int *order, const lane_weights &w, const int shifts[2], int unit, int step) {
+    constexpr int X_TYPE = OPERAND == OPERAND_F32    ? FORMAT_F32
+                           : OPERAND == OPERAND_BF16 ? FORMAT_BF16
+                                                     : FORMAT_F16;
+    float products[2][BLOCK_M] = {};
+    UNROLL for (int i = 0; i < 4; i++) {
+        int column = 64 * unit + column_in_unit(threadIdx.x % 4, step, i);
+        if (column >= args.k)
+            continue;
+        column = order ? order[column] : column;
+        UNROLL for (int token = 0; token < BLOCK_M; token++) {
+            float x = load_float(x_rows[token], column, X_TYPE);
+            UNROLL for (int row = 0; row < 2; row++)
+                products[row][token] = fmaf(x, element_value(w, step, row, i), products[row][token]);
+        }
+    }
+    UNROLL for (int row = 0; row < 2; row++) {
+        float scale = scale_value(stored_scale(w, group_of_step(step), row), shifts[row]);
+        UNROLL for (int token = 0; token < BLOCK_M; token++)
+            sums[row][token] = fmaf(products[row][token], scale, sums[row][token]);
+    }
+}
+
+// Lane t of each four keeps the totals of tokens 2t and 2t + 1.
+DEVICE float4 add_across_lanes(float sums[2][BLOCK_M]) {
+    float kept[2][2] = {};
+    UNROLL for (int row = 0; row < 2; row++) {
+        UNROLL for (int token = 0; token < BLOCK_M; token++) {
+            float sum = sums[row][token] + __shfl_xor_sync(~0u, sums[row][token], 1);
+            sum += __shfl_xor_sync(~0u, sum, 2);
+            if (token / 2 == threadIdx.x % 4)
+                kept[row][token % 2] = sum;
+        }
+    }
+    return make_float4(kept[0][0], kept[0][1], kept[1][0], kept[1][1]);
+}
+
+DEVICE void multiply_tile(const gemm_args &args, epilogue_table &table, const tile &at) {
+    int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    const u8 *slice = slice_of(args, at), *x_rows[BLOCK_M];
+    UNROLL for (int token = 0; token < BLOCK_M; token++)
+        x_rows[token] = args.x + x_row_of(args, at.first + min(token, at.count - 1)) * args.x_stride;
+    const int *order =
+        args.column_order_offset ? (const int *)(slice + args.column_order_offset) : nullptr;
+    const row_info *infos =
+        (const row_info *)(slice + args.row_info_offset) + at.channel + 16 * warp + lane / 4 * 2;
+    int shifts[2] = {infos[0].shift, infos[1].shift};
+
+    float sums[2][BLOCK_M] = {};
+    for (int unit = 0; unit < divide_up(args.k, 64); unit++) {
+        lane_weights w = load_weights(chunks_of(args, at, warp), unit, lane);
+        UNROLL for (int step = 0; step < 4; step++)
+            add_step(sums, args, x_rows, order, w, shifts, unit, step);
+    }
+    store_fragment(args, table, at, warp, 0, lane, add_across_lanes(sums));
+}
+
+// The routing table's tiles may be taller than this kernel's, when it mends another kernel's rows.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    nibble_general(const __grid_constant__ gemm_args args) {
+    __shared__ epilogue_table table;
+    let_next_kernel_start();
+    wait_for_previous_kernel();
+    if (blockIdx.x >= row_tile_count(args))
+        return;
+    tile rows = tile_at(args, blockIdx.x, 0);
+    for (int done = 0; done < rows.count; done += BLOCK_M) {
+        tile at = {rows.expert, rows.first + done, min(BLOCK_M, rows.count - done), 0};
+        bool wanted = threadIdx.x < at.count &&
+                      (!args.only_rows || args.only_rows[x_row_of(args, at.first + threadIdx.x)]);
+        if (!__syncthreads_or(wanted))
+            continue;
+        for (u32 column = blockIdx.y; column < divide_up(args.n, BLOCK_N); column += gridDim.y) {
+            at.channel = column * BLOCK_N;
+            fill_epilogue_table(table, args, at, false, 0, threadIdx.x, THREADS);
+            __syncthreads();
+            if (threadIdx.x < BLOCK_M && !wanted)
+                table.y_row[threadIdx.x] = -1;
+            __syncthreads();
+            if (threadIdx.x / 32 < live_weight_tiles(args, at))
+                multiply_tile(args, table, at);
+            __syncthreads();
+        }
+    }
+}

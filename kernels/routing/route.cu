@@ -1,0 +1,94 @@
+// One block turns ids, offsets or counts into row tiles. Thread e looks after expert e.
+//
+// The order of rows within an expert varies from run to run; no row's result depends on it.
+#include "common/args.h"
+#include "common/base.cuh"
+
+DEVICE i64 routing_at(const route_args &args, u32 index) {
+    return args.wide_ids ? ((const i64 *)args.routing)[index] : ((const int *)args.routing)[index];
+}
+
+// -1 for a row that no local expert takes.
+DEVICE int expert_of(const route_args &args, u32 row) {
+    i64 id = row < args.m ? routing_at(args, row) : -1;
+    if (args.expert_map)
+        id = id >= 0 && id < args.expert_map_size ? args.expert_map[id] : -1;
+    return id >= 0 && id < args.experts ? id : -1;
+}
+
+// Calls visit(row, expert) for each routed row, with several loads in flight.
+template <typename Visit> DEVICE void for_each_row(const route_args &args, Visit visit) {
+    constexpr int BATCH = 8;
+    for (u32 first = threadIdx.x; first < args.m; first += BATCH * blockDim.x) {
+        int experts[BATCH];
+        UNROLL for (int i = 0; i < BATCH; i++)
+            experts[i] = expert_of(args, first + i * blockDim.x);
+        UNROLL for (int i = 0; i < BATCH; i++) {
+            if (experts[i] >= 0)
+                visit(first + i * blockDim.x, experts[i]);
+        }
+    }
+}
+
+DEVICE u64 warp_prefix(u64 value) {
+    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+        u64 before = __shfl_up_sync(~0u, value, distance);
+        value += threadIdx.x % 32 >= distance ? before : 0;
+    }
+    return value;
+}
+
+// The sum of `value` over the threads before this one.
+DEVICE u64 block_prefix(u64 value) {
+    __shared__ u64 warp_totals[32];
+    int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    u64 within = warp_prefix(value);
+    if (lane == 31)
+        warp_totals[warp] = within;
+    __syncthreads();
+    return within - value + __shfl_sync(~0u, warp_prefix(lane < warp ? warp_totals[lane] : 0), 31);
+}
+
+DEVICE int clamp_row(i64 row, int m) { return max(min(row, (i64)m), 0ll); }
+
+extern "C" __global__ void __launch_bounds__(ROUTE_MAX_THREADS)
+    nibble_route(const __grid_constant__ route_args args) {
+    __shared__ int cursors[ROUTE_MAX_THREADS];
+    int expert = threadIdx.x, first = 0, count = 0;
+    cursors[expert] = 0;
+    let_next_kernel_start();
+    wait_for_previous_kernel();
+
+    if (args.layout == ROUTE_INDEXED) {
+        __syncthreads();
+        for_each_row(args, [&](u32, int owner) { atomicAdd(&cursors[owner], 1); });
+        __syncthreads();
+        count = cursors[expert];
+    } else if (expert < args.experts && args.layout == ROUTE_CONTIGUOUS) {
+        first = clamp_row(routing_at(args, expert), args.m);
+        count = max(clamp_row(routing_at(args, expert + 1), args.m) - first, 0);
+    } else if (expert < args.experts) {
+        first = expert * args.m;
+        count = clamp_row(routing_at(args, expert), args.m);
+    }
+
+    // Tiles in the high half, and rows, which only the indexed layout uses, in the low one.
+    u32 tiles = ((u32)count + args.block_m - 1) / args.block_m;
+    u64 before = block_prefix((u64)tiles << 32 | (args.layout == ROUTE_INDEXED ? count : 0));
+    i64 first_tile = before >> 32;
+    first += (u32)before;
+    // Offsets that overlap could ask for more tiles than there is room for.
+    for (int i = 0; i < tiles && first_tile + i < args.max_tiles; i++)
+        args.tiles[first_tile + i] = {expert, first + i * args.block_m,
+                                      min(args.block_m, count - i * args.block_m)};
+    if (expert == args.experts - 1) {
+        args.tile_count[0] = min(first_tile + tiles, (i64)args.max_tiles);
+        args.tile_count[1] = first + count;
+    }
+
+    if (args.layout == ROUTE_INDEXED) {
+        cursors[expert] = first;
+        __syncthreads();
+        for_each_row(args, [&](u32 row, int owner) { args.order[atomicAdd(&cursors[owner], 1)] = row; });
+    }
+}

@@ -1,0 +1,106 @@
+// Any tensor-core GPU: mma.sync over a pipeline of STAGES stages that every thread helps to fill,
+// with cp.async from sm80 on and with ordinary loads on sm75.
+#include "common/mma_tile.cuh"
+
+struct portable_header {
+    epilogue_table table;
+    int x_row[BLOCK_M];
+};
+static_assert(sizeof(portable_header) <= HEADER_BYTES, "the planner's header is too small");
+static_assert(THREADS == 32 * MMA_WARPS, "every warp multiplies");
+
+DEVICE void copy_16_bytes(u8 *to, const u8 *from) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
+                 : "memory");
+#else
+    *(uint4 *)to = *(const uint4 *)from;
+#endif
+}
+
+DEVICE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+DEVICE void wait_for_oldest_stage() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
+#endif
+}
+
+// Commits even past the end of K, so that the number of groups in flight never changes.
+DEVICE void load_stage(u8 *stage, const gemm_args &args, const tile &at, const int *x_row,
+                       int index) {
+    constexpr u32 TILE_PIECES = TILE_BYTES / 16, ROW_PIECES = BLOCK_K / 8;
+    i64 first_column = (i64)index * BLOCK_K;
+    if (first_column < args.x_cols) {
+        int columns = min((i64)BLOCK_K, args.x_cols - first_column);
+        u32 pieces = divide_up(columns, CHUNK_K) * (CHUNK_BYTES / 16);
+        const u8 *weights = chunks_of(args, at, 0) + (i64)index * TILE_BYTES;
+        i64 tile_stride = (i64)args.chunks * CHUNK_BYTES;
+        u32 end = live_weight_tiles(args, at) * TILE_PIECES;
+        _Pragma("unroll 2") for (u32 i = threadIdx.x; i < end; i += THREADS) {
+            if (i % TILE_PIECES < pieces)
+                copy_16_bytes(stage + 16 * i,
+                              weights + i / TILE_PIECES * tile_stride + i % TILE_PIECES * 16);
+        }
+        _Pragma("unroll 2") for (u32 i = threadIdx.x; i < at.count * ROW_PIECES; i += THREADS) {
+            u32 token = i / ROW_PIECES, column = i % ROW_PIECES * 8;
+            if (column < columns)
+                copy_16_bytes(stage + X_OFFSET + token * X_ROW_BYTES + 2 * column,
+                              args.x + x_row[token] * args.x_stride + 2 * (first_column + column));
+        }
+    }
+    commit_copies();
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
+    nibble_portable(const __grid_constant__ gemm_args args) {
+    extern __shared__ __align__(128) u8 shared[];
+    portable_header &header = *(portable_header *)shared;
+    u8 *stages = shared + HEADER_BYTES;
+    int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+
+    let_next_kernel_start();
+    wait_for_previous_kernel();
+    int row_tiles = row_tile_count(args), column_tiles = divide_up(args.n, BLOCK_N);
+    if (blockIdx.x >= row_tiles * column_tiles)
+        return;
+    int2 position = banded_position(blockIdx.x, row_tiles, column_tiles);
+    tile at = tile_at(args, position.x, position.y);
+    for (int token = threadIdx.x; token < at.count; token += THREADS)
+        header.x_row[token] = x_row_of(args, at.first + token);
+    __syncthreads();
+
+    _Pragma("unroll 1") for (int index = 0; index < STAGES - 1; index++)
+        load_stage(stages + index * STAGE_BYTES, args, at, header.x_row, index);
+    fill_epilogue_table(header.table, args, at, true, 0, threadIdx.x, THREADS);
+
+    warp_sums sums = {};
+    for (u32 index = 0; index < divide_up(args.x_cols, BLOCK_K); index++) {
+        // After the barrier this stage is whole, and the one before it is free to refill.
+        wait_for_oldest_stage();
+        __syncthreads();
+        u32 ahead = index + STAGES - 1;
+        load_stage(stages + ahead % STAGES * STAGE_BYTES, args, at, header.x_row, ahead);
+        multiply_stage(sums, stages + index % STAGES * STAGE_BYTES, args.x_cols - index * BLOCK_K,
+                       warp, lane);
+    }
+
+    if constexpr (WARPS_K == 1) {
+        UNROLL for (int group = 0; group < TOKEN_GROUPS; group++) {
+            if (8 * group >= at.count)
+                break;
+            UNROLL for (int i = 0; i < WARP_TILES; i++)
+                store_fragment(args, header.table, at, warp * WARP_TILES + i, group, lane,
+                               sums.of[i][group]);
+        }
+    } else {
+        __syncthreads();
+        write_partials((float4 *)stages, sums, warp, lane);
+        __syncthreads();
+        reduce_and_store<WARPS_K>(args, header.table, at, (float4 *)stages, 0, 1, warp, MMA_WARPS);
+    }
+}

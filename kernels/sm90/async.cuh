@@ -1,0 +1,140 @@
+// Hopper's barriers, clusters and asynchronous copies. Addresses are in shared memory.
+#pragma once
+
+#include "common/reduce.cuh"
+
+DEVICE u32 cluster_rank() {
+    u32 rank;
+    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+    return rank;
+}
+
+DEVICE u32 cluster_index() {
+    u32 index;
+    asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+    return index;
+}
+
+DEVICE u32 cluster_count() {
+    u32 count;
+    asm("mov.u32 %0, %%nclusterid.x;" : "=r"(count));
+    return count;
+}
+
+// Waits for every thread of the cluster that has not exited.
+DEVICE void sync_cluster() {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// The same without ordering memory: keeps a block alive while others still address it.
+DEVICE void outlive_cluster() {
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+DEVICE void sync_threads(int barrier, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// The warp's index, in a form that the compiler knows to be the same in every lane.
+DEVICE int uniform_warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+DEVICE bool elect_one() {
+    u32 elected;
+    asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+    return elected;
+}
+
+DEVICE void barrier_init(u64 *barrier, int count) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(count)
+                 : "memory");
+}
+
+DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+DEVICE void barrier_arrive(u64 *barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier))
+                 : "memory");
+}
+
+DEVICE void barrier_arrive_in_cluster(u32 address, bool wanted) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0;"
+                 "@p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(address),
+                 "r"((u32)wanted)
+                 : "memory");
+}
+
+DEVICE void barrier_expect(u64 *barrier, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
+                     shared_address(barrier)),
+                 "r"(bytes)
+                 : "memory");
+}
+
+DEVICE void barrier_wait(u64 *barrier, int parity) {
+    asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
+                 "@!p bra again;}" ::"r"(shared_address(barrier)),
+                 "r"(parity)
+                 : "memory");
+}
+
+// A ring of stages. A producer waits for `empty` with the opposite parity, which passes at once on
+// the first lap.
+struct ring_barriers {
+    u64 full[MAX_STAGES], empty[MAX_STAGES];
+};
+
+struct ring_cursor {
+    int stage, parity;
+};
+
+DEVICE void advance(ring_cursor &cursor, int stages) {
+    if (++cursor.stage == stages)
+        cursor = {0, cursor.parity ^ 1};
+}
+
+DEVICE void copy_bulk(void *to, const void *from, int bytes, u64 *barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 "[%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
+                 "l"(from), "r"(bytes), "r"(shared_address(barrier))
+                 : "memory");
+}
+
+DEVICE void prefetch_map(const tensor_map &map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+DEVICE void load_box(void *to, const tensor_map &map, int x, int y, u64 *barrier) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 "[%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
+                 "l"(&map), "r"(x), "r"(y), "r"(shared_address(barrier))
+                 : "memory");
+}
+
+// To the same address and barrier in every block of the cluster.
+DEVICE void multicast_box(void *to, const tensor_map &map, int x, int y, u64 *barrier, int blocks) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
+                 "l"(&map), "r"(x), "r"(y), "r"(shared_address(barrier)),
+                 "h"((u16)((1 << blocks) - 1))
+                 : "memory");
+}
+
+DEVICE void load_box_4d(void *to, const tensor_map &map, int y, int z, int w, u64 *barrier) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to)),
+                 "l"(&map), "r"(0), "r"(y), "r"(z), "r"(w), "r"(shared_address(barrier))
+                 : "memory");
+}
+
+DEVICE void store_box(const tensor_map &map, int x, int y, const void *from) {
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+                 "cp.async.bulk.commit_group;" ::"l"(&map),
+                 "r"(x), "r"(y), "r"(shared_address(from))
+                 : "memory");
+}
+
+// Until this thread's store_box calls have read their shared memory.
+DEVICE void wait_for_box_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// Makes this thread's shared-memory stores visible to the copy engine.
+DEVICE void fence_for_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

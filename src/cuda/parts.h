@@ -1,0 +1,57 @@
+/* The CUDA back end's parts. base/backend.h says what each call does. */
+#ifndef NIB_CUDA_PARTS_H
+#define NIB_CUDA_PARTS_H
+
+#include "cuda/specs.h"
+#include "plan/schedule.h"
+
+typedef struct cuda_op {
+    nib_weights_desc desc;
+    nib_options options;
+    profile profile;
+    gemm_problem problem; /* points at the three above */
+    gpu device;
+    const void *packed;
+    plan_schedule schedule;
+    const kernel *kernels[MAX_VARIANTS][ROLES]; /* NULL for a role that is not needed */
+} cuda_op;
+
+static inline const int32_t *op_column_order(const cuda_op *op) {
+    int64_t offset = op->problem.packing.column_order_offset;
+    return offset ? (const int32_t *)((const char *)op->packed + offset) : NULL;
+}
+
+/* The caller's GPU, if its kernels are the target's. */
+nib_status gpu_of_target(nib_target target, gpu *device);
+
+/* Refuses, by name, any of the matrix's arrays that the GPU cannot address. */
+nib_status check_matrix_pointers(const nib_matrix *matrix, const char *name);
+
+nib_status cuda_pack(const nib_weights_desc *desc, const nib_matrix *source, void *slice,
+                     int32_t limit, void *stream, int32_t *range);
+nib_status cuda_unpack(const nib_weights_desc *desc, const void *slice, const nib_matrix *to,
+                       void *stream);
+
+nib_status cuda_plan_list(const nib_weights_desc *desc, const nib_options *options, int64_t m,
+                          nib_plan *plans, int32_t capacity, int32_t *count);
+nib_status cuda_compile(const nib_weights_desc *desc, const nib_options *options, int64_t m,
+                        const char *folder, int32_t *files);
+nib_status cuda_prepare(const nib_weights_desc *desc, const nib_options *options,
+                        const void *packed, void **op, int32_t *limit);
+void cuda_op_plan(const void *op, int64_t m, int64_t expected_m, nib_plan *plan);
+
+/* Where the schedule has the plan for a run. The hint never changes the form of prepared input. */
+int op_bucket(const cuda_op *op, int64_t m, int64_t expected_m);
+
+size_t cuda_workspace_size(const void *op, int64_t m);
+size_t cuda_prepared_size(const void *op, int64_t m);
+nib_status cuda_run(const void *op, const nib_run_args *args);
+
+nib_status cuda_quantizer_create(const nib_quantizer_desc *desc, const void *consumer,
+                                 void **quantizer);
+nib_status cuda_quantize(const void *quantizer, const nib_matrix *x, const nib_matrix *to,
+                         void *stream);
+nib_status cuda_quantize_prepared(const void *quantizer, const nib_matrix *x, int64_t m,
+                                  void *prepared, void *stream);
+
+#endif

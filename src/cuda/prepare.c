@@ -1,0 +1,166 @@
+/* From a description and options to plans, bundles and operations. */
+#include "cuda/parts.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* Ranges at which some pair changes route; see operand_range. */
+static const int range_steps[] = {0, 12, 17, 23, 25, 27, 61, NIB_RANGE_ANY};
+
+enum { MAX_OP_SPECS = MAX_VARIANTS * ROLES, MAX_BUNDLE_SPECS = 2 + 8 * MAX_OP_SPECS };
+
+static nib_status reference_problem(const nib_weights_desc *desc, const nib_options *options,
+                                    gemm_problem *result) {
+    const profile *reference = profile_of(desc->target);
+    if (!reference)
+        return nib_set_error(NIB_ERROR_UNSUPPORTED, "there are no kernels for %s",
+                             nib_target_name(desc->target));
+    *result = problem_of(desc, options, reference);
+    return NIB_OK;
+}
+
+nib_status cuda_plan_list(const nib_weights_desc *desc, const nib_options *options, int64_t m,
+                          nib_plan *plans, int32_t capacity, int32_t *count) {
+    gemm_problem p;
+    plan_list list;
+    NIB_TRY(reference_problem(desc, options, &p));
+    NIB_TRY(plans_list(&p, &list));
+    plans_rank(&p, &list, m);
+    for (int i = 0; i < list.count && i < capacity; i++)
+        plan_describe(&p, &list.plans[i], &plans[i]);
+    *count = list.count;
+    free(list.plans);
+    return NIB_OK;
+}
+
+static int add_specs(const gemm_problem *p, const gemm_plan *plans, int count, kernel_spec *specs) {
+    int added = 0;
+    for (int i = 0; i < count; i++)
+        for (kernel_role r = 0; r < ROLES; r++)
+            added += role_spec(p, &plans[i], r, &specs[added]);
+    return added;
+}
+
+static nib_status add_bundle_specs(const gemm_problem *p, int64_t m, kernel_spec *specs, int *count) {
+    plan_list list;
+    NIB_TRY(plans_list(p, &list));
+    nib_status status = NIB_OK;
+    if (m >= 0) {
+        plans_rank(p, &list, m);
+        *count += add_specs(p, list.plans, 1, specs + *count);
+    } else {
+        plan_schedule all;
+        status = schedule_make(p, &list, &all);
+        if (status == NIB_OK)
+            *count += add_specs(p, all.variants, all.variant_count, specs + *count);
+    }
+    free(list.plans);
+    return status;
+}
+
+nib_status cuda_compile(const nib_weights_desc *desc, const nib_options *options, int64_t m,
+                        const char *folder, int32_t *files) {
+    nib_options ranged = *options;
+    gemm_problem p;
+    NIB_TRY(reference_problem(desc, &ranged, &p));
+    kernel_spec *specs = malloc(MAX_BUNDLE_SPECS * sizeof *specs);
+    if (!specs)
+        return nib_set_error(NIB_ERROR_MEMORY, "out of memory while listing kernels");
+    int count = 0;
+    specs[count++] = pack_spec(desc);
+    specs[count++] = unpack_spec(desc);
+    nib_status status = add_bundle_specs(&p, m, specs, &count);
+    for (int i = 0; i < NIB_COUNT(range_steps) && status == NIB_OK; i++) {
+        ranged.range = range_steps[i];
+        /* The caller's constraints may leave another range with no plan. */
+        if (ranged.range != options->range && add_bundle_specs(&p, m, specs, &count) == NIB_ERROR_MEMORY)
+            status = NIB_ERROR_MEMORY;
+    }
+    if (status == NIB_OK)
+        status = kernels_write_bundle(specs, count, folder, files);
+    free(specs);
+    return status;
+}
+
+static nib_status load_schedule(cuda_op *op, const plan_list *list) {
+    const plan_schedule *s = &op->schedule;
+    NIB_TRY(schedule_make(&op->problem, list, &op->schedule));
+    kernel_spec specs[MAX_OP_SPECS];
+    const kernel *loaded[MAX_OP_SPECS], **places[MAX_OP_SPECS];
+    int count = 0;
+    memset(op->kernels, 0, sizeof op->kernels);
+    for (int variant = 0; variant < s->variant_count; variant++)
+        for (kernel_role r = 0; r < ROLES; r++)
+            if (role_spec(&op->problem, &s->variants[variant], r, &specs[count]))
+                places[count++] = &op->kernels[variant][r];
+    NIB_TRY(kernels_load(&op->device, specs, count, loaded));
+    for (int i = 0; i < count; i++)
+        *places[i] = loaded[i];
+    return NIB_OK;
+}
+
+/* With no compiler, an operation makes do with the kernels that a bundle or the cache holds. */
+static void keep_available(const gemm_problem *p, plan_list *list) {
+    int kept = 0;
+    for (int i = 0; i < list->count; i++) {
+        kernel_spec spec;
+        role_spec(p, &list->plans[i], ROLE_MULTIPLY, &spec);
+        if (kernel_available(&spec))
+            list->plans[kept++] = list->plans[i];
+    }
+    list->count = kept ? kept : list->count;
+}
+
+static nib_status load_op(cuda_op *op) {
+    const gpu *device = &op->device;
+    NIB_TRY(gpu_of_target(op->desc.target, &op->device));
+    op->profile = (profile){device->target,      device->multiprocessors,  device->smem_per_block,
+                            device->smem_per_sm, device->bytes_per_second, device->flops};
+    op->problem = problem_of(&op->desc, &op->options, &op->profile);
+    plan_list list;
+    NIB_TRY(plans_list(&op->problem, &list));
+    nib_status status = load_schedule(op, &list);
+    if (status == NIB_ERROR_COMPILE) {
+        keep_available(&op->problem, &list);
+        status = load_schedule(op, &list);
+    }
+    free(list.plans);
+    return status;
+}
+
+nib_status cuda_prepare(const nib_weights_desc *desc, const nib_options *options,
+                        const void *packed, void **op, int32_t *limit) {
+    cuda_op *made = malloc(sizeof *made);
+    if (!made)
+        return nib_set_error(NIB_ERROR_MEMORY, "out of memory for an operation");
+    *made = (cuda_op){.desc = *desc, .options = *options, .packed = packed};
+    nib_status status = load_op(made);
+    if (status != NIB_OK) {
+        free(made);
+        return status;
+    }
+    *limit = NIB_RANGE_ANY;
+    for (int i = 0; i < made->schedule.variant_count; i++) {
+        nib_plan described;
+        plan_describe(&made->problem, &made->schedule.variants[i], &described);
+        *limit = (int32_t)min_i64(*limit, described.range);
+    }
+    *op = made;
+    return NIB_OK;
+}
+
+int op_bucket(const cuda_op *op, int64_t m, int64_t expected_m) {
+    const plan_schedule *s = &op->schedule;
+    int full = (int)min_i64(bucket_of(m), s->bucket_count - 1);
+    int bucket = op->options.layout == NIB_DENSE ? full : (int)min_i64(bucket_of(expected_m), full);
+    while (s->plans[bucket].tiling.operand != s->plans[full].tiling.operand)
+        bucket++;
+    return bucket;
+}
+
+void cuda_op_plan(const void *handle, int64_t m, int64_t expected_m, nib_plan *described) {
+    const cuda_op *op = handle;
+    gemm_plan chosen = op->schedule.plans[op_bucket(op, m, expected_m)];
+    chosen.microseconds = estimate_microseconds(&op->problem, &chosen, expected_m);
+    plan_describe(&op->problem, &chosen, described);
+}

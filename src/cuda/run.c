@@ -1,0 +1,305 @@
+/* One run: the input pass, routing, and the main loop's launch. */
+#include "base/shape.h"
+#include "common/args.h"
+#include "cuda/parts.h"
+#include "format/format.h"
+
+/* Byte offsets. The prepared form comes first. */
+typedef struct workspace_layout {
+    int64_t tile_count, tiles, order, gathered, bytes;
+} workspace_layout;
+
+typedef struct run {
+    const cuda_op *op;
+    const nib_run_args *args;
+    const gemm_plan *plan;
+    const kernel *const *kernels; /* by role */
+    workspace_layout workspace;
+    int64_t x_rows, row_tiles; /* the latter at most, under a grouped layout */
+    const int *wide_rows;
+    bool pdl; /* for the next launch */
+    gemm_args gemm;
+} run;
+
+static int64_t y_rows(const cuda_op *op, int64_t m) {
+    return output_rows(&op->desc, op->options.layout, m);
+}
+
+static int64_t most_row_tiles(const cuda_op *op, int64_t m, int block_m) {
+    int64_t experts = op->desc.experts;
+    if (op->options.layout == NIB_MASKED || experts == 1)
+        return experts * ceil_div(m, block_m);
+    return min_i64(m, (m + experts * (block_m - 1)) / block_m);
+}
+
+static int64_t prepared_bytes(const cuda_op *op, const gemm_tiling *t, int64_t m) {
+    return prepared_layout_of(t->operand, y_rows(op, m), op->desc.k).bytes;
+}
+
+static workspace_layout workspace_of(const cuda_op *op, int variant, int64_t m) {
+    const kernel *const *kernels = op->kernels[variant];
+    const gemm_tiling *t = &op->schedule.variants[variant].tiling;
+    workspace_layout w = {0};
+    if (kernels[ROLE_FROM_STANDARD] || kernels[ROLE_FROM_FLOAT])
+        w.bytes = prepared_bytes(op, t, m);
+    if (!kernels[ROLE_ROUTE])
+        return w;
+    w.tile_count = w.bytes;
+    w.tiles = w.tile_count + 16;
+    w.order = w.tiles + round_up(most_row_tiles(op, m, t->block_m) * (int64_t)sizeof(row_tile), 16);
+    w.bytes = w.gathered = w.order + (op->options.layout == NIB_INDEXED ? round_up(4 * m, 16) : 0);
+    if (kernels[ROLE_GATHER])
+        w.bytes += m * prepared_layout_of(t->operand, m, op->desc.k).row_bytes;
+    return w;
+}
+
+size_t cuda_workspace_size(const void *handle, int64_t m) {
+    const cuda_op *op = handle;
+    int64_t bytes = 0;
+    for (int variant = 0; variant < op->schedule.variant_count && m > 0; variant++)
+        bytes = max_i64(bytes, workspace_of(op, variant, m).bytes);
+    return (size_t)bytes;
+}
+
+size_t cuda_prepared_size(const void *handle, int64_t m) {
+    const cuda_op *op = handle;
+    int64_t bytes = 0;
+    for (int variant = 0; variant < op->schedule.variant_count; variant++)
+        bytes = max_i64(bytes, prepared_bytes(op, &op->schedule.variants[variant].tiling, m));
+    return (size_t)bytes;
+}
+
+static void *in_workspace(const run *r, int64_t offset) {
+    return (unsigned char *)r->args->workspace + offset;
+}
+
+/* Within a call, each kernel starts under the tail of the one before. */
+static nib_status launch_role(run *r, kernel_role role, launch how, const void *args) {
+    how.pdl = r->pdl;
+    how.stream = r->args->stream;
+    r->pdl = true;
+    return kernel_launch(r->kernels[role], &how, args);
+}
+
+static void use_standard(run *r, const nib_matrix *x) {
+    gemm_args *g = &r->gemm;
+    g->x = x->data;
+    g->x_stride = round_up(x->data_stride, r->plan->tiling.kernel == NIB_KERNEL_GENERAL ? 1 : 16);
+    g->x_cols = g->k;
+    g->x_row_scales = x->row_scales;
+    g->x_tensor_scale = x->tensor_scales;
+    g->x_group_scales = x->scales;
+    g->x_group_stride = x->scale_stride / (int64_t)sizeof(float);
+}
+
+static void use_prepared(run *r, const unsigned char *prepared) {
+    gemm_args *g = &r->gemm;
+    prepared_layout layout = prepared_layout_of(r->plan->tiling.operand, r->x_rows, g->k);
+    g->x = prepared;
+    g->x_stride = layout.row_bytes;
+    g->x_cols = (int)round_up(g->k, 64);
+    g->x_row_scales = (const float *)(prepared + layout.row_scales);
+    g->x_group_scales = (const float *)(prepared + layout.group_scales);
+    g->x_group_stride = ceil_div(g->k, 128);
+    r->wide_rows = (const int *)(prepared + layout.wide_rows);
+}
+
+static nib_status take_input(run *r) {
+    const cuda_op *op = r->op;
+    if (r->args->prepared) {
+        use_prepared(r, r->args->prepared);
+        return NIB_OK;
+    }
+    const nib_matrix *x = r->args->x;
+    bool from_float = x->encoding.format != op->desc.acts.format;
+    const kernel *pass = r->kernels[from_float ? ROLE_FROM_FLOAT : ROLE_FROM_STANDARD];
+    if (!pass) {
+        use_standard(r, x);
+        return NIB_OK;
+    }
+    input_config config = input_config_of(&op->problem, &r->plan->tiling, from_float);
+    input_job job = {x, NULL, r->args->workspace, op_column_order(op), r->pdl, r->args->stream};
+    r->pdl = true;
+    use_prepared(r, r->args->workspace);
+    return input_launch(&op->device, pass, &config, &job);
+}
+
+static nib_status route(run *r) {
+    const nib_run_args *args = r->args;
+    bool indexed = r->op->options.layout == NIB_INDEXED;
+    route_args routing = {
+        .routing = args->routing,
+        .expert_map = args->expert_map,
+        .tile_count = in_workspace(r, r->workspace.tile_count),
+        .tiles = in_workspace(r, r->workspace.tiles),
+        .order = indexed ? in_workspace(r, r->workspace.order) : NULL,
+        .layout = (int)r->op->options.layout,
+        .wide_ids = args->routing_int64,
+        .expert_map_size = args->expert_map_size,
+        .experts = r->op->desc.experts,
+        .m = (int)args->m,
+        .block_m = r->plan->tiling.block_m,
+        .max_tiles = (int)r->row_tiles,
+    };
+    r->gemm.tile_count = routing.tile_count;
+    r->gemm.tiles = routing.tiles;
+    r->gemm.order = routing.order;
+    int64_t threads = round_up(max_i64(routing.experts, indexed ? args->m : 0), 32);
+    return launch_role(r, ROLE_ROUTE, (launch){{1}, .threads = (int)min_i64(threads, ROUTE_MAX_THREADS)},
+                       &routing);
+}
+
+static nib_status encode_maps(const run *r, wgmma_args *all) {
+    const gemm_tiling *t = &r->plan->tiling;
+    const packed_layout *p = &r->op->problem.packing;
+    const gemm_args *g = &all->gemm;
+    int element = OPERAND_BYTES(t->operand), piece = piece_bytes(p), pieces = p->chunk_bytes / piece;
+    tensor_map_desc x = {
+        .base = g->x,
+        .element_bytes = element,
+        .rank = 2,
+        .extent = {g->x_cols, g->order ? g->m : r->x_rows},
+        .stride = {0, g->x_stride},
+        .box = {128 / element, t->block_m / g->cluster_n},
+        .swizzle_bytes = 128,
+    };
+    tensor_map_desc weights = {
+        .base = g->weights,
+        .element_bytes = 8,
+        .rank = 4,
+        .extent = {piece / 8, p->chunks * pieces, p->tiles, r->op->desc.experts},
+        .stride = {0, piece, p->chunks * p->chunk_bytes, p->slice_bytes},
+        .box = {piece / 8, t->block_k / p->chunk_k * pieces, t->block_n / 16, 1},
+    };
+    tensor_map_desc y = {
+        .base = g->y,
+        .element_bytes = 2,
+        .rank = 2,
+        .extent = {g->n, y_rows(r->op, g->m)},
+        .stride = {0, g->y_stride},
+        .box = {64, t->block_m},
+        .swizzle_bytes = 128,
+    };
+    NIB_TRY(tensor_map_encode(&x, &all->x));
+    NIB_TRY(tensor_map_encode(&weights, &all->weights));
+    return g->staged_stores ? tensor_map_encode(&y, &all->y) : NIB_OK;
+}
+
+static nib_status launch_wgmma(run *r, launch how, int64_t column_tiles) {
+    const gemm_plan *p = r->plan;
+    wgmma_args all = {.gemm = r->gemm};
+    gemm_args *g = &all.gemm;
+    if (r->kernels[ROLE_GATHER]) {
+        gather_args gather = {g->x,        in_workspace(r, r->workspace.gathered),
+                              g->order,    g->tile_count + 1,
+                              g->x_stride, (int64_t)g->x_cols * OPERAND_BYTES(p->tiling.operand),
+                              g->top_k};
+        NIB_TRY(launch_role(r, ROLE_GATHER, (launch){{g->m}, .threads = GATHER_THREADS}, &gather));
+        g->x = gather.to;
+        g->x_stride = gather.row_bytes;
+    }
+    g->staged_stores = p->tiling.staging_bytes && p->split_k == 1 && !g->order && g->n % 8 == 0 &&
+                       ((uintptr_t)g->y | (uintptr_t)g->y_stride) % 16 == 0;
+    NIB_TRY(encode_maps(r, &all));
+    int64_t clusters = r->row_tiles * ceil_div(column_tiles, p->cluster_n);
+    if (p->split_k == 1)
+        clusters = min_i64(clusters, r->op->device.multiprocessors * p->ctas_per_sm / p->cluster_n);
+    how.grid[0] = (unsigned)(clusters * how.cluster);
+    return launch_role(r, ROLE_MULTIPLY, how, &all);
+}
+
+/* Blocks that find no wide row leave at once, so there are only enough to fill the GPU. */
+static nib_status redo_wide_rows(run *r) {
+    gemm_tiling t = wide_rows_tiling(&r->op->problem);
+    int64_t row_tiles = r->gemm.tiles ? r->row_tiles : ceil_div(r->args->m, t.block_m);
+    int64_t columns = min_i64(ceil_div(r->gemm.n, t.block_n),
+                              ceil_div(r->op->device.multiprocessors, row_tiles));
+    r->gemm.only_rows = r->wide_rows;
+    return launch_role(r, ROLE_WIDE_ROWS, (launch){{row_tiles, columns}, .threads = t.threads},
+                       &r->gemm);
+}
+
+static nib_status multiply(run *r) {
+    const gemm_plan *p = r->plan;
+    int64_t column_tiles = ceil_div(r->gemm.n, p->tiling.block_n);
+    launch how = {
+        .grid = {r->row_tiles * p->split_k, min_i64(column_tiles, MAX_GRID_Y)},
+        .threads = p->tiling.threads,
+        .smem_bytes = p->smem_bytes,
+        .cluster = p->split_k * p->cluster_n,
+    };
+    if (p->tiling.kernel == NIB_KERNEL_WGMMA) {
+        how.grid[1] = 1;
+        return launch_wgmma(r, how, column_tiles);
+    }
+    if (p->tiling.kernel == NIB_KERNEL_PORTABLE) {
+        how.grid[0] = (unsigned)(r->row_tiles * column_tiles);
+        how.grid[1] = 1;
+    }
+    return launch_role(r, ROLE_MULTIPLY, how, &r->gemm);
+}
+
+static gemm_args gemm_args_of(const cuda_op *op, const gemm_plan *p, const nib_run_args *args) {
+    const packed_layout *packed = &op->problem.packing;
+    uintptr_t pair_bytes = (uintptr_t)format_get(op->options.out_type)->bits / 4;
+    return (gemm_args){
+        .weights = op->packed,
+        .slice_bytes = packed->slice_bytes,
+        .row_info_offset = packed->row_info_offset,
+        .column_order_offset =
+            p->tiling.kernel == NIB_KERNEL_GENERAL ? packed->column_order_offset : 0,
+        .m = (int)args->m,
+        .n = (int)op->desc.n,
+        .k = (int)op->desc.k,
+        .chunks = (int)packed->chunks,
+        .stages = p->stages,
+        .split_k = p->split_k,
+        .k_per_split = (int)p->k_per_split,
+        .cluster_n = p->cluster_n,
+        .y = args->y,
+        .y_stride = args->y_stride,
+        .bias = args->bias,
+        .bias_type = (int)args->bias_type,
+        .row_weights = args->row_weights,
+        .split_halves = op->desc.halves == NIB_HALVES_SPLIT,
+        .paired_stores = ((uintptr_t)args->y | (uintptr_t)args->y_stride) % pair_bytes == 0,
+        .top_k = args->top_k,
+    };
+}
+
+static nib_status check_pointers(const nib_run_args *args) {
+    if (args->x)
+        NIB_TRY(check_matrix_pointers(args->x, "x"));
+    NIB_TRY(gpu_check_pointer(args->prepared, "prepared"));
+    NIB_TRY(gpu_check_pointer(args->y, "y"));
+    NIB_TRY(gpu_check_pointer(args->bias, "bias"));
+    NIB_TRY(gpu_check_pointer(args->row_weights, "row_weights"));
+    NIB_TRY(gpu_check_pointer(args->routing, "routing"));
+    NIB_TRY(gpu_check_pointer(args->expert_map, "expert_map"));
+    return gpu_check_pointer(args->workspace_bytes ? args->workspace : NULL, "workspace");
+}
+
+nib_status cuda_run(const void *handle, const nib_run_args *args) {
+    const cuda_op *op = handle;
+    NIB_TRY(gpu_enter(&op->device));
+    NIB_TRY(check_pointers(args));
+    int bucket = op_bucket(op, args->m, args->expected_m), variant = op->schedule.variant_of[bucket];
+    const gemm_plan *p = &op->schedule.plans[bucket];
+    run r = {
+        .op = op,
+        .args = args,
+        .plan = p,
+        .kernels = op->kernels[variant],
+        .workspace = workspace_of(op, variant, args->m),
+        .x_rows = op->options.layout == NIB_INDEXED ? ceil_div(args->m, args->top_k)
+                                                    : y_rows(op, args->m),
+        .row_tiles = most_row_tiles(op, args->m, p->tiling.block_m),
+        .pdl = op->options.pdl,
+        .gemm = gemm_args_of(op, p, args),
+    };
+    NIB_TRY(take_input(&r));
+    if (r.kernels[ROLE_ROUTE])
+        NIB_TRY(route(&r));
+    NIB_TRY(multiply(&r));
+    return r.kernels[ROLE_WIDE_ROWS] ? redo_wide_rows(&r) : NIB_OK;
+}

@@ -1,0 +1,139 @@
+#include "cuda/specs.h"
+
+#include "common/args.h"
+#include "format/format.h"
+
+#include <assert.h>
+
+static_assert(FORMAT_F32 == NIB_F32 && FORMAT_BF16 == NIB_BF16 && FORMAT_F16 == NIB_F16 &&
+                  FORMAT_MXFP4 == NIB_MXFP4 && FORMAT_NVFP4 == NIB_NVFP4 &&
+                  FORMAT_MXFP8 == NIB_MXFP8 && FORMAT_FP8 == NIB_FP8 && FORMAT_INT2 == NIB_INT2 &&
+                  FORMAT_INT3 == NIB_INT3 && FORMAT_INT4 == NIB_INT4 && FORMAT_INT8 == NIB_INT8,
+              "kernels and host number the formats alike");
+static_assert(ACT_SILU == NIB_ACT_SILU && ACT_GELU == NIB_ACT_GELU && ACT_RELU2 == NIB_ACT_RELU2 &&
+                  ACT_SWIGLU == NIB_ACT_SWIGLU && ACT_SWIGLU_CLAMPED == NIB_ACT_SWIGLU_CLAMPED,
+              "and the activations");
+static_assert((int)ROUTE_INDEXED == NIB_INDEXED && (int)ROUTE_CONTIGUOUS == NIB_CONTIGUOUS &&
+                  (int)ROUTE_MASKED == NIB_MASKED,
+              "and the layouts");
+
+static kernel_spec weights_spec(const nib_weights_desc *desc, const char *source,
+                                const char *entry) {
+    const nib_encoding *w = &desc->weights;
+    packed_layout p = packing_of(desc);
+    bool float_scales = w->group && format_get(w->format)->scale == SCALE_FLOAT;
+    kernel_spec spec = {.source = source, .entry = entry, .target = desc->target};
+    kernel_define(&spec, "W_FORMAT", (int)w->format);
+    kernel_define(&spec, "W_BITS", p.bits);
+    kernel_define(&spec, "W_GROUP", w->group);
+    kernel_define(&spec, "W_SCALE_TYPE", float_scales ? (int)w->scale_type : 0);
+    kernel_define(&spec, "W_SHARED_SCALES", p.shared_scales);
+    kernel_define(&spec, "W_ZEROS", p.zero_points);
+    kernel_define(&spec, "PLACEMENT", OPERAND_BYTES(p.placement) == 1 ? OPERAND_E4M3 : p.placement);
+    kernel_define(&spec, "CHUNK_K", p.chunk_k);
+    kernel_define(&spec, "CHUNK_BYTES", p.chunk_bytes);
+    return spec;
+}
+
+kernel_spec pack_spec(const nib_weights_desc *desc) {
+    return weights_spec(desc, "pack/pack.cu", "nibble_pack");
+}
+
+kernel_spec unpack_spec(const nib_weights_desc *desc) {
+    return weights_spec(desc, "pack/unpack.cu", "nibble_unpack");
+}
+
+int piece_bytes(const packed_layout *packing) {
+    int bytes = packing->chunk_bytes;
+    return bytes > MAX_BOX_ROW_BYTES ? bytes / 2 : bytes;
+}
+
+static kernel_spec multiply_spec(const gemm_problem *problem, const gemm_tiling *t, int stages) {
+    static const char *const names[][2] = {
+        [NIB_KERNEL_GENERAL] = {"general/general.cu", "nibble_general"},
+        [NIB_KERNEL_PORTABLE] = {"sm80/portable.cu", "nibble_portable"},
+        [NIB_KERNEL_STREAM] = {"sm90/stream.cu", "nibble_stream"},
+        [NIB_KERNEL_WGMMA] = {"sm90/wgmma.cu", "nibble_wgmma"},
+    };
+    kernel_spec spec = weights_spec(problem->desc, names[t->kernel][0], names[t->kernel][1]);
+    kernel_define(&spec, "OPERAND", t->operand);
+    kernel_define(&spec, "OUT_TYPE", (int)problem->options->out_type);
+    kernel_define(&spec, "ACTIVATION", (int)problem->options->activation);
+    kernel_define(&spec, "GROUPED", problem->options->layout != NIB_DENSE);
+    kernel_define(&spec, "BLOCK_M", t->block_m);
+    kernel_define(&spec, "BLOCK_N", t->block_n);
+    kernel_define(&spec, "BLOCK_K", t->block_k);
+    kernel_define(&spec, "THREADS", t->threads);
+    kernel_define(&spec, "CTAS_PER_SM", t->most_ctas_per_sm);
+    kernel_define(&spec, "HEADER_BYTES", t->header_bytes);
+    kernel_define(&spec, "STAGE_BYTES", t->stage_bytes);
+    if (t->kernel == NIB_KERNEL_PORTABLE)
+        kernel_define(&spec, "STAGES", stages);
+    else
+        kernel_define(&spec, "MAX_STAGES", MAX_STAGES);
+    if (t->kernel == NIB_KERNEL_WGMMA) {
+        kernel_define(&spec, "STAGING_BYTES", t->staging_bytes);
+        kernel_define(&spec, "PIECE_BYTES", piece_bytes(&problem->packing));
+        kernel_define(&spec, "X_GROUP_SCALES", has_x_group_scales(problem, t));
+        kernel_define(&spec, "CONSUMER_REGISTERS", t->consumer_registers);
+        kernel_define(&spec, "PRODUCER_REGISTERS", t->producer_registers);
+    } else {
+        kernel_define(&spec, "WARPS_N", t->warps_n);
+        kernel_define(&spec, "WARPS_K", t->warps_k);
+    }
+    return spec;
+}
+
+input_config input_config_of(const gemm_problem *problem, const gemm_tiling *tiling, bool from_float) {
+    return (input_config){
+        .target = problem->desc->target,
+        .acts = problem->desc->acts,
+        .from_float = from_float,
+        .to_prepared = true,
+        .form = prepared_form_of(problem, tiling),
+        .rounding = problem->options->rounding,
+    };
+}
+
+gemm_tiling wide_rows_tiling(const gemm_problem *problem) {
+    gemm_tiling t = {NIB_KERNEL_GENERAL, OPERAND_BF16, .block_m = 8, .block_n = 64, .block_k = 64};
+    tiling_complete(problem, &t);
+    return t;
+}
+
+static bool has_role(const gemm_problem *problem, const gemm_tiling *t, kernel_role role) {
+    switch (role) {
+    case ROLE_FROM_STANDARD:
+        return needs_input_pass(problem, t);
+    case ROLE_FROM_FLOAT:
+        return !format_is_float(problem->desc->acts.format);
+    case ROLE_ROUTE:
+        return problem->options->layout != NIB_DENSE;
+    case ROLE_GATHER:
+        return problem->options->layout == NIB_INDEXED && t->kernel == NIB_KERNEL_WGMMA;
+    case ROLE_WIDE_ROWS:
+        return has_wide_rows(problem, t);
+    default:
+        return true;
+    }
+}
+
+bool role_spec(const gemm_problem *problem, const gemm_plan *plan, kernel_role role, kernel_spec *spec) {
+    nib_target target = problem->desc->target;
+    if (!has_role(problem, &plan->tiling, role))
+        return false;
+    if (role == ROLE_MULTIPLY) {
+        *spec = multiply_spec(problem, &plan->tiling, plan->stages);
+    } else if (role == ROLE_WIDE_ROWS) {
+        gemm_tiling general = wide_rows_tiling(problem);
+        *spec = multiply_spec(problem, &general, 1);
+    } else if (role == ROLE_ROUTE) {
+        *spec = (kernel_spec){"routing/route.cu", "nibble_route", target, ""};
+    } else if (role == ROLE_GATHER) {
+        *spec = (kernel_spec){"routing/gather.cu", "nibble_gather", target, ""};
+    } else {
+        input_config config = input_config_of(problem, &plan->tiling, role == ROLE_FROM_FLOAT);
+        input_kernel_spec(&config, spec);
+    }
+    return true;
+}

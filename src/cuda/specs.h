@@ -1,0 +1,33 @@
+/* From plans to the sources and macros that NVRTC compiles. */
+#ifndef NIB_CUDA_SPECS_H
+#define NIB_CUDA_SPECS_H
+
+#include "cuda/input.h"
+#include "plan/plan.h"
+
+kernel_spec pack_spec(const nib_weights_desc *desc);
+kernel_spec unpack_spec(const nib_weights_desc *desc);
+
+/* The kernels of one run, in the order of their launches. */
+typedef enum kernel_role {
+    ROLE_FROM_STANDARD, /* one of these two, unless the input is used as it is */
+    ROLE_FROM_FLOAT,
+    ROLE_ROUTE,
+    ROLE_GATHER,
+    ROLE_MULTIPLY,
+    ROLE_WIDE_ROWS,
+    ROLES,
+} kernel_role;
+
+/* False if the plan has no kernel in that role. */
+bool role_spec(const gemm_problem *problem, const gemm_plan *plan, kernel_role role, kernel_spec *spec);
+
+input_config input_config_of(const gemm_problem *problem, const gemm_tiling *tiling, bool from_float);
+
+/* The general kernel, as it redoes the rows that came as BF16. */
+gemm_tiling wide_rows_tiling(const gemm_problem *problem);
+
+/* The inner extent of the box in which TMA copies weights. */
+int piece_bytes(const packed_layout *packing);
+
+#endif

@@ -1,0 +1,80 @@
+#include "plan/packing.h"
+
+#include "base/base.h"
+#include "common/args.h"
+#include "format/format.h"
+
+enum { EVERY_FINITE_RANGE = NIB_RANGE_ANY - 1 };
+
+int wide_operand(const nib_weights_desc *desc) {
+    nib_format weights = desc->weights.format, acts = desc->acts.format;
+    if (weights == NIB_BF16 || acts == NIB_BF16)
+        return OPERAND_BF16;
+    bool f16 = weights == NIB_F16 || acts == NIB_F16 || desc->target < NIB_SM80;
+    return f16 ? OPERAND_F16 : OPERAND_BF16;
+}
+
+static int main_operand(const nib_weights_desc *desc) {
+    const nib_encoding *w = &desc->weights;
+    nib_format acts = desc->acts.format;
+    if (desc->target != NIB_SM90 || w->flags)
+        return wide_operand(desc);
+    if (w->format == NIB_MXFP4 && !format_is_float(acts))
+        return acts == NIB_MXFP4 ? OPERAND_E5M2 : OPERAND_E4M3;
+    /* Other scales apply between wgmmas, which is affordable only every 128 columns. */
+    if (w->group != 0 && w->group != 128)
+        return wide_operand(desc);
+    if (acts == NIB_FP8)
+        return OPERAND_E4M3;
+    return format_get(acts)->element == ELEMENT_INT ? OPERAND_S8 : wide_operand(desc);
+}
+
+static int scale_bytes(const nib_encoding *encoding) {
+    if (encoding->group == 0)
+        return 0;
+    if (format_get(encoding->format)->scale != SCALE_FLOAT)
+        return 1;
+    return format_get(encoding->scale_type)->bits / 8;
+}
+
+packed_layout packing_of(const nib_weights_desc *desc) {
+    const nib_encoding *w = &desc->weights;
+    packed_layout p = {
+        .placement = main_operand(desc),
+        .bits = format_get(w->format)->bits,
+        .zero_points = w->flags & NIB_HAS_ZERO_POINTS,
+        .shared_scales =
+            w->group_rows > 1 && (desc->halves != NIB_HALVES_SPLIT || desc->n % 16 == 0),
+        .tiles = ceil_div(desc->n, 16),
+    };
+    p.chunk_k = w->group == 128 || (w->group == 0 && p.zero_points) ? 128 : 64;
+    int groups = w->group ? p.chunk_k / w->group : 1;
+    int zero_bytes = !p.zero_points ? 0 : p.bits == 8 ? 2 : 1;
+    int bytes = 2 * p.chunk_k * p.bits + (p.shared_scales ? 2 : 16) * groups * scale_bytes(w) +
+                16 * groups * zero_bytes;
+    /* TMA copies a longer chunk as two halves. */
+    p.chunk_bytes = (int)round_up(bytes, bytes > MAX_BOX_ROW_BYTES ? 32 : 16);
+    p.chunks = ceil_div(desc->k, p.chunk_k);
+    p.row_info_offset = p.tiles * p.chunks * p.chunk_bytes;
+    p.slice_bytes = p.row_info_offset + 16 * p.tiles * (int64_t)sizeof(row_info);
+    if (w->flags & NIB_HAS_COLUMN_ORDER) {
+        p.column_order_offset = p.slice_bytes;
+        p.slice_bytes += round_up(4 * desc->k, 16);
+    }
+    return p;
+}
+
+/* docs/arithmetic.md derives these. */
+int operand_range(const nib_weights_desc *desc, int operand) {
+    nib_format format = desc->weights.format;
+    if (operand == OPERAND_F32)
+        return NIB_RANGE_ANY;
+    if (format_get(format)->scale == SCALE_E8M0) {
+        if (operand == OPERAND_F16)
+            return format == NIB_MXFP4 ? 24 : 22;
+        return operand == OPERAND_BF16 ? 60 : 26;
+    }
+    if (operand == OPERAND_F16 && format != NIB_NVFP4 && desc->weights.group != 0)
+        return format == NIB_FP8 ? 11 : 16;
+    return EVERY_FINITE_RANGE;
+}

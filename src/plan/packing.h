@@ -1,0 +1,26 @@
+/* The sizes of packed weights on a GPU. kernels/common/packing.cuh has the layout. */
+#ifndef NIB_PLAN_PACKING_H
+#define NIB_PLAN_PACKING_H
+
+#include "nibble.h"
+
+enum { MAX_BOX_ROW_BYTES = 2048 };
+
+typedef struct packed_layout {
+    int placement; /* OPERAND_*: what the pair's main route multiplies */
+    int bits;
+    bool zero_points, shared_scales;
+    int chunk_k, chunk_bytes;
+    int64_t chunks, tiles;
+    int64_t row_info_offset, column_order_offset, slice_bytes;
+} packed_layout;
+
+packed_layout packing_of(const nib_weights_desc *desc);
+
+/* The operand type of the pair's 16-bit route. */
+int wide_operand(const nib_weights_desc *desc);
+
+/* The widest range that weights decoded to this operand type hold. */
+int operand_range(const nib_weights_desc *desc, int operand);
+
+#endif

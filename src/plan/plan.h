@@ -1,0 +1,78 @@
+/* The planner: a pure function from a problem, a GPU's profile and constraints to ranked plans. */
+#ifndef NIB_PLAN_H
+#define NIB_PLAN_H
+
+#include "plan/packing.h"
+#include "plan/prepared.h"
+
+typedef struct profile {
+    nib_target target;
+    int multiprocessors;
+    int smem_per_block, smem_per_sm; /* bytes */
+    double bytes_per_second, flops;  /* nominal; the latter dense 16-bit */
+} profile;
+
+/* The target's reference GPU; NULL if it has no kernels. */
+const profile *profile_of(nib_target target);
+
+/* All that a compiled main loop depends on, beside the weights' description and the options. */
+typedef struct gemm_tiling {
+    nib_kernel kernel;
+    int operand;
+    int block_m, block_n, block_k;
+    int warps_n, warps_k;                       /* mma.sync kernels */
+    int consumer_registers, producer_registers; /* wgmma */
+    int threads, most_ctas_per_sm;              /* as registers allow */
+    int header_bytes, staging_bytes, stage_bytes;
+    int partial_bytes; /* a K split's sums, which reuse the staging and the stages */
+} gemm_tiling;
+
+typedef struct gemm_plan {
+    gemm_tiling tiling;
+    int stages, split_k, cluster_n;
+    int ctas_per_sm, smem_bytes;
+    int64_t k_per_split;
+    double microseconds;
+} gemm_plan;
+
+enum { MAX_STAGES = 16, MAX_GRID_Y = 65535 };
+
+typedef struct gemm_problem {
+    const nib_weights_desc *desc;
+    const nib_options *options;
+    const profile *profile;
+    packed_layout packing;
+} gemm_problem;
+
+gemm_problem problem_of(const nib_weights_desc *desc, const nib_options *options, const profile *gpu);
+
+/* Fills in the rest of a tiling from its kernel, operand and block sizes, or says why there is no
+ * such tiling. */
+nib_status tiling_complete(const gemm_problem *problem, gemm_tiling *tiling);
+
+/* How a plan reads its activations. */
+prepared_form prepared_form_of(const gemm_problem *problem, const gemm_tiling *tiling);
+bool needs_input_pass(const gemm_problem *problem, const gemm_tiling *tiling);
+bool has_x_group_scales(const gemm_problem *problem, const gemm_tiling *tiling);
+
+/* Whether some rows of activations may not fit the operand type, and go to the general kernel. */
+bool has_wide_rows(const gemm_problem *problem, const gemm_tiling *tiling);
+
+/* `m` as in nib_run_args. */
+double estimate_microseconds(const gemm_problem *problem, const gemm_plan *plan, int64_t m);
+
+typedef struct plan_list {
+    gemm_plan *plans;
+    int count;
+} plan_list;
+
+/* Every legal plan, whatever M, with those of one kernel together. Fails, with the reason, if there is none. The
+ * caller frees list->plans. */
+nib_status plans_list(const gemm_problem *problem, plan_list *list);
+
+/* Estimates each plan for `m` rows, and sorts them best first. */
+void plans_rank(const gemm_problem *problem, plan_list *list, int64_t m);
+
+void plan_describe(const gemm_problem *problem, const gemm_plan *plan, nib_plan *described);
+
+#endif

@@ -1,0 +1,122 @@
+#include "plan/schedule.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+/* Buckets are `step` rows apart up to `end`. */
+static const struct {
+    int64_t end, step;
+} spans[] = {{8, 2}, {32, 8}, {512, 32}, {8192, 128}, {131072, 8192}};
+
+int bucket_of(int64_t m) {
+    int64_t bucket = 0, start = 0;
+    for (int i = 0; i < NIB_COUNT(spans) && m > start; start = spans[i++].end)
+        bucket += ceil_div(min_i64(m, spans[i].end) - start, spans[i].step);
+    return (int)max_i64(bucket - 1, 0);
+}
+
+int64_t bucket_rows(int bucket) {
+    int64_t rows = 0, left = bucket + 1;
+    for (int i = 0; i < NIB_COUNT(spans); i++) {
+        int64_t steps = min_i64(left, (spans[i].end - rows) / spans[i].step);
+        rows += steps * spans[i].step;
+        left -= steps;
+        if (left == 0)
+            break;
+    }
+    return rows;
+}
+
+bool same_kernel(const gemm_plan *a, const gemm_plan *b) {
+    const gemm_tiling *s = &a->tiling, *t = &b->tiling;
+    return s->kernel == t->kernel && s->block_m == t->block_m && s->block_n == t->block_n &&
+           s->block_k == t->block_k && (s->kernel != NIB_KERNEL_PORTABLE || a->stages == b->stages);
+}
+
+/* One kernel's best plan in each bucket. */
+typedef struct contender {
+    const gemm_plan *best[BUCKETS];
+    double microseconds[BUCKETS];
+} contender;
+
+static int find_contenders(const gemm_problem *problem, const plan_list *list, int buckets,
+                           contender *contenders) {
+    int count = 0;
+    for (int i = 0; i < list->count; i++) {
+        bool first = i == 0 || !same_kernel(&list->plans[i], &list->plans[i - 1]);
+        count += first;
+        contender *c = &contenders[count - 1];
+        for (int bucket = 0; bucket < buckets; bucket++) {
+            double time = estimate_microseconds(problem, &list->plans[i], bucket_rows(bucket));
+            if (first || time < c->microseconds[bucket]) {
+                c->best[bucket] = &list->plans[i];
+                c->microseconds[bucket] = time;
+            }
+        }
+    }
+    return count;
+}
+
+/* Every doubling of M counts alike. */
+static double gain_of(const contender *c, const plan_schedule *s) {
+    double gain = 0;
+    for (int bucket = 0; bucket < s->bucket_count; bucket++) {
+        double ratio = s->plans[bucket].microseconds / c->microseconds[bucket];
+        if (ratio > 1)
+            gain += log(ratio) *
+                    (bucket ? 1 - (double)bucket_rows(bucket - 1) / (double)bucket_rows(bucket) : 1);
+    }
+    return gain;
+}
+
+/* Later choices can take every bucket from an earlier one, so variants are counted afresh. */
+static void count_variants(plan_schedule *s) {
+    s->variant_count = 0;
+    for (int bucket = 0; bucket < s->bucket_count; bucket++) {
+        int variant = 0;
+        while (variant < s->variant_count && !same_kernel(&s->variants[variant], &s->plans[bucket]))
+            variant++;
+        if (variant == s->variant_count)
+            s->variants[s->variant_count++] = s->plans[bucket];
+        s->variant_of[bucket] = variant;
+    }
+}
+
+static void adopt(plan_schedule *s, const contender *c) {
+    for (int bucket = 0; bucket < s->bucket_count; bucket++) {
+        if (c->microseconds[bucket] < s->plans[bucket].microseconds) {
+            s->plans[bucket] = *c->best[bucket];
+            s->plans[bucket].microseconds = c->microseconds[bucket];
+        }
+    }
+    count_variants(s);
+}
+
+nib_status schedule_make(const gemm_problem *problem, const plan_list *list, plan_schedule *schedule) {
+    contender *contenders = calloc((size_t)list->count, sizeof *contenders);
+    if (!contenders)
+        return nib_set_error(NIB_ERROR_MEMORY, "out of memory while planning");
+    int64_t max_m = problem->options->max_m;
+    schedule->bucket_count = max_m ? bucket_of(max_m) + 1 : BUCKETS;
+    schedule->variant_count = 0;
+    for (int bucket = 0; bucket < schedule->bucket_count; bucket++)
+        schedule->plans[bucket].microseconds = 1e30;
+
+    int count = find_contenders(problem, list, schedule->bucket_count, contenders);
+    while (schedule->variant_count < MAX_VARIANTS) {
+        const contender *best = NULL;
+        double most = 0.002; /* less is not worth a compile */
+        for (int i = 0; i < count; i++) {
+            double gain = gain_of(&contenders[i], schedule);
+            if (gain > most) {
+                most = gain;
+                best = &contenders[i];
+            }
+        }
+        if (!best)
+            break;
+        adopt(schedule, best);
+    }
+    free(contenders);
+    return NIB_OK;
+}

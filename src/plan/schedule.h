@@ -1,0 +1,26 @@
+/* A plan for every M, drawn from few enough tilings that they compile quickly. */
+#ifndef NIB_PLAN_SCHEDULE_H
+#define NIB_PLAN_SCHEDULE_H
+
+#include "plan/plan.h"
+
+enum { MAX_VARIANTS = 12, BUCKETS = 97 };
+
+typedef struct plan_schedule {
+    gemm_plan variants[MAX_VARIANTS]; /* no two compile to the same kernel */
+    int variant_count;
+    gemm_plan plans[BUCKETS];
+    int variant_of[BUCKETS];
+    int bucket_count; /* as options->max_m needs */
+} plan_schedule;
+
+/* Row counts are planned in buckets, each for its largest. */
+int bucket_of(int64_t m);
+int64_t bucket_rows(int bucket);
+
+bool same_kernel(const gemm_plan *a, const gemm_plan *b);
+
+/* `list` is in the order that plans_list gives, with any plans left out. */
+nib_status schedule_make(const gemm_problem *problem, const plan_list *list, plan_schedule *schedule);
+
+#endif

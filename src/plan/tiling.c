@@ -1,0 +1,152 @@
+/* What each kernel's tiles cost in threads, registers and shared memory. The kernels assert these
+ * sizes. */
+#include "format/format.h"
+#include "plan/plan.h"
+
+enum { SM_REGISTERS = 65536, RING_BYTES = 16 * MAX_STAGES };
+
+static nib_status refuse(const gemm_tiling *t, const char *rule) {
+    return nib_set_error(NIB_ERROR_UNSUPPORTED,
+                         "the %s kernel has no tile with block_m %d, block_n %d and block_k %d: %s",
+                         nib_kernel_name(t->kernel), t->block_m, t->block_n, t->block_k, rule);
+}
+
+static nib_status check_registers(const gemm_tiling *t, int need, int limit) {
+    if (need <= limit)
+        return NIB_OK;
+    return nib_set_error(NIB_ERROR_UNSUPPORTED,
+                         "the %s kernel's tile with block_m %d and block_n %d needs %d registers "
+                         "a thread, and the limit is %d",
+                         nib_kernel_name(t->kernel), t->block_m, t->block_n, need, limit);
+}
+
+static int table_bytes(const gemm_tiling *t) { return 12 * (t->block_m + t->block_n); }
+
+static int weight_bytes(const gemm_problem *p, const gemm_tiling *t) {
+    return t->block_n / 16 * (t->block_k / p->packing.chunk_k) * p->packing.chunk_bytes;
+}
+
+/* For one tile's packed words, and its scales before and after decoding. */
+static int packed_registers(const gemm_problem *p) {
+    const nib_encoding *w = &p->desc->weights;
+    bool float_scales = w->group && format_get(w->format)->scale == SCALE_FLOAT;
+    return p->packing.bits + (float_scales ? 6 : w->group ? 3 : 0) + 3 * p->packing.zero_points;
+}
+
+/* A warp takes several weight tiles where it can, to share its loads of activations. */
+static int mma_warp_tiles(const gemm_tiling *t) {
+    int tiles = t->block_n / 16;
+    if (t->kernel == NIB_KERNEL_PORTABLE && t->block_m == 64 && tiles % 16 == 0)
+        return 4;
+    return tiles % 2 == 0 ? 2 : tiles % 3 == 0 ? 3 : 1;
+}
+
+static nib_status complete_mma(const gemm_problem *p, gemm_tiling *t) {
+    bool stream = t->kernel == NIB_KERNEL_STREAM;
+    if (t->block_m % 8 || t->block_m > (stream ? 32 : 128))
+        return refuse(t, stream ? "block_m is 8, 16, 24 or 32"
+                                : "block_m is a multiple of 8, up to 128");
+    if (t->block_n % 16 || t->block_n > 256)
+        return refuse(t, "block_n is a multiple of 16, up to 256");
+    if (t->block_k < 64 || t->block_k > 2048 || (t->block_k & (t->block_k - 1)))
+        return refuse(t, "block_k is a power of two from 64 to 2048");
+
+    int warp_tiles = mma_warp_tiles(t), most_warps = stream ? 16 : t->block_m > 32 ? 4 : 8;
+    t->warps_n = t->block_n / 16 / warp_tiles;
+    t->warps_k = 1;
+    while (2 * t->warps_k * t->warps_n <= most_warps && 128 * t->warps_k <= t->block_k)
+        t->warps_k *= 2;
+    t->threads = 32 * (t->warps_n * t->warps_k + 2 * stream);
+
+    /* Each of the four schedulers has a quarter of the registers. */
+    int need = warp_tiles * (t->block_m / 2 + 8 + packed_registers(p)) + (stream ? 24 : 48);
+    int limit = SM_REGISTERS / (int)round_up(t->threads, 128) / 8 * 8;
+    NIB_TRY(check_registers(t, need, (int)min_i64(limit, 255)));
+    t->most_ctas_per_sm = need <= limit / 16 * 8 ? 2 : 1;
+
+    t->header_bytes = (int)round_up(table_bytes(t) + (stream ? RING_BYTES : 4 * t->block_m), 128);
+    t->stage_bytes = (int)round_up(weight_bytes(p, t) + t->block_m * (2 * t->block_k + 16), 128);
+    if (stream || t->warps_k > 1)
+        t->partial_bytes = 4 * t->warps_k * t->block_m * t->block_n;
+    return NIB_OK;
+}
+
+static nib_status complete_wgmma(const gemm_problem *p, gemm_tiling *t) {
+    bool bytes = OPERAND_BYTES(t->operand) == 1;
+    bool x_scales = has_x_group_scales(p, t);
+    bool scaled = x_scales || (bytes && p->desc->weights.group == 128);
+    if (t->block_m % 16 || t->block_m > 256)
+        return refuse(t, "block_m is a multiple of 16, up to 256");
+    if (t->block_n % 64 || t->block_n > 256)
+        return refuse(t, "block_n is 64, 128, 192 or 256");
+    if (t->block_k != 128 && (scaled || (t->block_k != 256 && (bytes || t->block_k != 64))))
+        return refuse(t, scaled  ? "block_k is 128 with these scales"
+                         : bytes ? "block_k is 128 or 256"
+                                 : "block_k is 64, 128 or 256");
+
+    /* The warpgroups that multiply take the registers that the one that copies gives up. */
+    int warpgroups = t->block_n == 256 ? 2 : t->block_n / 64, tiles = t->block_n / 64 / warpgroups;
+    int operands = tiles == 1 && (bytes || t->block_k == 64) ? 16 : 32;
+    int need = tiles * (t->block_m / 2 * (bytes ? 2 : 1) + packed_registers(p)) + operands + 16 +
+               (scaled ? 16 : 0);
+    t->threads = 128 * (warpgroups + 1);
+    t->most_ctas_per_sm = warpgroups == 1 ? 2 : 1;
+    t->producer_registers = warpgroups == 3 ? 32 : 40;
+    t->consumer_registers = warpgroups == 1 ? 216 : warpgroups == 2 ? 232 : 160;
+    NIB_TRY(check_registers(t, need, t->consumer_registers));
+
+    t->header_bytes = (int)round_up(table_bytes(t) + RING_BYTES + 16, 1024);
+    t->stage_bytes = (int)round_up(t->block_m * t->block_k * OPERAND_BYTES(t->operand) +
+                                       weight_bytes(p, t) + (x_scales ? 4 * t->block_m : 0),
+                                   1024);
+    t->partial_bytes = 4 * t->block_m * t->block_n;
+    int staging = 2 * t->block_m * t->block_n;
+    if (t->block_m >= 128 && p->options->out_type != NIB_F32 && p->desc->halves == NIB_HALVES_NONE &&
+        t->header_bytes + staging + 3 * t->stage_bytes <= p->profile->smem_per_block)
+        t->staging_bytes = staging;
+    return NIB_OK;
+}
+
+nib_status tiling_complete(const gemm_problem *problem, gemm_tiling *tiling) {
+    if (tiling->kernel == NIB_KERNEL_GENERAL) {
+        if (tiling->block_m != 8 || tiling->block_n != 64 || tiling->block_k != 64)
+            return refuse(tiling, "it has only block_m 8, block_n 64 and block_k 64");
+        tiling->threads = 128;
+        tiling->most_ctas_per_sm = 2;
+        return NIB_OK;
+    }
+    if (tiling->block_k % problem->packing.chunk_k)
+        return refuse(tiling, problem->packing.chunk_k == 64
+                                  ? "block_k is a multiple of 64"
+                                  : "block_k is a multiple of 128 with these scales");
+    return tiling->kernel == NIB_KERNEL_WGMMA ? complete_wgmma(problem, tiling)
+                                              : complete_mma(problem, tiling);
+}
+
+prepared_form prepared_form_of(const gemm_problem *problem, const gemm_tiling *tiling) {
+    bool tensor_cores = tiling->kernel != NIB_KERNEL_GENERAL;
+    return (prepared_form){
+        .operand = tiling->operand,
+        .quad_order = tensor_cores && OPERAND_BYTES(problem->packing.placement) == 1 &&
+                      OPERAND_BYTES(tiling->operand) == 2,
+        .column_order = tensor_cores && problem->packing.column_order_offset != 0,
+    };
+}
+
+bool needs_input_pass(const gemm_problem *problem, const gemm_tiling *tiling) {
+    nib_format acts = problem->desc->acts.format;
+    bool native = format_is_float(acts) ||
+                  (OPERAND_BYTES(tiling->operand) == 1 && (acts == NIB_FP8 || acts == NIB_INT8));
+    if (tiling->kernel == NIB_KERNEL_GENERAL)
+        return !native;
+    return !native || problem->desc->k % 32 != 0 || prepared_form_of(problem, tiling).column_order;
+}
+
+bool has_x_group_scales(const gemm_problem *problem, const gemm_tiling *tiling) {
+    return OPERAND_BYTES(tiling->operand) == 1 && problem->desc->acts.group == 128;
+}
+
+bool has_wide_rows(const gemm_problem *problem, const gemm_tiling *tiling) {
+    const nib_encoding *acts = &problem->desc->acts;
+    return tiling->operand == OPERAND_F16 && acts->group != 0 && acts->format != NIB_NVFP4;
+}

@@ -1,0 +1,211 @@
+/* Compiles a covering set of kernels with no GPU, and reads the assembler's report on each. */
+#include "base/backend.h"
+#include "cuda/specs.h"
+#include "format/format.h"
+#include "plan/schedule.h"
+
+#include <pthread.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include <cmocka.h>
+
+enum { MAX_SPECS = 4096, MAX_WORKERS = 64, SKIPPED = 77 };
+
+static kernel_spec specs[MAX_SPECS];
+static int spec_count, checked_count;
+static atomic_int next_spec, faults;
+
+static void add_spec(kernel_spec spec) {
+    for (int i = 0; i < spec_count; i++)
+        if (specs[i].target == spec.target && !strcmp(specs[i].source, spec.source) &&
+            !strcmp(specs[i].defines, spec.defines))
+            return;
+    assert_true(spec_count < MAX_SPECS);
+    specs[spec_count++] = spec;
+}
+
+static int defined(const kernel_spec *spec, const char *name) {
+    const char *at = strstr(spec->defines, name);
+    return at ? (int)strtol(at + strlen(name), NULL, 10) : 0;
+}
+
+static const char *fault_in(const kernel_spec *spec, const char *log) {
+    if (!strstr(log, " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"))
+        return "a spill or a stack frame";
+    if (strstr(log, "(C75") || strstr(log, "ptxas warning"))
+        return "a serialised wgmma, or another complaint from the assembler";
+    /* A warpgroup that asks for more registers than the block was given waits for ever. */
+    int threads = defined(spec, " THREADS=");
+    int wanted = (threads - 128) * defined(spec, "CONSUMER_REGISTERS=") +
+                 128 * defined(spec, "PRODUCER_REGISTERS=");
+    if (strtol(strstr(log, "Used ") + strlen("Used "), NULL, 10) * threads < wanted)
+        return "too few registers to share out";
+    return NULL;
+}
+
+static void *check_specs(void *unused) {
+    for (int i = next_spec++; i < spec_count; i = next_spec++) {
+        void *cubin = NULL;
+        char *log = NULL;
+        size_t bytes;
+        const kernel_spec *spec = &specs[i];
+        const char *fault = kernel_compile(spec, &cubin, &bytes, &log) == NIB_OK
+                                ? fault_in(spec, log)
+                                : nib_last_error();
+        if (fault) {
+            faults++;
+            fprintf(stderr, "%s for sm%d with %s: %s\n%s\n", spec->source, spec->target,
+                    spec->defines, fault, log && strstr(log, "ptxas") ? strstr(log, "ptxas") : "");
+        }
+        free(cubin);
+        free(log);
+    }
+    return unused;
+}
+
+static void check_added_specs(void) {
+    assert_true(spec_count > checked_count);
+    pthread_t workers[MAX_WORKERS];
+    int64_t count = min_i64(sysconf(_SC_NPROCESSORS_ONLN), MAX_WORKERS);
+    next_spec = checked_count;
+    faults = 0;
+    for (int i = 0; i < count; i++)
+        assert_int_equal(pthread_create(&workers[i], NULL, check_specs, NULL), 0);
+    for (int i = 0; i < count; i++)
+        pthread_join(workers[i], NULL);
+    print_message("%d kernels\n", spec_count - checked_count);
+    checked_count = spec_count;
+    assert_int_equal(faults, 0);
+}
+
+static nib_encoding plain(nib_format format) {
+    return (nib_encoding){format, format_get(format)->block, 1, NIB_F32, 0};
+}
+
+static nib_weights_desc layer(nib_target target, nib_encoding weights, nib_encoding acts) {
+    return (nib_weights_desc){.target = target, .weights = weights, .acts = acts, .experts = 1, .n = 4096, .k = 4096};
+}
+
+/* Adds the best plan for `m` rows, or those for every M if that is 0, with their other kernels. */
+static void add_plans(const nib_weights_desc *desc, nib_options options, int64_t m) {
+    options.out_type = options.out_type ? options.out_type : NIB_BF16;
+    gemm_problem p = problem_of(desc, &options, profile_of(desc->target));
+    plan_list list;
+    plan_schedule all = {.variant_count = 1};
+    assert_int_equal(plans_list(&p, &list), NIB_OK);
+    if (m == 0) {
+        assert_int_equal(schedule_make(&p, &list, &all), NIB_OK);
+    } else {
+        plans_rank(&p, &list, m);
+        all.variants[0] = list.plans[0];
+    }
+    kernel_spec spec;
+    for (int i = 0; i < all.variant_count; i++)
+        for (kernel_role r = 0; r < ROLES; r++)
+            if (role_spec(&p, &all.variants[i], r, &spec))
+                add_spec(spec);
+    free(list.plans);
+}
+
+/* The three grouped layouts compile to one main loop, so the indexed one stands for all. */
+static void add_main_loops(const nib_weights_desc *desc, nib_layout layout) {
+    bool dense = layout == NIB_DENSE;
+    add_plans(desc, (nib_options){.layout = layout, .kernel = NIB_KERNEL_STREAM}, dense ? 1 : 16);
+    add_plans(desc, (nib_options){.layout = layout, .kernel = NIB_KERNEL_WGMMA}, dense ? 2048 : 64);
+    add_plans(desc, (nib_options){.layout = layout, .kernel = NIB_KERNEL_PORTABLE}, dense ? 64 : 8);
+}
+
+static void every_pair_and_layout(void **state) {
+    (void)state;
+    for (nib_format weights = NIB_F32; format_get(weights); weights++) {
+        for (nib_format acts = NIB_F32; format_get(acts); acts++) {
+            if (pair_check(weights, acts) != NIB_OK)
+                continue;
+            nib_weights_desc desc = layer(NIB_SM90, plain(weights), plain(acts));
+            add_spec(pack_spec(&desc));
+            add_main_loops(&desc, NIB_DENSE);
+            add_main_loops(&desc, NIB_INDEXED);
+        }
+    }
+    check_added_specs();
+}
+
+static void scales_and_zero_points(void **state) {
+    (void)state;
+    const nib_encoding fp8_groups = {NIB_FP8, 128, 1, NIB_F32, 0};
+    const nib_encoding cases[][2] = {
+        {{NIB_FP8, 128, 128, NIB_F32, 0}, fp8_groups},
+        {{NIB_INT4, 128, 1, NIB_BF16, 0}, fp8_groups},
+        {{NIB_INT4, 128, 1, NIB_F16, NIB_HAS_ZERO_POINTS | NIB_HAS_COLUMN_ORDER}, plain(NIB_F16)},
+        {{NIB_INT3, 32, 1, NIB_F32, NIB_HAS_ZERO_POINTS}, plain(NIB_F16)},
+        {{NIB_INT8, 64, 1, NIB_F16, NIB_HAS_ZERO_POINTS}, plain(NIB_BF16)},
+        {plain(NIB_MXFP4), fp8_groups},
+    };
+    for (int i = 0; i < NIB_COUNT(cases); i++) {
+        nib_weights_desc desc = layer(NIB_SM90, cases[i][0], cases[i][1]);
+        add_spec(pack_spec(&desc));
+        add_spec(unpack_spec(&desc));
+        add_main_loops(&desc, NIB_DENSE);
+        add_plans(&desc, (nib_options){.range = NIB_RANGE_ANY}, 1);
+    }
+    check_added_specs();
+}
+
+static void every_row_count(void **state) {
+    (void)state;
+    const nib_format pairs[][2] = {{NIB_NVFP4, NIB_BF16}, {NIB_MXFP4, NIB_MXFP8}};
+    for (int i = 0; i < NIB_COUNT(pairs); i++) {
+        nib_weights_desc desc = layer(NIB_SM90, plain(pairs[i][0]), plain(pairs[i][1]));
+        desc.n = 28672;
+        add_plans(&desc, (nib_options){0}, 0);
+    }
+    check_added_specs();
+}
+
+static void epilogues(void **state) {
+    (void)state;
+    nib_weights_desc desc = layer(NIB_SM90, plain(NIB_MXFP4), plain(NIB_BF16));
+    add_plans(&desc, (nib_options){.out_type = NIB_F32}, 2048);
+    add_plans(&desc, (nib_options){.out_type = NIB_F16, .activation = NIB_ACT_GELU}, 2048);
+    desc.halves = NIB_HALVES_INTERLEAVED;
+    desc.experts = 32;
+    for (int64_t m = 4; m <= 32768; m *= 16)
+        add_plans(&desc, (nib_options){.layout = NIB_INDEXED, .activation = NIB_ACT_SWIGLU_CLAMPED}, m);
+    check_added_specs();
+}
+
+static void other_targets(void **state) {
+    (void)state;
+    const nib_target targets[] = {NIB_SM75, NIB_SM80, NIB_SM86, NIB_SM89, NIB_SM100, NIB_SM120};
+    for (int i = 0; i < NIB_COUNT(targets); i++) {
+        nib_weights_desc desc = layer(targets[i], plain(NIB_MXFP4), plain(NIB_MXFP8));
+        add_spec(pack_spec(&desc));
+        add_plans(&desc, (nib_options){0}, 1);
+        add_plans(&desc, (nib_options){0}, 2048);
+    }
+    check_added_specs();
+}
+
+int main(int argc, char **argv) {
+    int32_t version;
+    if (cuda_compiler_version(&version) != NIB_OK) {
+        puts(nib_last_error());
+        return SKIPPED;
+    }
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_pair_and_layout),
+        cmocka_unit_test(scales_and_zero_points),
+        cmocka_unit_test(every_row_count),
+        cmocka_unit_test(epilogues),
+        cmocka_unit_test(other_targets),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
