@@ -15,7 +15,6 @@ from nibble.testing.samples import Sampler
 GPU_KERNELS = ("general", "portable", "stream", "wgmma")
 BACKENDS = ["cpu", *(pytest.param(kernel, marks=pytest.mark.gpu) for kernel in GPU_KERNELS)]
 LAYOUTS = ("dense", "indexed", "contiguous", "masked")
-STREAM_ROWS = 32
 GUARD_BYTES = 256
 
 gpu_kernels = pytest.mark.parametrize("backend", BACKENDS[1:], indirect=True)
@@ -68,13 +67,7 @@ class Backend:
         return Layer(nibble.prepare(weights, **options), experts, options.get("activation"))
 
     def plans(self, problem, m, **options):
-        try:
-            return nibble.plans(problem, m, **{"kernel": self.kernel} | options)
-        except nibble.Error as error:
-            too_tall = self.kernel == "stream" and m > STREAM_ROWS
-            if too_tall and error.status == nibble.Status.UNSUPPORTED:
-                pytest.skip(str(error))
-            raise
+        return nibble.plans(problem, m, **{"kernel": self.kernel} | options)
 
     def captured(self, work):
         """A function that repeats `work`: on a GPU, by replaying a graph."""

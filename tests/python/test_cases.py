@@ -96,8 +96,8 @@ def test_activation_scales_follow_k(backend, layout):
 def test_no_tail_is_lost_under_any_tile_height(backend):
     weights = backend.constant(64, 4096)
     problem = nibble.Problem(backend.target, "mxfp4", "bf16", 64, 4096)
-    tallest = backend.rows(130, 32)
-    plans = [plan for m in (1, 16, 32, tallest) for plan in backend.plans(problem, m)]
+    tallest = 130
+    plans = backend.plans(problem, tallest)
     counts = torch.arange(1, tallest + 1, device=backend.device)[:, None]
     x = counts.repeat(1, 4096).bfloat16()
     want = torch.cat([4096 * counts[:m] for m in range(1, tallest + 1)])
@@ -178,7 +178,7 @@ def test_ids_that_are_not_experts(backend):
 
 
 def test_repeated_ids(backend):
-    tokens = backend.rows(9, 8)
+    tokens = 9
     layer = backend.layer([backend.constant(64, 64)] * 4, "bf16", 4 * tokens, layout="indexed")
     ids = backend.full((tokens, 4), 2, torch.int32)
     weights = backend.full((tokens, 4), 0.25, torch.float32)
@@ -187,7 +187,7 @@ def test_repeated_ids(backend):
 
 @pytest.mark.parametrize("acts", ["bf16", "mxfp8"])
 def test_padding_does_not_leak(backend, acts):
-    capacity = backend.rows(64, 32)
+    capacity = 64
     experts = [backend.sample.weights("mxfp4", 64, 192) for _ in range(8)]
     layer = backend.layer(experts, acts, capacity, layout="masked")
     real = backend.sample.floats(8, 192, torch.bfloat16)

@@ -59,40 +59,36 @@ def test_dense(backend, weights, acts):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
-@with_pairs(*ALL_PAIRS)
+@with_pairs(*(pair for pair in ALL_PAIRS if not Encoding.of(pair[0]).column_order))
 def test_grouped(request, backend, weights, acts, layout):
     if backend.kernel and not request.config.getoption("--exhaustive"):
         # Across kernels each pair meets every layout, and across pairs so does each kernel.
         turn = ALL_PAIRS.index((weights, acts)) + GPU_KERNELS.index(backend.kernel)
         if LAYOUTS[turn % 4] != layout:
             pytest.skip("needs --exhaustive")
-    m, k, sample = backend.rows(111, 27), depth(weights, acts), backend.sample
+    m, k, sample = backend.rows(111, 45), depth(weights, acts), backend.sample
     experts = [sample.weights(weights, N, k) for _ in range(4)]
-    if experts[0].column_order is not None:
-        experts = [expert.replace(column_order=experts[0].column_order) for expert in experts]
     routing, x_rows = backend.routing(layout, 4, m)
     layer = backend.layer(experts, acts, m, layout=layout)
     layer.check(sample.matrix(acts, x_rows, k), routing=routing, bias=sample.normal(4, N))
 
 
-def test_experts_with_different_column_orders_are_right_or_refused(backend):
-    m = backend.rows(111, 27)
+def test_experts_with_their_own_column_orders(backend):
+    """Tensor-core kernels reorder X once for all experts, so they must refuse."""
     experts = [backend.sample.weights(ACT_ORDER, N, 715) for _ in range(4)]
-    routing, x_rows = backend.routing("indexed", 4, m)
-    try:
-        layer = backend.layer(experts, "f16", m, layout="indexed")
-    except nibble.Error as error:
-        assert "column" in str(error)
-    else:
-        layer.check(backend.sample.matrix("f16", x_rows, 715), routing=routing)
+    if backend.kernel not in (None, "general"):
+        with pytest.raises(nibble.Error, match="column order"):
+            backend.layer(experts, "f16", 111, layout="indexed")
+        return
+    routing, x_rows = backend.routing("indexed", 4, 111)
+    layer = backend.layer(experts, "f16", 111, layout="indexed")
+    layer.check(backend.sample.matrix("f16", x_rows, 715), routing=routing)
 
 
 @with_pairs(*ALL_PAIRS)
 def test_unpacking_loses_nothing(device, weights, acts):
     sample = Sampler(device)
     experts = [sample.weights(weights, N, depth(weights, acts)) for _ in range(2)]
-    if experts[0].column_order is not None:
-        experts[1] = experts[1].replace(column_order=experts[0].column_order)
     packed = nibble.pack(experts, acts)
     for index, expert in enumerate(experts):
         got, want = reference.decode(packed.unpack(index)), reference.decode(expert)

@@ -1,5 +1,6 @@
 """Legal plans fit their target, and give right answers when asked for by constraints."""
 
+import collections
 import itertools
 
 import pytest
@@ -20,7 +21,7 @@ SHARED_MEMORY = {
     "sm120": 99 * 1024,
     "sm121": 99 * 1024,
 }
-SHARDS = 4
+SHARDS = 8
 
 
 @pytest.mark.parametrize("target", SHARED_MEMORY)
@@ -49,29 +50,44 @@ def test_constraints_are_kept(weights, acts):
         nibble.plan(problem, 512, block_m=7)
 
 
+def traits(plan):
+    """Each constraint's value, and each way of dividing the weights among blocks."""
+    division = [(name, getattr(plan, name)) for name in ("block_n", "split_k", "cluster_n")]
+    return {*plan.constraints.items(), *itertools.combinations(division, 2)}
+
+
 def covering(plans):
-    """Few plans in which every two values of the constraints meet, if they do in any."""
-    pairs = {plan: set(itertools.combinations(plan.constraints.items(), 2)) for plan in plans}
-    chosen, unmet = [], set().union(*pairs.values())
+    """Few plans that have every trait between them."""
+    offers = {plan: traits(plan) for plan in plans}
+    chosen, unmet = [], set().union(*offers.values())
     while unmet:
-        chosen.append(max(pairs, key=lambda plan: len(pairs[plan] & unmet)))
-        unmet -= pairs[chosen[-1]]
+        chosen.append(max(offers, key=lambda plan: len(offers[plan] & unmet)))
+        unmet -= offers[chosen[-1]]
     return chosen
+
+
+def shard_of(plans, shard):
+    """Plans with one tile stay together, as they share a compiled kernel."""
+    by_tile = collections.defaultdict(list)
+    for plan in plans:
+        by_tile[plan.block_m, plan.block_n, plan.block_k].append(plan)
+    return [plan for group in list(by_tile.values())[shard::SHARDS] for plan in group]
 
 
 @gpu_kernels
 @pytest.mark.parametrize("shard", range(SHARDS))
 @with_pairs(("mxfp4", "bf16"), ("mxfp4", "mxfp8"))
 def test_legal_plans(request, backend, weights, acts, shard):
-    m, n, k = backend.rows(300, 29), 600, 2880
+    m, n, k = backend.rows(300, 45), 600, 2880
     plans = backend.plans(nibble.Problem(backend.target, weights, acts, n, k), m)
     if not request.config.getoption("--exhaustive"):
         plans = covering(plans)
-    if not plans[shard::SHARDS]:
+    plans = shard_of(plans, shard)
+    if not plans:
         pytest.skip("the other shards hold every plan")
     matrix, x = backend.sample.weights(weights, n, k), backend.sample.matrix(acts, m, k)
     failures = []
-    for plan in plans[shard::SHARDS]:
+    for plan in plans:
         layer = backend.layer(matrix, acts, m, **plan.constraints)
         assert layer.op.plan(m).constraints == plan.constraints
         try:

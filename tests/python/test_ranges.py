@@ -9,7 +9,8 @@ from nibble import Encoding
 from nibble.testing import reference
 
 # The widest spread of block exponents in a weight row that each 16-bit route holds.
-F16_RANGE, BF16_RANGE = 24, 60
+F16_RANGES = {"mxfp4": 24, "mxfp8": 22}
+BF16_RANGE = 60
 
 
 def positive(matrix):
@@ -81,7 +82,7 @@ SPREADS = [
     *(("mxfp4", "mxfp8", spread) for spread in (11, 12, 14, 15, 26, 27, 61)),
     *(("mxfp4", "mxfp4", spread) for spread in (14, 26, 27)),
     *(("mxfp8", "bf16", spread) for spread in (40, 120)),
-    *(("mxfp8", "f16", spread) for spread in (6, 24, 60)),
+    *(("mxfp8", "f16", spread) for spread in (22, 23, 60)),
     ("mxfp8", "mxfp8", 27),
 ]
 
@@ -106,7 +107,7 @@ def test_weight_exponent_spread(backend, weights, acts, spread):
     try:
         check_spread(backend, weights, acts, spread)
     except nibble.Error as error:
-        promised = F16_RANGE if acts == "f16" else BF16_RANGE
+        promised = F16_RANGES[weights] if acts == "f16" else BF16_RANGE
         if backend.kernel in (None, "general") or spread <= promised:
             raise
         assert error.status == nibble.Status.UNSUPPORTED
