@@ -1,7 +1,7 @@
 """Runs multiplications in poisoned memory, and checks them against the reference."""
 
+import dataclasses
 import itertools
-from dataclasses import dataclass
 
 import pytest
 import torch
@@ -51,8 +51,11 @@ class Backend:
         ones = self.full((n, k // 2), 0x22, torch.uint8)
         return Matrix("mxfp4", ones, self.full((n, k // 32), 127 + exponent, torch.uint8))
 
-    def layer(self, experts, acts, m, *, halves=None, pin=True, **options):
-        """`pin` keeps to the plan for `m` rows, so that a GPU compiles one kernel."""
+    def layer(self, experts, acts, m, *, halves=None, full_size=False, **options):
+        """A kernel family keeps to its plan for `m` rows, so that it compiles one kernel.
+
+        With `full_size` that is the plan of a real layer, whose tiles are larger.
+        """
         experts = [experts] if isinstance(experts, Matrix) else experts
         first = experts[0]
         problem = nibble.Problem(
@@ -61,7 +64,9 @@ class Backend:
         memory = poisoned(nibble.packed_size(problem), self.device)
         weights = nibble.pack(experts, acts, halves=halves, memory=memory)
         options = {"kernel": self.kernel, "max_m": m} | options
-        if self.kernel and pin:
+        if self.kernel:
+            if full_size:
+                problem, m = dataclasses.replace(problem, n=8192), self.rows(2048, 16)
             held = max(weights.range, options.get("range", 0))
             options |= self.plans(problem, m, **options | {"range": held})[0].constraints
         return Layer(nibble.prepare(weights, **options), experts, options.get("activation"))
@@ -154,7 +159,7 @@ def experts_of_rows(layout, experts, x_rows, routing, expert_map):
     return owners
 
 
-@dataclass
+@dataclasses.dataclass
 class Layer:
     op: nibble.Op
     experts: list[Matrix]

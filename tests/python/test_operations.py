@@ -41,7 +41,7 @@ def test_epilogue(backend, activation, halves, out_type, bias_type):
         slice_rows=(101, 30, 71),
     )
     options = {"activation": activation, "halves": halves, "out_type": out_type}
-    layer = backend.layer(weights, "bf16", m, **options)
+    layer = backend.layer(weights, "bf16", m, full_size=out_type != "f32", **options)
     bias = (5 * sample.normal(n + 1)).to(bias_type)[1:]
     x = sample.matrix("bf16", m, K)
     layer.check(x, bias=bias)
@@ -57,7 +57,7 @@ def test_gated_experts(backend, weights, acts, layout):
         sample.weights(weights, N, K).replace(tensor_scales=sample.scales(2)) for _ in "12345"
     ]
     options = {"activation": "swiglu", "halves": "split", "layout": layout}
-    layer = backend.layer(experts, acts, m, **options)
+    layer = backend.layer(experts, acts, m, full_size=True, **options)
     routing, x_rows = backend.routing(layout, 5, m, torch.int64)
     arguments = {
         "routing": routing,

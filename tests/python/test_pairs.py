@@ -51,9 +51,9 @@ def depth(weights, acts):
 
 @with_pairs(*ALL_PAIRS)
 def test_dense(backend, weights, acts):
-    m = backend.rows()
+    m = backend.rows(270)
     for k in {depth(weights, acts), 736}:
-        layer = backend.layer(backend.sample.weights(weights, N, k), acts, m)
+        layer = backend.layer(backend.sample.weights(weights, 264, k), acts, m, full_size=True)
         for rows in (m, 1):
             layer.check(backend.sample.matrix(acts, rows, k))
 

@@ -24,7 +24,7 @@ def run_exactly(layer, x, **arguments):
 def test_routes(backend, weights, acts):
     m = backend.rows(70)
     matrix = backend.sample.weights(weights, N, K)
-    layer = backend.layer(matrix, acts, m)
+    layer = backend.layer(matrix, acts, m, full_size=True)
     run_exactly(layer, backend.sample.matrix(acts, m, K), bias=backend.sample.normal(N))
     assert torch.equal(decode(layer.op.weights.unpack()), decode(matrix))
 
