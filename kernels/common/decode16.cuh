@@ -131,11 +131,10 @@ DEVICE void decode_step(const lane_weights &w, int step, u32 a[4]) {
         float second = float_scale(stored_scale(w, group, 1));
         u32 high = pack_pair(first, second);
         u32 low = pack_pair(first - half_to_float(high), second - half_to_float(high >> 16));
-        UNROLL for (int j = 0; j < 4; j++)
-            a[j] = fma_pair(a[j], of_row(high, j % 2), multiply_pair(a[j], of_row(low, j % 2)));
+        UNROLL for (int j = 0; j < 4; j++) a[j] =
+            fma_pair(a[j], of_row(high, j % 2), multiply_pair(a[j], of_row(low, j % 2)));
     } else if constexpr (W_GROUP != 0) {
         u32 scales = operand_scales(w, group);
-        UNROLL for (int j = 0; j < 4; j++)
-            a[j] = multiply_pair(a[j], of_row(scales, j % 2));
+        UNROLL for (int j = 0; j < 4; j++) a[j] = multiply_pair(a[j], of_row(scales, j % 2));
     }
 }

@@ -23,9 +23,9 @@ DEVICE void fold_e2m1(u32 x, const lane_weights &w, int group, u32 a[2]) {
 DEVICE void int4_to_e4m3(u32 x, u32 a[2]) {
     // Each table holds eight magnitudes, and gives zero for a selector with its top bit set.
     u32 flipped = x ^ 0x88888888, bytes[2];
-    UNROLL for (int half = 0; half < 2; half++)
-        bytes[half] = permute(0x4A4C4E50, 0x38404448, x >> 16 * half) |
-                      permute(0x44403800, 0x4E4C4A48, flipped >> 16 * half);
+    UNROLL for (int half = 0; half < 2; half++) bytes[half] =
+        permute(0x4A4C4E50, 0x38404448, x >> 16 * half) |
+        permute(0x44403800, 0x4E4C4A48, flipped >> 16 * half);
     a[0] = mask_or(flipped << 4, 0x80808080, permute(bytes[0], bytes[1], 0x6420));
     a[1] = mask_or(flipped, 0x80808080, permute(bytes[0], bytes[1], 0x7531));
 }
@@ -40,8 +40,8 @@ DEVICE void decode_step(const lane_weights &w, int step, u32 a[4]) {
         } else if constexpr (W_IS_E2M1) {
             fold_e2m1(w.words[packed_step], w, step, rows);
         } else if constexpr (OPERAND == OPERAND_S8) {
-            UNROLL for (int row = 0; row < 2; row++)
-                rows[row] = ((w.words[packed_step] >> 4 * row & 0x0F0F0F0F) + 0x78787878) ^ 0x80808080;
+            UNROLL for (int row = 0; row < 2; row++) rows[row] =
+                ((w.words[packed_step] >> 4 * row & 0x0F0F0F0F) + 0x78787878) ^ 0x80808080;
         } else {
             int4_to_e4m3(w.words[packed_step], rows);
         }

@@ -23,11 +23,10 @@ struct warp_sums {
 
 DEVICE void mma(float4 &c, const u32 a[4], const u32 b[2]) {
 #if __CUDA_ARCH__ < 800
-    UNROLL for (int half = 0; half < 2; half++)
-        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6},"
-            "{%0, %1, %2, %3};"
-            : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)
-            : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
+    UNROLL for (int half = 0; half < 2; half++) asm(
+        "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6},"
+        "{%0, %1, %2, %3};" : "+f"(c.x),
+        "+f"(c.y), "+f"(c.z), "+f"(c.w) : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
 #else
 #if OPERAND == OPERAND_BF16
 #define MMA_TYPES "bf16.bf16"
@@ -58,8 +57,8 @@ DEVICE void multiply_units(warp_sums &sums, const u8 *stage, int columns, int wa
         if (!WHOLE && 64 * (int)unit >= columns)
             return;
         lane_weights w[WARP_TILES];
-        UNROLL for (int i = 0; i < WARP_TILES; i++)
-            w[i] = load_weights(weights + i * TILE_BYTES, unit, lane);
+        UNROLL for (int i = 0; i < WARP_TILES; i++) w[i] =
+            load_weights(weights + i * TILE_BYTES, unit, lane);
         UNROLL for (int half = 0; half < 2; half++) {
             if (!WHOLE && 64 * (int)unit + 32 * half >= columns)
                 return;

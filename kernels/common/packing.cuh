@@ -49,7 +49,9 @@ DEVICE int word_offset(int lane, int word) {
     return word < 2 ? lane * 8 + word * 4 : 256 + lane * 4;
 }
 
-DEVICE int scale_offset(int g) { return SCALES_OFFSET + (W_SHARED_SCALES ? 0 : g) * LANE_SCALE_BYTES; }
+DEVICE int scale_offset(int g) {
+    return SCALES_OFFSET + (W_SHARED_SCALES ? 0 : g) * LANE_SCALE_BYTES;
+}
 DEVICE int zero_offset(int g) { return ZEROS_OFFSET + g * LANE_ZERO_BYTES; }
 
 DEVICE int e2m1_bit_position(int row, int i, int bit) {

@@ -13,12 +13,16 @@ DEVICE int partial_index(int part, int weight_tile, int token_group, int lane) {
 
 DEVICE u32 shared_address(const void *pointer) { return __cvta_generic_to_shared(pointer); }
 
-DEVICE void add_to(float4 &sum, float4 v) { sum.x += v.x, sum.y += v.y, sum.z += v.z, sum.w += v.w; }
+DEVICE void add_to(float4 &sum, float4 v) {
+    sum.x += v.x, sum.y += v.y, sum.z += v.z, sum.w += v.w;
+}
 
 #if __CUDA_ARCH__ >= 900
 DEVICE u32 address_in_block(const void *local, int rank) {
     u32 address;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(local)), "r"(rank));
+    asm("mapa.shared::cluster.u32 %0, %1, %2;"
+        : "=r"(address)
+        : "r"(shared_address(local)), "r"(rank));
     return address;
 }
 #endif

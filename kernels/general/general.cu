@@ -10,12 +10,14 @@ DEVICE float element_value(const lane_weights &w, int step, int row, int i) {
     if (W_IS_E4M3)
         return e4m3_to_float(code);
     if (W_IS_INT)
-        return (W_BITS == 8 ? (signed char)code : (int)code) - zero_point(w, group_of_step(step), row);
+        return (W_BITS == 8 ? (signed char)code : (int)code) -
+               zero_point(w, group_of_step(step), row);
     return W_FORMAT == FORMAT_BF16 ? bf16_to_float(code) : f16_to_float(code);
 }
 
 DEVICE void add_step(float sums[2][BLOCK_M], const gemm_args &args, const u8 *const *x_rows,
-                     const int *order, const lane_weights &w, const int shifts[2], int unit, int step) {
+                     const int *order, const lane_weights &w, const int shifts[2], int unit,
+                     int step) {
     constexpr int X_TYPE = OPERAND == OPERAND_F32    ? FORMAT_F32
                            : OPERAND == OPERAND_BF16 ? FORMAT_BF16
                                                      : FORMAT_F16;
@@ -27,14 +29,14 @@ DEVICE void add_step(float sums[2][BLOCK_M], const gemm_args &args, const u8 *co
         column = order ? order[column] : column;
         UNROLL for (int token = 0; token < BLOCK_M; token++) {
             float x = load_float(x_rows[token], column, X_TYPE);
-            UNROLL for (int row = 0; row < 2; row++)
-                products[row][token] = fmaf(x, element_value(w, step, row, i), products[row][token]);
+            UNROLL for (int row = 0; row < 2; row++) products[row][token] =
+                fmaf(x, element_value(w, step, row, i), products[row][token]);
         }
     }
     UNROLL for (int row = 0; row < 2; row++) {
         float scale = scale_value(stored_scale(w, group_of_step(step), row), shifts[row]);
-        UNROLL for (int token = 0; token < BLOCK_M; token++)
-            sums[row][token] = fmaf(products[row][token], scale, sums[row][token]);
+        UNROLL for (int token = 0; token < BLOCK_M; token++) sums[row][token] =
+            fmaf(products[row][token], scale, sums[row][token]);
     }
 }
 
@@ -55,8 +57,8 @@ DEVICE float4 add_across_lanes(float sums[2][BLOCK_M]) {
 DEVICE void multiply_tile(const gemm_args &args, epilogue_table &table, const tile &at) {
     int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     const u8 *slice = slice_of(args, at), *x_rows[BLOCK_M];
-    UNROLL for (int token = 0; token < BLOCK_M; token++)
-        x_rows[token] = args.x + x_row_of(args, at.first + min(token, at.count - 1)) * args.x_stride;
+    UNROLL for (int token = 0; token < BLOCK_M; token++) x_rows[token] =
+        args.x + x_row_of(args, at.first + min(token, at.count - 1)) * args.x_stride;
     const int *order =
         args.column_order_offset ? (const int *)(slice + args.column_order_offset) : nullptr;
     const row_info *infos =

@@ -19,7 +19,7 @@ struct row_survey {
 
 DEVICE u32 load_code(const u8 *row, int column) {
     i64 bit = (i64)column * W_BITS;
-    u32 bits = load_field<W_BITS == 16 ? 2 : 1>(row + bit / 8);
+    u32 bits = load_field < W_BITS == 16 ? 2 : 1 > (row + bit / 8);
     if (W_BITS == 3 && bit % 8 > 5)
         bits |= row[bit / 8 + 1] << 8;
     return bits >> bit % 8 & (SIGN | MAGNITUDE);
@@ -38,7 +38,8 @@ DEVICE lane_source load_source(const pack_args &args, int unit) {
         UNROLL for (int e = 0; e < 16; e++) {
             int column = 64 * unit + column_in_unit(threadIdx.x % 4, e / 4, e % 4);
             if (source >= 0 && column < args.k)
-                s.codes[e / 4][row][e % 4] = load_code(args.data + source * args.data_stride, column);
+                s.codes[e / 4][row][e % 4] =
+                    load_code(args.data + source * args.data_stride, column);
             s.non_zero[group_of_step(e / 4)][row] |= (s.codes[e / 4][row][e % 4] & MAGNITUDE) != 0;
         }
         UNROLL for (int group = 0; group < GROUPS; group++) {
@@ -55,8 +56,8 @@ DEVICE lane_source load_source(const pack_args &args, int unit) {
 }
 
 DEVICE void survey_unit(row_survey &survey, const lane_source &s, int row) {
-    UNROLL for (int e = 0; e < 16; e++)
-        survey.special |= W_IS_E4M3 && (s.codes[e / 4][row][e % 4] & 0x7F) == 0x7F;
+    UNROLL for (int e = 0; e < 16; e++) survey.special |=
+        W_IS_E4M3 && (s.codes[e / 4][row][e % 4] & 0x7F) == 0x7F;
     UNROLL for (int group = 0; group < GROUPS; group++) {
         u32 scale = s.scales[group][row];
         int exponent = scale;
@@ -84,8 +85,8 @@ DEVICE int shift_of(const row_survey &survey) {
         // BF16 keeps weights at their true size where it can, so that any input that suits the
         // checkpoint suits the decoded weights. Otherwise the largest block goes to the top.
         constexpr int TRUE_SIZE = 127 + MX_GAIN;
-        bool fits = PLACEMENT == OPERAND_BF16 && survey.most <= TRUE_SIZE &&
-                    survey.least >= TRUE_SIZE - 60;
+        bool fits =
+            PLACEMENT == OPERAND_BF16 && survey.most <= TRUE_SIZE && survey.least >= TRUE_SIZE - 60;
         return empty || fits ? 0 : survey.most - TRUE_SIZE;
     }
     if (W_FORMAT == FORMAT_NVFP4)
@@ -107,12 +108,14 @@ DEVICE u32 packed_scale(u32 scale, bool non_zero, int shift) {
     if (W_IS_MX)
         return non_zero || scale == 255 ? (scale - shift - MX_GAIN + 127) & 255 : 254;
     if (W_FORMAT == FORMAT_NVFP4)
-        return scale & 0x7F ? pack_f16(e4m3_to_float(scale & 0x7F) * 0x1p7f, 0) >> 7 & 255 : NVFP4_ONE;
+        return scale & 0x7F ? pack_f16(e4m3_to_float(scale & 0x7F) * 0x1p7f, 0) >> 7 & 255
+                            : NVFP4_ONE;
     return float_scale_bits(scalbnf(float_scale(scale), -shift));
 }
 
 DEVICE int load_zero_point(const pack_args &args, int row, int unit, int group) {
-    return *zero_address(args, lane_row(args, row), group_of_column(64 * unit + 64 / GROUPS * group));
+    return *zero_address(args, lane_row(args, row),
+                         group_of_column(64 * unit + 64 / GROUPS * group));
 }
 
 DEVICE void write_unit(const pack_args &args, const lane_source &s, int unit, const int shifts[2]) {
@@ -127,8 +130,8 @@ DEVICE void write_unit(const pack_args &args, const lane_source &s, int unit, co
             words[position / 32] |= (code >> bit & 1) << position % 32;
         }
     }
-    UNROLL for (int word = 0; word < W_BITS; word++)
-        *(u32 *)(chunk + unit % CHUNK_UNITS * UNIT_BYTES + word_offset(lane, word)) = words[word];
+    UNROLL for (int word = 0; word < W_BITS; word++) *
+        (u32 *)(chunk + unit % CHUNK_UNITS * UNIT_BYTES + word_offset(lane, word)) = words[word];
 
     if (unit % CHUNK_UNITS != 0 || lane % (W_SHARED_SCALES ? 32 : 4) != 0)
         return;
@@ -140,7 +143,8 @@ DEVICE void write_unit(const pack_args &args, const lane_source &s, int unit, co
                 packed_scale(s.scales[group][row], s.non_zero[group][row], shifts[row]));
         if (W_ZEROS)
             store_field<ZERO_BYTES>(chunk + zero_offset(lane / 4) + index * ZERO_BYTES,
-                                    s.present[group][row] ? load_zero_point(args, row, unit, group) : 0);
+                                    s.present[group][row] ? load_zero_point(args, row, unit, group)
+                                                          : 0);
     }
 }
 
@@ -155,8 +159,7 @@ DEVICE void check_zero_points(const pack_args &args, const lane_source &s, int u
 
 DEVICE float outer_scale(const pack_args &args, int source) {
     int slice = 0;
-    UNROLL for (int i = 0; i < 7; i++)
-        slice += source >= args.slice_end[i];
+    UNROLL for (int i = 0; i < 7; i++) slice += source >= args.slice_end[i];
     return (args.row_scales ? args.row_scales[source] : 1.0f) *
            (args.tensor_scales ? args.tensor_scales[slice] : 1.0f);
 }
@@ -167,7 +170,8 @@ DEVICE void survey_rows(const pack_args &args, row_survey surveys[16]) {
         surveys[threadIdx.x] = own[0];
     __syncthreads();
     if (W_GROUP || W_ZEROS || W_IS_E4M3) {
-        for (int unit = threadIdx.x / 32; unit < args.chunks * CHUNK_UNITS; unit += blockDim.x / 32) {
+        for (int unit = threadIdx.x / 32; unit < args.chunks * CHUNK_UNITS;
+             unit += blockDim.x / 32) {
             lane_source s = load_source(args, unit);
             survey_unit(own[0], s, 0);
             survey_unit(own[1], s, 1);
@@ -193,9 +197,10 @@ extern "C" __global__ void __launch_bounds__(PACK_THREADS, 2)
     if (args.dry_run) {
         if (threadIdx.x < 32) {
             row_survey survey = surveys[threadIdx.x % 16];
-            int range = survey.special ? RANGE_ANY : min(max(survey.most - survey.least, 0), WIDEST_RANGE);
-            UNROLL for (int distance = 1; distance < 16; distance *= 2)
-                range = max(range, __shfl_xor_sync(~0u, range, distance));
+            int range =
+                survey.special ? RANGE_ANY : min(max(survey.most - survey.least, 0), WIDEST_RANGE);
+            UNROLL for (int distance = 1; distance < 16; distance *= 2) range =
+                max(range, __shfl_xor_sync(~0u, range, distance));
             if (threadIdx.x == 0)
                 ((u8 *)(args.findings + PACK_RANGE_FLAGS))[range] = 1;
         }

@@ -44,8 +44,10 @@ extern "C" __global__ void __launch_bounds__(PACK_THREADS)
     int source = source_row(packed, args.n, args.split_halves);
     row_info info = ((const row_info *)(args.slice + args.row_info_offset))[packed];
     args.row_scales[source] = info.scale;
-    for (i64 first = threadIdx.x % (PACK_THREADS / 16) * 8; first < args.k; first += PACK_THREADS / 2) {
-        const u8 *chunk = args.slice + ((i64)blockIdx.x * args.chunks + first / CHUNK_K) * CHUNK_BYTES;
+    for (i64 first = threadIdx.x % (PACK_THREADS / 16) * 8; first < args.k;
+         first += PACK_THREADS / 2) {
+        const u8 *chunk =
+            args.slice + ((i64)blockIdx.x * args.chunks + first / CHUNK_K) * CHUNK_BYTES;
         if (first == 0 || group_of_column(first) != group_of_column(first - 1))
             write_group(args, chunk, row, source, first, info.shift);
         u8 *to = args.data + source * args.data_stride + first / 8 * W_BITS;

@@ -1,4 +1,5 @@
-// Sorts rows of activations by expert, for main loops whose copies cannot gather. A block takes one.
+// Sorts rows of activations by expert, for main loops whose copies cannot gather. A block takes
+// one.
 #include "common/args.h"
 #include "common/base.cuh"
 

@@ -21,8 +21,7 @@ template <typename Visit> DEVICE void for_each_row(const route_args &args, Visit
     constexpr int BATCH = 8;
     for (u32 first = threadIdx.x; first < args.m; first += BATCH * blockDim.x) {
         int experts[BATCH];
-        UNROLL for (int i = 0; i < BATCH; i++)
-            experts[i] = expert_of(args, first + i * blockDim.x);
+        UNROLL for (int i = 0; i < BATCH; i++) experts[i] = expert_of(args, first + i * blockDim.x);
         UNROLL for (int i = 0; i < BATCH; i++) {
             if (experts[i] >= 0)
                 visit(first + i * blockDim.x, experts[i]);
@@ -89,6 +88,7 @@ extern "C" __global__ void __launch_bounds__(ROUTE_MAX_THREADS)
     if (args.layout == ROUTE_INDEXED) {
         cursors[expert] = first;
         __syncthreads();
-        for_each_row(args, [&](u32 row, int owner) { args.order[atomicAdd(&cursors[owner], 1)] = row; });
+        for_each_row(args,
+                     [&](u32 row, int owner) { args.order[atomicAdd(&cursors[owner], 1)] = row; });
     }
 }

@@ -93,9 +93,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
         UNROLL for (int group = 0; group < TOKEN_GROUPS; group++) {
             if (8 * group >= at.count)
                 break;
-            UNROLL for (int i = 0; i < WARP_TILES; i++)
-                store_fragment(args, header.table, at, warp * WARP_TILES + i, group, lane,
-                               sums.of[i][group]);
+            UNROLL for (int i = 0; i < WARP_TILES; i++) store_fragment(
+                args, header.table, at, warp * WARP_TILES + i, group, lane, sums.of[i][group]);
         }
     } else {
         __syncthreads();

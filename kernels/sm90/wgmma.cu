@@ -39,7 +39,9 @@ static_assert(!GROUP_SCALES || BLOCK_K == 128, "a stage is one scale group");
 extern __shared__ __align__(1024) u8 shared[];
 
 DEVICE wgmma_header &header() { return *(wgmma_header *)shared; }
-DEVICE u8 *stage_at(int stage) { return shared + HEADER_BYTES + STAGING_BYTES + stage * STAGE_BYTES; }
+DEVICE u8 *stage_at(int stage) {
+    return shared + HEADER_BYTES + STAGING_BYTES + stage * STAGE_BYTES;
+}
 
 // Calls work(tile, first stage of K, number of stages) for each of this block's tiles.
 template <typename Work> DEVICE void for_each_tile(const gemm_args &args, Work work) {
@@ -155,8 +157,7 @@ DEVICE int multiply_stages(wgmma_sum (&sums)[TILES][SUMS], const gemm_args &args
                     w[i] = load_weights(weights_in(stage, warp, i), first / UNIT_STEPS, lane);
                 UNROLL for (int s = 0; s < BATCH_STEPS; s++) {
                     decode_step(w[i], (first + s) % UNIT_STEPS, a[i][s]);
-                    UNROLL for (int j = 0; j < 4; j++)
-                        pin(a[i][s][j]);
+                    UNROLL for (int j = 0; j < 4; j++) pin(a[i][s][j]);
                 }
             }
             wgmma_begin();
@@ -175,8 +176,7 @@ DEVICE int multiply_stages(wgmma_sum (&sums)[TILES][SUMS], const gemm_args &args
         advance(cursor, args.stages);
     }
     wgmma_wait<0>();
-    UNROLL for (int i = 0; i < TILES * SUMS; i++)
-        pin(sums[i / SUMS][i % SUMS]);
+    UNROLL for (int i = 0; i < TILES * SUMS; i++) pin(sums[i / SUMS][i % SUMS]);
     return held;
 }
 
@@ -187,8 +187,8 @@ DEVICE void promote(float (&totals)[TILES][SUMS], const wgmma_sum (&sums)[TILES]
         float w_scales[2] = {1.0f, 1.0f};
         if constexpr (W_GROUP_SCALES) {
             lane_weights w = load_weights(weights_in(stage, warp, i), 0, lane);
-            UNROLL for (int row = 0; row < 2; row++)
-                w_scales[row] = float_scale(stored_scale(w, 0, row));
+            UNROLL for (int row = 0; row < 2; row++) w_scales[row] =
+                float_scale(stored_scale(w, 0, row));
         }
         UNROLL for (int j = 0; j < SUMS; j++) {
             float2 x = X_GROUP_SCALES ? x_scales[j / 4 * 4] : make_float2(1.0f, 1.0f);
@@ -204,8 +204,7 @@ DEVICE void multiply_tile(float (&totals)[TILES][SUMS], const gemm_args &args, r
     release_stage(reader, multiply_stages(totals, args, reader, count, warp, lane));
 #else
     wgmma_sum sums[TILES][SUMS];
-    UNROLL for (int i = 0; i < TILES * SUMS; i++)
-        totals[i / SUMS][i % SUMS] = 0.0f;
+    UNROLL for (int i = 0; i < TILES * SUMS; i++) totals[i / SUMS][i % SUMS] = 0.0f;
     _Pragma("unroll 1") for (; count > 0; count -= INTERVAL_STAGES) {
         int stages = GROUP_SCALES ? 1 : min(count, INTERVAL_STAGES);
         int held = multiply_stages(sums, args, reader, stages, warp, lane);

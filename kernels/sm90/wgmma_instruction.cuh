@@ -88,7 +88,8 @@ typedef float wgmma_sum;
 
 #define WGMMA_TEXT(n, sums, accumulate, inputs)                                                    \
     "{.reg .pred p; setp.ne.b32 p, " accumulate ", 0;"                                             \
-    "wgmma.mma_async.sync.aligned.m64n" #n WGMMA_TYPES " {" sums "}, " inputs ", p" WGMMA_FLAGS ";}"
+    "wgmma.mma_async.sync.aligned.m64n" #n WGMMA_TYPES " {" sums "}, " inputs ", p" WGMMA_FLAGS    \
+    ";}"
 #define WGMMA_EXPAND(...) WGMMA_TEXT(__VA_ARGS__)
 #define WGMMA_OF(n, d) WGMMA_EXPAND(n, SUMS_##n, INPUTS_##n) : BIND_##n(SUM_REGISTER, d)
 #define WGMMA(n, d) WGMMA_OF(n, d)

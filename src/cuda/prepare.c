@@ -41,7 +41,8 @@ static int add_specs(const gemm_problem *p, const gemm_plan *plans, int count, k
     return added;
 }
 
-static nib_status add_bundle_specs(const gemm_problem *p, int64_t m, kernel_spec *specs, int *count) {
+static nib_status add_bundle_specs(const gemm_problem *p, int64_t m, kernel_spec *specs,
+                                   int *count) {
     plan_list list;
     NIB_TRY(plans_list(p, &list));
     nib_status status = NIB_OK;
@@ -73,7 +74,8 @@ nib_status cuda_compile(const nib_weights_desc *desc, const nib_options *options
     for (int i = 0; i < NIB_COUNT(range_steps) && status == NIB_OK; i++) {
         ranged.range = range_steps[i];
         /* The caller's constraints may leave another range with no plan. */
-        if (ranged.range != options->range && add_bundle_specs(&p, m, specs, &count) == NIB_ERROR_MEMORY)
+        if (ranged.range != options->range &&
+            add_bundle_specs(&p, m, specs, &count) == NIB_ERROR_MEMORY)
             status = NIB_ERROR_MEMORY;
     }
     if (status == NIB_OK)

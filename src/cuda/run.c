@@ -145,7 +145,8 @@ static nib_status route(run *r) {
     r->gemm.tiles = routing.tiles;
     r->gemm.order = routing.order;
     int64_t threads = round_up(max_i64(routing.experts, indexed ? args->m : 0), 32);
-    return launch_role(r, ROLE_ROUTE, (launch){{1}, .threads = (int)min_i64(threads, ROUTE_MAX_THREADS)},
+    return launch_role(r, ROLE_ROUTE,
+                       (launch){{1}, .threads = (int)min_i64(threads, ROUTE_MAX_THREADS)},
                        &routing);
 }
 
@@ -153,7 +154,8 @@ static nib_status encode_maps(const run *r, wgmma_args *all) {
     const gemm_tiling *t = &r->plan->tiling;
     const packed_layout *p = &r->op->problem.packing;
     const gemm_args *g = &all->gemm;
-    int element = OPERAND_BYTES(t->operand), piece = piece_bytes(p), pieces = p->chunk_bytes / piece;
+    int element = OPERAND_BYTES(t->operand), piece = piece_bytes(p),
+        pieces = p->chunk_bytes / piece;
     tensor_map_desc x = {
         .base = g->x,
         .element_bytes = element,
@@ -212,8 +214,8 @@ static nib_status launch_wgmma(run *r, launch how, int64_t column_tiles) {
 static nib_status redo_wide_rows(run *r) {
     gemm_tiling t = wide_rows_tiling(&r->op->problem);
     int64_t row_tiles = r->gemm.tiles ? r->row_tiles : ceil_div(r->args->m, t.block_m);
-    int64_t columns = min_i64(ceil_div(r->gemm.n, t.block_n),
-                              ceil_div(r->op->device.multiprocessors, row_tiles));
+    int64_t columns =
+        min_i64(ceil_div(r->gemm.n, t.block_n), ceil_div(r->op->device.multiprocessors, row_tiles));
     r->gemm.only_rows = r->wide_rows;
     return launch_role(r, ROLE_WIDE_ROWS, (launch){{row_tiles, columns}, .threads = t.threads},
                        &r->gemm);
@@ -283,7 +285,8 @@ nib_status cuda_run(const void *handle, const nib_run_args *args) {
     const cuda_op *op = handle;
     NIB_TRY(gpu_enter(&op->device));
     NIB_TRY(check_pointers(args));
-    int bucket = op_bucket(op, args->m, args->expected_m), variant = op->schedule.variant_of[bucket];
+    int bucket = op_bucket(op, args->m, args->expected_m),
+        variant = op->schedule.variant_of[bucket];
     const gemm_plan *p = &op->schedule.plans[bucket];
     run r = {
         .op = op,

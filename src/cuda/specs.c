@@ -84,7 +84,8 @@ static kernel_spec multiply_spec(const gemm_problem *problem, const gemm_tiling 
     return spec;
 }
 
-input_config input_config_of(const gemm_problem *problem, const gemm_tiling *tiling, bool from_float) {
+input_config input_config_of(const gemm_problem *problem, const gemm_tiling *tiling,
+                             bool from_float) {
     return (input_config){
         .target = problem->desc->target,
         .acts = problem->desc->acts,
@@ -118,7 +119,8 @@ static bool has_role(const gemm_problem *problem, const gemm_tiling *t, kernel_r
     }
 }
 
-bool role_spec(const gemm_problem *problem, const gemm_plan *plan, kernel_role role, kernel_spec *spec) {
+bool role_spec(const gemm_problem *problem, const gemm_plan *plan, kernel_role role,
+               kernel_spec *spec) {
     nib_target target = problem->desc->target;
     if (!has_role(problem, &plan->tiling, role))
         return false;

@@ -20,9 +20,11 @@ typedef enum kernel_role {
 } kernel_role;
 
 /* False if the plan has no kernel in that role. */
-bool role_spec(const gemm_problem *problem, const gemm_plan *plan, kernel_role role, kernel_spec *spec);
+bool role_spec(const gemm_problem *problem, const gemm_plan *plan, kernel_role role,
+               kernel_spec *spec);
 
-input_config input_config_of(const gemm_problem *problem, const gemm_tiling *tiling, bool from_float);
+input_config input_config_of(const gemm_problem *problem, const gemm_tiling *tiling,
+                             bool from_float);
 
 /* The general kernel, as it redoes the rows that came as BF16. */
 gemm_tiling wide_rows_tiling(const gemm_problem *problem);

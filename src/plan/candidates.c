@@ -88,21 +88,24 @@ static nib_status check_cluster(const gemm_problem *p, gemm_plan *c) {
     int most_split = kernel == NIB_KERNEL_STREAM || kernel == NIB_KERNEL_WGMMA ? MAX_CLUSTER : 1;
     int most_shared = kernel == NIB_KERNEL_WGMMA && c->split_k == 1 ? 2 : 1;
     if (c->split_k > most_split)
-        return nib_set_error(NIB_ERROR_UNSUPPORTED, "split_k is %d, and the %s kernel's limit is %d",
-                             c->split_k, name, most_split);
+        return nib_set_error(NIB_ERROR_UNSUPPORTED,
+                             "split_k is %d, and the %s kernel's limit is %d", c->split_k, name,
+                             most_split);
     if (c->cluster_n > most_shared)
         return nib_set_error(NIB_ERROR_UNSUPPORTED,
                              "cluster_n is %d, and the %s kernel's limit with split_k %d is %d",
                              c->cluster_n, name, c->split_k, most_shared);
     int64_t k = p->desc->k;
-    c->k_per_split = c->split_k == 1 ? round_up(k, 64) : round_up(ceil_div(k, c->split_k), SPLIT_UNIT);
+    c->k_per_split =
+        c->split_k == 1 ? round_up(k, 64) : round_up(ceil_div(k, c->split_k), SPLIT_UNIT);
     if (c->k_per_split * (c->split_k - 1) >= k)
-        return nib_set_error(NIB_ERROR_UNSUPPORTED,
-                             "split_k is %d, but K = %lld in runs of %d columns leaves a part empty",
-                             c->split_k, (long long)k, SPLIT_UNIT);
+        return nib_set_error(
+            NIB_ERROR_UNSUPPORTED,
+            "split_k is %d, but K = %lld in runs of %d columns leaves a part empty", c->split_k,
+            (long long)k, SPLIT_UNIT);
     if (kernel == NIB_KERNEL_STREAM && ceil_div(p->desc->n, c->tiling.block_n) > MAX_GRID_Y)
-        return nib_set_error(NIB_ERROR_UNSUPPORTED, "N needs more than the stream kernel's %d tiles",
-                             MAX_GRID_Y);
+        return nib_set_error(NIB_ERROR_UNSUPPORTED,
+                             "N needs more than the stream kernel's %d tiles", MAX_GRID_Y);
     return NIB_OK;
 }
 
@@ -116,8 +119,9 @@ static nib_status fit_stages(const gemm_problem *p, gemm_plan *c) {
     bool general = t->kernel == NIB_KERNEL_GENERAL;
     int least = general ? 1 : 2, most = general ? 1 : MAX_STAGES;
     if (c->stages < least || c->stages > most)
-        return nib_set_error(NIB_ERROR_UNSUPPORTED, "stages is %d, and the %s kernel takes %d to %d",
-                             c->stages, nib_kernel_name(t->kernel), least, most);
+        return nib_set_error(NIB_ERROR_UNSUPPORTED,
+                             "stages is %d, and the %s kernel takes %d to %d", c->stages,
+                             nib_kernel_name(t->kernel), least, most);
     bool reduces = t->kernel != NIB_KERNEL_WGMMA || c->split_k > 1;
     c->smem_bytes = t->header_bytes + (int)max_i64(t->staging_bytes + c->stages * t->stage_bytes,
                                                    reduces ? t->partial_bytes : 0);
@@ -178,7 +182,8 @@ static nib_options batch_invariant(nib_options o, nib_kernel kernel) {
 
 static void add_family(search *s, const family *f) {
     const gemm_problem *p = s->problem;
-    nib_options o = p->options->batch_invariant ? batch_invariant(*p->options, f->kernel) : *p->options;
+    nib_options o =
+        p->options->batch_invariant ? batch_invariant(*p->options, f->kernel) : *p->options;
     gemm_tiling shape = {.kernel = f->kernel, .operand = operand_for(p, f->kernel)};
     if (!passes(s, 1, check_route(p, f->kernel, shape.operand)))
         return;
@@ -196,7 +201,8 @@ static void keep_one_order(plan_list *list) {
     gemm_tiling chosen = list->plans[0].tiling;
     for (int i = 0; i < list->count; i++) {
         const gemm_tiling *t = &list->plans[i].tiling;
-        if (t->kernel == NIB_KERNEL_WGMMA || (t->kernel == chosen.kernel && t->warps_k < chosen.warps_k))
+        if (t->kernel == NIB_KERNEL_WGMMA ||
+            (t->kernel == chosen.kernel && t->warps_k < chosen.warps_k))
             chosen = *t;
     }
     int kept = 0;

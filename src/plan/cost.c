@@ -52,7 +52,8 @@ double estimate_microseconds(const gemm_problem *problem, const gemm_plan *plan,
         math *= 200;
     double x_rows = wgmma ? (double)t->block_m / plan->cluster_n : w.rows_per_tile;
     double loads = k * (t->block_n * weight_bytes + x_rows * OPERAND_BYTES(t->operand)) / 55e3;
-    double memory = w.experts * (double)problem->packing.slice_bytes / (0.93e-6 * gpu->bytes_per_second);
+    double memory =
+        w.experts * (double)problem->packing.slice_bytes / (0.93e-6 * gpu->bytes_per_second);
     double ending = 0.4 + w.rows_per_tile * t->block_n * (plan->split_k > 1 ? 12e-5 : 3e-5);
     double start = (wgmma ? 2.6 : 1.6) + (cluster > 1 ? 0.4 : 0) + (plan->stages < 3 ? 0.3 : 0);
     return start + slowest(per_sm * math, per_sm * loads, memory) + waves * ending +
@@ -60,7 +61,8 @@ double estimate_microseconds(const gemm_problem *problem, const gemm_plan *plan,
 }
 
 static int compare_times(const void *a, const void *b) {
-    double first = ((const gemm_plan *)a)->microseconds, second = ((const gemm_plan *)b)->microseconds;
+    double first = ((const gemm_plan *)a)->microseconds,
+           second = ((const gemm_plan *)b)->microseconds;
     return (first > second) - (first < second);
 }
 

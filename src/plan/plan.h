@@ -44,7 +44,8 @@ typedef struct gemm_problem {
     packed_layout packing;
 } gemm_problem;
 
-gemm_problem problem_of(const nib_weights_desc *desc, const nib_options *options, const profile *gpu);
+gemm_problem problem_of(const nib_weights_desc *desc, const nib_options *options,
+                        const profile *gpu);
 
 /* Fills in the rest of a tiling from its kernel, operand and block sizes, or says why there is no
  * such tiling. */
@@ -66,8 +67,8 @@ typedef struct plan_list {
     int count;
 } plan_list;
 
-/* Every legal plan, whatever M, with those of one kernel together. Fails, with the reason, if there is none. The
- * caller frees list->plans. */
+/* Every legal plan, whatever M, with those of one kernel together. Fails, with the reason, if there
+ * is none. The caller frees list->plans. */
 nib_status plans_list(const gemm_problem *problem, plan_list *list);
 
 /* Estimates each plan for `m` rows, and sorts them best first. */

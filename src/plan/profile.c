@@ -21,6 +21,7 @@ const profile *profile_of(nib_target target) {
     return NULL;
 }
 
-gemm_problem problem_of(const nib_weights_desc *desc, const nib_options *options, const profile *gpu) {
+gemm_problem problem_of(const nib_weights_desc *desc, const nib_options *options,
+                        const profile *gpu) {
     return (gemm_problem){desc, options, gpu, packing_of(desc)};
 }

@@ -63,8 +63,9 @@ static double gain_of(const contender *c, const plan_schedule *s) {
     for (int bucket = 0; bucket < s->bucket_count; bucket++) {
         double ratio = s->plans[bucket].microseconds / c->microseconds[bucket];
         if (ratio > 1)
-            gain += log(ratio) *
-                    (bucket ? 1 - (double)bucket_rows(bucket - 1) / (double)bucket_rows(bucket) : 1);
+            gain +=
+                log(ratio) *
+                (bucket ? 1 - (double)bucket_rows(bucket - 1) / (double)bucket_rows(bucket) : 1);
     }
     return gain;
 }
@@ -92,7 +93,8 @@ static void adopt(plan_schedule *s, const contender *c) {
     count_variants(s);
 }
 
-nib_status schedule_make(const gemm_problem *problem, const plan_list *list, plan_schedule *schedule) {
+nib_status schedule_make(const gemm_problem *problem, const plan_list *list,
+                         plan_schedule *schedule) {
     contender *contenders = calloc((size_t)list->count, sizeof *contenders);
     if (!contenders)
         return nib_set_error(NIB_ERROR_MEMORY, "out of memory while planning");

@@ -21,6 +21,7 @@ int64_t bucket_rows(int bucket);
 bool same_kernel(const gemm_plan *a, const gemm_plan *b);
 
 /* `list` is in the order that plans_list gives, with any plans left out. */
-nib_status schedule_make(const gemm_problem *problem, const plan_list *list, plan_schedule *schedule);
+nib_status schedule_make(const gemm_problem *problem, const plan_list *list,
+                         plan_schedule *schedule);
 
 #endif

@@ -101,7 +101,8 @@ static nib_status complete_wgmma(const gemm_problem *p, gemm_tiling *t) {
                                    1024);
     t->partial_bytes = 4 * t->block_m * t->block_n;
     int staging = 2 * t->block_m * t->block_n;
-    if (t->block_m >= 128 && p->options->out_type != NIB_F32 && p->desc->halves == NIB_HALVES_NONE &&
+    if (t->block_m >= 128 && p->options->out_type != NIB_F32 &&
+        p->desc->halves == NIB_HALVES_NONE &&
         t->header_bytes + staging + 3 * t->stage_bytes <= p->profile->smem_per_block)
         t->staging_bytes = staging;
     return NIB_OK;

@@ -89,7 +89,8 @@ static nib_encoding plain(nib_format format) {
 }
 
 static nib_weights_desc layer(nib_target target, nib_encoding weights, nib_encoding acts) {
-    return (nib_weights_desc){.target = target, .weights = weights, .acts = acts, .experts = 1, .n = 4096, .k = 4096};
+    return (nib_weights_desc){
+        .target = target, .weights = weights, .acts = acts, .experts = 1, .n = 4096, .k = 4096};
 }
 
 /* Adds the best plan for `m` rows, or those for every M if that is 0, with their other kernels. */
@@ -176,7 +177,8 @@ static void epilogues(void **state) {
     desc.halves = NIB_HALVES_INTERLEAVED;
     desc.experts = 32;
     for (int64_t m = 4; m <= 32768; m *= 16)
-        add_plans(&desc, (nib_options){.layout = NIB_INDEXED, .activation = NIB_ACT_SWIGLU_CLAMPED}, m);
+        add_plans(&desc, (nib_options){.layout = NIB_INDEXED, .activation = NIB_ACT_SWIGLU_CLAMPED},
+                  m);
     check_added_specs();
 }
 
@@ -201,10 +203,8 @@ int main(int argc, char **argv) {
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_pair_and_layout),
-        cmocka_unit_test(scales_and_zero_points),
-        cmocka_unit_test(every_row_count),
-        cmocka_unit_test(epilogues),
+        cmocka_unit_test(every_pair_and_layout), cmocka_unit_test(scales_and_zero_points),
+        cmocka_unit_test(every_row_count),       cmocka_unit_test(epilogues),
         cmocka_unit_test(other_targets),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
