@@ -347,6 +347,75 @@ typedef struct nib_run_args {
 /* Never allocates, compiles or waits for a GPU, so it can be captured in a CUDA graph. */
 NIB_API nib_status nib_run(const nib_op *op, const nib_run_args *args);
 
+/* ---- A whole mixture-of-experts layer ----
+ *
+ *     Y[t] = sum over token t's top_k slots of r * down_e(act(gate_up_e(X[t])))
+ *
+ * Each slot has an expert e and a router weight r. The sum is FP32, in slot order. A slot whose
+ * id is not a local expert adds nothing, so a token with no local expert gives zeros. */
+
+/* How router logits become weights. Ties go to the lower id; NaN and -Inf are never chosen. */
+typedef enum nib_scoring {
+    NIB_SOFTMAX_AFTER = 0,  /* over the chosen logits, so that the weights sum to 1 */
+    NIB_SOFTMAX_BEFORE = 1, /* over all of the logits */
+} nib_scoring;
+
+typedef struct nib_moe_desc {
+    size_t size;
+    int32_t top_k; /* slots per token, 1 to 32 */
+    nib_scoring scoring;
+    bool weights_on_input; /* r multiplies X[t] instead, rounded to X's type */
+} nib_moe_desc;
+
+typedef struct nib_moe nib_moe;
+
+/* The weights have one target and number of experts, and gate_up's output is down's K. `options`
+ * (optional) serve both multiplications, except that `activation` is gate_up's, `out_type` is
+ * down's and Y's, `max_m` counts tokens and `layout` stays 0. The layer keeps the weights alive. */
+NIB_API nib_status nib_moe_create(nib_weights *gate_up, nib_weights *down, const nib_moe_desc *desc,
+                                  const nib_options *options, nib_moe **moe);
+NIB_API void nib_moe_destroy(nib_moe *moe);
+
+/* As nib_compile, with all of the layer's kernels: for every size if `tokens` is negative. */
+NIB_API nib_status nib_moe_compile(const nib_weights_desc *gate_up, const nib_weights_desc *down,
+                                   const nib_moe_desc *desc, const nib_options *options,
+                                   int64_t tokens, const char *folder);
+
+/* The plans that a run with these `tokens` and `expected_m` takes. Either may be NULL. */
+NIB_API nib_status nib_moe_plan(const nib_moe *moe, int64_t tokens, int64_t expected_m,
+                                nib_plan *gate_up, nib_plan *down);
+
+/* Enough for every run of up to `tokens`. */
+NIB_API nib_status nib_moe_workspace_size(const nib_moe *moe, int64_t tokens, size_t *bytes);
+
+typedef struct nib_moe_args {
+    size_t size;
+    /* A row per token, BF16 or F16. If gate_up's activation format is quantised, it is quantised
+     * here, against x->tensor_scales if given. */
+    const nib_matrix *x;
+    void *y;          /* [tokens, down's N] */
+    int64_t y_stride; /* bytes between rows; 0 if they are adjacent */
+
+    const void *ids;             /* [tokens, top_k]; any values, repeated or not */
+    bool ids_int64;              /* else int32 */
+    const float *router_weights; /* with `ids`, optional: r, [tokens, top_k] */
+    const nib_matrix *logits;    /* instead of those: F32, BF16 or F16, a column per id */
+    const int32_t *expert_map;   /* optional [expert_map_size]: id to local expert */
+    int32_t expert_map_size;
+    int64_t expected_m; /* hint: how many slots usually have a local expert; 0 for all */
+
+    const void *gate_up_bias, *down_bias; /* optional: [experts, N] of their weights */
+    nib_format bias_type;                 /* of both: F32 (or 0), BF16 or F16 */
+    const float *down_tensor_scale;       /* optional: down's input is quantised against it */
+
+    void *workspace; /* 16-byte aligned; may hold any bytes */
+    size_t workspace_bytes;
+    void *stream;
+} nib_moe_args;
+
+/* Like nib_run, it can be captured in a CUDA graph. Routing may change between replays. */
+NIB_API nib_status nib_moe_run(const nib_moe *moe, const nib_moe_args *args);
+
 /* ---- Quantise ---- */
 
 typedef struct nib_quantizer_desc {

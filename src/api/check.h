@@ -81,6 +81,7 @@ typedef enum name_kind {
     NAME_HALVES,
     NAME_ACTIVATION,
     NAME_ROUNDING,
+    NAME_SCORING,
 } name_kind;
 
 /* NULL for an unknown value. */

@@ -33,6 +33,13 @@ struct nib_op {
     int32_t limit;
 };
 
+struct nib_moe {
+    nib_moe_desc desc;
+    nib_options options; /* the caller's, with max_m in tokens */
+    nib_op *gate_up, *down;
+    void *steps; /* the back end's */
+};
+
 static inline const backend *backend_of(nib_target target) {
     return target == NIB_CPU ? &cpu_backend : &cuda_backend;
 }
@@ -49,5 +56,12 @@ nib_status op_check_m(const nib_op *op, int64_t m);
 /* The back end's sizes, for any `m` that has passed that check. */
 size_t op_workspace_size(const nib_op *op, int64_t m);
 size_t op_prepared_size(const nib_op *op, int64_t m);
+
+/* Checks of the fields that nib_run_args and nib_moe_args share. */
+nib_status check_expert_map(const int32_t *map, int32_t size);
+nib_status complete_y(const nib_op *op, int64_t rows, const void *y, int64_t *stride);
+nib_status complete_bias(const char *field, const void *bias, nib_format *type);
+
+nib_status moe_check_tokens(const nib_moe *moe, int64_t tokens);
 
 #endif

@@ -16,6 +16,7 @@ static const char *const halves[] = {"none", "split", "interleaved"};
 static const char *const activations[] = {"none",  "silu",   "gelu",
                                           "relu2", "swiglu", "swiglu_clamped"};
 static const char *const roundings[] = {"ceil", "floor", "nearest"};
+static const char *const scorings[] = {"softmax_after", "softmax_before"};
 
 static const struct {
     const char *const *names;
@@ -28,6 +29,7 @@ static const struct {
     [NAME_HALVES] = {halves, NIB_COUNT(halves)},
     [NAME_ACTIVATION] = {activations, NIB_COUNT(activations)},
     [NAME_ROUNDING] = {roundings, NIB_COUNT(roundings)},
+    [NAME_SCORING] = {scorings, NIB_COUNT(scorings)},
 };
 
 /* Every enum's values are below this. */

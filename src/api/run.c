@@ -3,6 +3,26 @@
 
 static const char owner[] = "args->";
 
+nib_status check_expert_map(const int32_t *map, int32_t size) {
+    NIB_TRY(check_aligned(owner, "expert_map", map, sizeof *map));
+    return map ? check_integer(owner, "expert_map_size", size, 1, MAX_EXTENT) : NIB_OK;
+}
+
+nib_status complete_y(const nib_op *op, int64_t rows, const void *y, int64_t *stride) {
+    int bytes = format_get(op->options.out_type)->bits / 8;
+    NIB_TRY(check_given(owner, "y", y));
+    NIB_TRY(check_aligned(owner, "y", y, bytes));
+    NIB_TRY(complete_stride(owner, "y_stride", rows, output_cols(&op->weights->desc) * bytes, stride));
+    return check_multiple(owner, "y_stride", *stride, bytes);
+}
+
+nib_status complete_bias(const char *field, const void *bias, nib_format *type) {
+    if (!*type)
+        *type = NIB_F32;
+    NIB_TRY(check_float_type(owner, "bias_type", *type));
+    return check_aligned(owner, field, bias, format_get(*type)->bits / 8);
+}
+
 static nib_status complete_routing(nib_layout layout, nib_run_args *args) {
     NIB_TRY(check_integer(owner, "top_k", args->top_k, 0, MAX_EXTENT));
     if (!args->top_k)
@@ -18,9 +38,7 @@ static nib_status complete_routing(nib_layout layout, nib_run_args *args) {
     if (layout != NIB_DENSE && args->m)
         REQUIRE(args->routing);
     NIB_TRY(check_aligned(owner, "routing", args->routing, args->routing_int64 ? 8 : 4));
-    NIB_TRY(check_aligned(owner, "expert_map", args->expert_map, sizeof(int32_t)));
-    if (args->expert_map)
-        NIB_TRY(check_integer(owner, "expert_map_size", args->expert_map_size, 1, MAX_EXTENT));
+    NIB_TRY(check_expert_map(args->expert_map, args->expert_map_size));
     NIB_TRY(check_integer(owner, "expected_m", args->expected_m, 0, MAX_EXTENT));
     args->expected_m = rows_expected(args->m, args->expected_m);
     return NIB_OK;
@@ -39,16 +57,8 @@ static nib_status input_intake(const nib_weights_desc *desc, const nib_matrix *g
 }
 
 static nib_status complete_output(const nib_op *op, int64_t rows, nib_run_args *args) {
-    int y_bytes = format_get(op->options.out_type)->bits / 8;
-    REQUIRE(args->y);
-    NIB_TRY(check_aligned(owner, "y", args->y, y_bytes));
-    NIB_TRY(complete_stride(owner, "y_stride", rows, output_cols(&op->weights->desc) * y_bytes,
-                            &args->y_stride));
-    NIB_TRY(check_multiple(owner, "y_stride", args->y_stride, y_bytes));
-    if (!args->bias_type)
-        args->bias_type = NIB_F32;
-    NIB_TRY(check_float_type(owner, "bias_type", args->bias_type));
-    NIB_TRY(check_aligned(owner, "bias", args->bias, format_get(args->bias_type)->bits / 8));
+    NIB_TRY(complete_y(op, rows, args->y, &args->y_stride));
+    NIB_TRY(complete_bias("bias", args->bias, &args->bias_type));
     return check_aligned(owner, "row_weights", args->row_weights, sizeof(float));
 }
 

@@ -9,6 +9,28 @@
 
 #include "nibble.h"
 
+enum { MAX_TOP_K = 32 };
+
+/* One run of a mixture-of-experts layer. Slot s is choice s % top_k of token s / top_k. The arrays
+ * lie in the workspace, and the rows of both matrices are padded to a multiple of 16 bytes. */
+typedef struct moe_job {
+    const nib_moe_desc *desc;
+    const nib_options *options;
+    const nib_moe_args *args;
+    int32_t experts;
+    int32_t *chosen_ids; /* [slots], from logits; -1 for no choice */
+    float *chosen_weights;
+    int32_t *offsets;    /* [experts + 1]: where each expert's rows start */
+    int32_t *positions;  /* [slots]: each one's row, or -1 if it has no local expert */
+    nib_matrix gathered; /* gate_up's input */
+    nib_matrix results;  /* down's output, which takes its place */
+} moe_job;
+
+/* NULL if they are all 1. */
+static inline const float *moe_router_weights(const moe_job *job) {
+    return job->args->logits ? job->chosen_weights : job->args->router_weights;
+}
+
 typedef struct backend {
     nib_status (*alloc)(size_t bytes, void **memory);
     void (*free)(void *memory);
@@ -46,6 +68,14 @@ typedef struct backend {
                            void *stream);
     nib_status (*quantize_prepared)(const void *quantizer, const nib_matrix *x, int64_t m,
                                     void *prepared, void *stream);
+
+    /* The steps around a layer's two multiplications. `steps` is released with free(). */
+    nib_status (*moe_prepare)(nib_target target, nib_format out_type, void **steps);
+    /* NULL for a back end whose `compile` always fails. */
+    nib_status (*moe_compile)(nib_target target, nib_format out_type, const char *folder);
+    /* Routes the slots, and gathers their rows of X in the order of the experts. */
+    nib_status (*moe_dispatch)(const void *steps, const moe_job *job);
+    nib_status (*moe_sum)(const void *steps, const moe_job *job);
 } backend;
 
 extern const backend cpu_backend;

@@ -207,6 +207,24 @@ static nib_status quantize_prepared(const void *handle, const nib_matrix *x, int
     return NIB_OK;
 }
 
+static nib_status moe_prepare(nib_target target, nib_format out_type, void **steps) {
+    (void)target, (void)out_type;
+    *steps = NULL;
+    return NIB_OK;
+}
+
+static nib_status moe_dispatch(const void *steps, const moe_job *job) {
+    (void)steps;
+    cpu_moe_dispatch(job);
+    return NIB_OK;
+}
+
+static nib_status moe_sum(const void *steps, const moe_job *job) {
+    (void)steps;
+    cpu_moe_sum(job);
+    return NIB_OK;
+}
+
 const backend cpu_backend = {
     .alloc = allocate,
     .free = free,
@@ -227,4 +245,7 @@ const backend cpu_backend = {
     .quantizer_destroy = free,
     .quantize = quantize,
     .quantize_prepared = quantize_prepared,
+    .moe_prepare = moe_prepare,
+    .moe_dispatch = moe_dispatch,
+    .moe_sum = moe_sum,
 };

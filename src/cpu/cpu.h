@@ -2,6 +2,7 @@
 #ifndef NIB_CPU_H
 #define NIB_CPU_H
 
+#include "base/backend.h"
 #include "base/base.h"
 #include "base/shape.h"
 #include "format/matrix.h"
@@ -45,5 +46,24 @@ void cpu_quantize(const nib_quantizer_desc *desc, const nib_options *threads, co
                   const nib_matrix *to);
 
 void cpu_multiply(const cpu_op *op, const nib_matrix *x, const nib_run_args *args);
+
+/* ---- Routing ---- */
+
+enum { NO_EXPERT = -1 };
+
+static inline int64_t integer_at(const void *array, bool is_int64, int64_t index) {
+    return is_int64 ? ((const int64_t *)array)[index] : ((const int32_t *)array)[index];
+}
+
+/* `map` may be NULL. */
+static inline int32_t local_expert(int64_t id, const int32_t *map, int32_t map_size,
+                                   int32_t experts) {
+    if (map)
+        id = id >= 0 && id < map_size ? map[id] : NO_EXPERT;
+    return id >= 0 && id < experts ? (int32_t)id : NO_EXPERT;
+}
+
+void cpu_moe_dispatch(const moe_job *job);
+void cpu_moe_sum(const moe_job *job);
 
 #endif

@@ -7,7 +7,7 @@
 #include "format/codec.h"
 
 /* A task covers SPAN rows of Y, and groups them by expert. LANES sums advance side by side. */
-enum { SPAN = 512, LANES = 16, NO_EXPERT = -1 };
+enum { SPAN = 512, LANES = 16 };
 
 typedef struct multiply_job {
     const cpu_op *op;
@@ -28,15 +28,7 @@ typedef struct tile {
 } tile;
 
 static int64_t routing_at(const nib_run_args *args, int64_t index) {
-    return args->routing_int64 ? ((const int64_t *)args->routing)[index]
-                               : ((const int32_t *)args->routing)[index];
-}
-
-static int32_t indexed_expert(const nib_run_args *args, int32_t experts, int64_t row) {
-    int64_t id = routing_at(args, row);
-    if (args->expert_map)
-        id = id >= 0 && id < args->expert_map_size ? args->expert_map[id] : NO_EXPERT;
-    return id >= 0 && id < experts ? (int32_t)id : NO_EXPERT;
+    return integer_at(args->routing, args->routing_int64, index);
 }
 
 static int32_t contiguous_expert(const nib_run_args *args, int32_t experts, int64_t row) {
@@ -55,7 +47,7 @@ static int32_t expert_of(const multiply_job *job, int64_t row) {
     const nib_run_args *args = job->args;
     switch (job->op->options.layout) {
     case NIB_INDEXED:
-        return indexed_expert(args, job->op->desc.experts, row);
+        return local_expert(routing_at(args, row), args->expert_map, args->expert_map_size, job->op->desc.experts);
     case NIB_CONTIGUOUS:
         return contiguous_expert(args, job->op->desc.experts, row);
     case NIB_MASKED:

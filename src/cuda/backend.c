@@ -1,5 +1,6 @@
 #include "base/backend.h"
 
+#include "cuda/moe.h"
 #include "cuda/parts.h"
 
 #include <stdio.h>
@@ -59,4 +60,8 @@ const backend cuda_backend = {
     .quantizer_destroy = free,
     .quantize = cuda_quantize,
     .quantize_prepared = cuda_quantize_prepared,
+    .moe_prepare = cuda_moe_prepare,
+    .moe_compile = cuda_moe_compile,
+    .moe_dispatch = cuda_moe_dispatch,
+    .moe_sum = cuda_moe_sum,
 };

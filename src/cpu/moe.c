@@ -1,0 +1,122 @@
+/* The steps around a mixture-of-experts layer's multiplications: route, gather and sum. */
+#include "cpu/cpu.h"
+#include "format/codec.h"
+
+enum { WORK_PER_ELEMENT = 8 };
+
+static float logit_at(const nib_matrix *logits, int64_t token, int32_t id) {
+    return float_load(matrix_row(logits, token), id, logits->encoding.format);
+}
+
+/* The best id that ranks after (`limit`, `last`), or NO_EXPERT. NaN fails every comparison. */
+static int32_t next_choice(const nib_matrix *logits, int64_t token, float limit, int32_t last) {
+    int32_t choice = NO_EXPERT;
+    float best = -INFINITY;
+    for (int32_t id = 0; id < logits->cols; id++) {
+        float logit = logit_at(logits, token, id);
+        if (logit > best && (logit < limit || (logit == limit && id > last))) {
+            best = logit;
+            choice = id;
+        }
+    }
+    return choice;
+}
+
+/* exp(logit - largest), where both may be +Inf. */
+static float share_of(float logit, float largest) {
+    return !(logit > -INFINITY) ? 0 : logit == largest ? 1 : expf(logit - largest);
+}
+
+static void choose_task(void *argument, int64_t token) {
+    const moe_job *job = argument;
+    const nib_matrix *logits = job->args->logits;
+    int top_k = job->desc->top_k;
+    int32_t *ids = job->chosen_ids + token * top_k, id = NO_EXPERT;
+    float *weights = job->chosen_weights + token * top_k, logit = INFINITY, largest = 0;
+    double total = 0;
+    for (int slot = 0; slot < top_k; slot++) {
+        ids[slot] = id = next_choice(logits, token, logit, id);
+        logit = id == NO_EXPERT ? -INFINITY : logit_at(logits, token, id);
+        largest = slot ? largest : logit;
+        total += weights[slot] = share_of(logit, largest);
+    }
+    if (job->desc->scoring == NIB_SOFTMAX_BEFORE) {
+        total = 0;
+        for (id = 0; id < logits->cols; id++)
+            total += share_of(logit_at(logits, token, id), largest);
+    }
+    for (int slot = 0; slot < top_k && total > 0; slot++)
+        weights[slot] = (float)(weights[slot] / total);
+}
+
+static int32_t expert_of(const moe_job *job, int64_t slot) {
+    const nib_moe_args *args = job->args;
+    int64_t id = args->logits ? job->chosen_ids[slot] : integer_at(args->ids, args->ids_int64, slot);
+    return local_expert(id, args->expert_map, args->expert_map_size, job->experts);
+}
+
+/* A counting sort. Each offset starts at its expert's end, and steps back to the beginning. */
+static void sort_slots(const moe_job *job) {
+    int32_t *offsets = job->offsets, *positions = job->positions;
+    memset(offsets, 0, (job->experts + 1) * sizeof *offsets);
+    for (int64_t slot = 0; slot < job->gathered.rows; slot++) {
+        positions[slot] = expert_of(job, slot);
+        if (positions[slot] != NO_EXPERT)
+            offsets[positions[slot]]++;
+    }
+    for (int32_t expert = 0; expert < job->experts; expert++)
+        offsets[expert + 1] += offsets[expert];
+    for (int64_t slot = job->gathered.rows - 1; slot >= 0; slot--)
+        if (positions[slot] != NO_EXPERT)
+            positions[slot] = --offsets[positions[slot]];
+}
+
+static void gather_task(void *argument, int64_t slot) {
+    const moe_job *job = argument;
+    if (job->positions[slot] == NO_EXPERT)
+        return;
+    const nib_matrix *x = job->args->x;
+    const float *weights = job->desc->weights_on_input ? moe_router_weights(job) : NULL;
+    const uint8_t *from = matrix_row(x, slot / job->desc->top_k);
+    uint8_t *to = matrix_row(&job->gathered, job->positions[slot]);
+    if (!weights) {
+        memcpy(to, from, matrix_row_bytes(x));
+        return;
+    }
+    nib_format type = x->encoding.format;
+    for (int64_t col = 0; col < x->cols; col++)
+        float_store(to, col, type, weights[slot] * float_load(from, col, type));
+}
+
+static void in_parallel(const moe_job *job, cpu_task task, int64_t count, int64_t cols) {
+    cpu_parallel(job->options, task, (void *)job, count,
+                 WORK_PER_ELEMENT * (double)(job->gathered.rows * cols));
+}
+
+void cpu_moe_dispatch(const moe_job *job) {
+    const nib_matrix *logits = job->args->logits;
+    if (logits)
+        in_parallel(job, choose_task, logits->rows, logits->cols);
+    sort_slots(job);
+    in_parallel(job, gather_task, job->gathered.rows, job->gathered.cols);
+}
+
+static void sum_task(void *argument, int64_t token) {
+    const moe_job *job = argument;
+    const float *weights = job->desc->weights_on_input ? NULL : moe_router_weights(job);
+    nib_format type = job->results.encoding.format;
+    int64_t first = token * job->desc->top_k;
+    for (int64_t col = 0; col < job->results.cols; col++) {
+        float sum = 0;
+        for (int64_t slot = first; slot < first + job->desc->top_k; slot++)
+            if (job->positions[slot] != NO_EXPERT)
+                sum = fmaf(weights ? weights[slot] : 1,
+                           float_load(matrix_row(&job->results, job->positions[slot]), col, type),
+                           sum);
+        float_store((char *)job->args->y + token * job->args->y_stride, col, type, sum);
+    }
+}
+
+void cpu_moe_sum(const moe_job *job) {
+    in_parallel(job, sum_task, job->args->x->rows, job->results.cols);
+}

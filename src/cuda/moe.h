@@ -1,0 +1,24 @@
+/* The kernels around a mixture-of-experts layer's multiplications. */
+#ifndef NIB_CUDA_MOE_H
+#define NIB_CUDA_MOE_H
+
+#include "base/backend.h"
+#include "cuda/runtime.h"
+
+typedef enum moe_kernel {
+    MOE_CHOOSE,
+    MOE_SORT,
+    MOE_GATHER,
+    MOE_ROUTE_AND_GATHER,
+    MOE_SUM,
+    MOE_KERNELS,
+} moe_kernel;
+
+void moe_specs(nib_target target, nib_format out_type, kernel_spec specs[MOE_KERNELS]);
+
+nib_status cuda_moe_prepare(nib_target target, nib_format out_type, void **steps);
+nib_status cuda_moe_compile(nib_target target, nib_format out_type, const char *folder);
+nib_status cuda_moe_dispatch(const void *steps, const moe_job *job);
+nib_status cuda_moe_sum(const void *steps, const moe_job *job);
+
+#endif
