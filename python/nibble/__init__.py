@@ -12,6 +12,7 @@ from .planning import (
     Problem,
     Support,
     compile_bundle,
+    compile_moe_bundle,
     compiler_version,
     packed_size,
     plan,
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from ._tensors import target_of
     from .checkpoint import Layer, load_layer
     from .matrix import Matrix, dequantize
+    from .moe import MoE
     from .op import Op, Prepared, prepare
     from .quantizer import Quantizer, quantize
     from .weights import Weights, pack
@@ -34,6 +36,7 @@ __all__ = [
     "Error",
     "Layer",
     "Matrix",
+    "MoE",
     "Op",
     "Options",
     "Plan",
@@ -44,6 +47,7 @@ __all__ = [
     "Support",
     "Weights",
     "compile_bundle",
+    "compile_moe_bundle",
     "compiler_version",
     "dequantize",
     "load_layer",
@@ -57,7 +61,7 @@ __all__ = [
     "target_of",
 ]
 
-_TORCH_MODULES = ("_tensors", "matrix", "op", "quantizer", "weights", "checkpoint")
+_TORCH_MODULES = ("_tensors", "matrix", "op", "moe", "quantizer", "weights", "checkpoint")
 
 if not TYPE_CHECKING:
 

@@ -118,6 +118,30 @@ class RunArgs(Descriptor):
     ]
 
 
+class MoeDesc(Descriptor):
+    _fields_ = [*fields(i32, "top_k scoring"), ("weights_on_input", c_bool)]
+
+
+class MoeArgs(Descriptor):
+    _fields_ = [
+        ("x", POINTER(Matrix)),
+        ("y", pointer),
+        ("y_stride", i64),
+        ("ids", pointer),
+        ("ids_int64", c_bool),
+        ("router_weights", pointer),
+        ("logits", POINTER(Matrix)),
+        ("expert_map", pointer),
+        ("expert_map_size", i32),
+        ("expected_m", i64),
+        *fields(pointer, "gate_up_bias down_bias"),
+        ("bias_type", i32),
+        *fields(pointer, "down_tensor_scale workspace"),
+        ("workspace_bytes", c_size_t),
+        ("stream", pointer),
+    ]
+
+
 class QuantizerDesc(Descriptor):
     _fields_ = [
         ("target", i32),
@@ -140,7 +164,7 @@ declare(lib.nib_version, result=c_char_p)
 for _kind in ("format", "target", "layout", "kernel"):
     declare(getattr(lib, f"nib_{_kind}_name"), i32, result=c_char_p)
     declare(getattr(lib, f"nib_{_kind}_parse"), c_char_p, _i32_out)
-for _kind in ("weights", "op", "quantizer"):
+for _kind in ("weights", "op", "moe", "quantizer"):
     declare(getattr(lib, f"nib_{_kind}_destroy"), pointer, result=None)
 declare(lib.nib_matrix_bytes, _matrix, _size_out, _size_out)
 declare(lib.nib_dequantize, _matrix, pointer)
@@ -158,6 +182,11 @@ declare(lib.nib_prepare, pointer, _options, _handle_out)
 declare(lib.nib_op_plan, pointer, i64, i64, _plan)
 declare(lib.nib_workspace_size, pointer, i64, _size_out)
 declare(lib.nib_run, pointer, POINTER(RunArgs))
+declare(lib.nib_moe_create, pointer, pointer, POINTER(MoeDesc), _options, _handle_out)
+declare(lib.nib_moe_compile, _desc, _desc, POINTER(MoeDesc), _options, i64, c_char_p)
+declare(lib.nib_moe_plan, pointer, i64, i64, _plan, _plan)
+declare(lib.nib_moe_workspace_size, pointer, i64, _size_out)
+declare(lib.nib_moe_run, pointer, POINTER(MoeArgs))
 declare(lib.nib_quantizer_create, POINTER(QuantizerDesc), _handle_out)
 declare(lib.nib_quantize, pointer, _matrix, _matrix, pointer)
 declare(lib.nib_prepared_size, pointer, i64, _size_out)
@@ -169,6 +198,7 @@ _NAMES: dict[str, tuple[str | None, ...]] = {
     "halves": (None, "split", "interleaved"),
     "rounding": ("ceil", "floor", "nearest"),
     "scale_layout": ("row_major", "128x4"),
+    "scoring": ("softmax_after", "softmax_before"),
 }
 
 

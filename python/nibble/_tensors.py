@@ -9,11 +9,13 @@ from torch import Tensor
 
 from . import _abi
 from ._library import Error, check, lib
+from .encoding import Encoding
 
 FLOAT_TYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 FLOAT_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
 F32 = (torch.float32,)
 BYTES = (torch.uint8,)
+INDEX_TYPES = (torch.int32, torch.int64)
 
 
 def address(
@@ -58,16 +60,27 @@ def matrix_shape(name: str, tensor: Tensor) -> torch.Size:
 
 
 def float_matrix(
-    x: Tensor, device: torch.device, tensor_scale: Tensor | None = None
+    x: Tensor, device: torch.device, tensor_scale: Tensor | None = None, name: str = "x"
 ) -> _abi.Matrix:
     matrix = _abi.Matrix()
-    matrix.rows, matrix.cols = matrix_shape("x", x)
-    matrix.data = address("x", x, device, FLOAT_NAMES, strided_rows=True)
+    matrix.rows, matrix.cols = matrix_shape(name, x)
+    matrix.data = address(name, x, device, FLOAT_NAMES, strided_rows=True)
     matrix.data_stride = row_stride(x)
     matrix.encoding.format = _abi.parse("format", FLOAT_NAMES[x.dtype])
     if tensor_scale is not None:
         matrix.tensor_scales = address("tensor_scale", tensor_scale, device, F32, (1,))
     return matrix
+
+
+def out_type_of(dtype: torch.dtype) -> str:
+    if dtype not in FLOAT_NAMES:
+        raise Error(f"out_dtype is {dtype}; allowed: {', '.join(map(str, FLOAT_NAMES))}")
+    return FLOAT_NAMES[dtype]
+
+
+def out_dtype_of(out_type: str | None, acts: Encoding | str) -> torch.dtype:
+    """With the library's default."""
+    return FLOAT_TYPES[out_type or ("f16" if Encoding.of(acts).format == "f16" else "bf16")]
 
 
 def resolve(device: torch.device | str) -> torch.device:

@@ -14,20 +14,19 @@ from ._tensors import (
     BYTES,
     F32,
     FLOAT_NAMES,
-    FLOAT_TYPES,
+    INDEX_TYPES,
     address,
     current_stream,
     float_matrix,
     is_current,
+    out_dtype_of,
+    out_type_of,
     row_stride,
     using,
 )
-from .encoding import Encoding
 from .matrix import Matrix
 from .planning import Options, Plan, options_struct
 from .weights import Weights
-
-_INDEX_TYPES = (torch.int32, torch.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,8 +51,7 @@ class Op:
         with using(self.device):
             check(lib.nib_prepare(weights.handle, options_struct(options), self.handle))
         weakref.finalize(self, lib.nib_op_destroy, self.handle)
-        default_type = "f16" if Encoding.of(problem.acts).format == "f16" else "bf16"
-        self.out_dtype = FLOAT_TYPES[options.get("out_type") or default_type]
+        self.out_dtype = out_dtype_of(options.get("out_type"), problem.acts)
         self.out_cols = problem.n // 2 if problem.halves else problem.n
 
     def plan(self, m: int, expected_m: int = 0) -> Plan:
@@ -172,7 +170,7 @@ class Op:
             shape = (x_rows, top_k) if routing.ndim > 1 else (x_rows,)
         else:
             shape = (self.weights.problem.experts + (self.layout == "contiguous"),)
-        args.routing = address("routing", routing, self.device, _INDEX_TYPES, shape)
+        args.routing = address("routing", routing, self.device, INDEX_TYPES, shape)
         args.routing_int64 = routing.dtype == torch.int64
         if expert_map is not None:
             args.expert_map = address("expert_map", expert_map, self.device, (torch.int32,))
@@ -192,7 +190,5 @@ def prepare(
 ) -> Op:
     """Plans the multiplication and compiles its kernels, or loads them from the disk cache."""
     if out_dtype is not None:
-        if out_dtype not in FLOAT_NAMES:
-            raise Error(f"out_dtype is {out_dtype}; allowed: {', '.join(map(str, FLOAT_NAMES))}")
-        options["out_type"] = FLOAT_NAMES[out_dtype]
+        options["out_type"] = out_type_of(out_dtype)
     return Op(weights, options)

@@ -175,6 +175,28 @@ def compile_bundle(
     return files.value
 
 
+def moe_struct(top_k: int, scoring: str | None, weights_on_input: bool) -> _abi.MoeDesc:
+    scoring_value = _abi.parse("scoring", scoring)
+    return _abi.MoeDesc(top_k=top_k, scoring=scoring_value, weights_on_input=weights_on_input)
+
+
+def compile_moe_bundle(
+    gate_up: Problem,
+    down: Problem,
+    top_k: int,
+    folder: str | os.PathLike[str],
+    tokens: int | None = None,
+    *,
+    scoring: str = "softmax_after",
+    weights_on_input: bool = False,
+    **options: Unpack[Options],
+) -> None:
+    """Writes a whole layer's kernels for `tokens`, or for every size, into `folder`."""
+    desc = moe_struct(top_k, scoring, weights_on_input)
+    query = gate_up.struct, down.struct, desc, options_struct(options)
+    check(lib.nib_moe_compile(*query, -1 if tokens is None else tokens, os.fsencode(folder)))
+
+
 def compiler_version() -> tuple[int, int]:
     """NVRTC's major and minor version."""
     version = ctypes.c_int32()

@@ -12,7 +12,8 @@ nib_status complete_y(const nib_op *op, int64_t rows, const void *y, int64_t *st
     int bytes = format_get(op->options.out_type)->bits / 8;
     NIB_TRY(check_given(owner, "y", y));
     NIB_TRY(check_aligned(owner, "y", y, bytes));
-    NIB_TRY(complete_stride(owner, "y_stride", rows, output_cols(&op->weights->desc) * bytes, stride));
+    NIB_TRY(
+        complete_stride(owner, "y_stride", rows, output_cols(&op->weights->desc) * bytes, stride));
     return check_multiple(owner, "y_stride", *stride, bytes);
 }
 

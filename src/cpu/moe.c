@@ -51,7 +51,8 @@ static void choose_task(void *argument, int64_t token) {
 
 static int32_t expert_of(const moe_job *job, int64_t slot) {
     const nib_moe_args *args = job->args;
-    int64_t id = args->logits ? job->chosen_ids[slot] : integer_at(args->ids, args->ids_int64, slot);
+    int64_t id =
+        args->logits ? job->chosen_ids[slot] : integer_at(args->ids, args->ids_int64, slot);
     return local_expert(id, args->expert_map, args->expert_map_size, job->experts);
 }
 

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 import nibble
-from layers import LAYOUTS, assert_same_bits, with_pairs
+from layers import LAYOUTS, Backend, assert_same_bits, with_pairs
+from moe_layers import Moe
 from nibble import Encoding
+from nibble.testing.experts import Experts
 from nibble.testing.reference import decode
 from nibble.testing.samples import Sampler
 
@@ -56,3 +58,16 @@ def test_quantizers(device, acts):
     gate, up = x.double().chunk(2, dim=1)
     want = gate * gate.sigmoid() * up
     assert ((decode(got) - want).abs() <= 0.2 * want.abs().amax(1, keepdim=True)).all()
+
+
+@pytest.mark.parametrize("acts", ["bf16", "mxfp8"])
+def test_mixture_of_experts(device, acts):
+    on = Backend(device)
+    moe = Moe(on, Experts.sample(on.sample, "mxfp4", 6, 192, 96), acts, 3, 342)
+    expert_map = on.tensor([5, -1, 0, 3, 1, 2, 4], torch.int32)
+    for tokens in (3, 17, 342):  # each way of routing
+        x = on.sample.floats(tokens, 192, torch.bfloat16)
+        ids = on.sample.integers(-1, 8, tokens, 3, dtype=torch.int64)
+        for given in ({"ids": ids}, {"logits": on.sample.normal(tokens, 7)}):
+            want = moe.check(x, **given, expert_map=expert_map)
+            assert_same_bits(moe.layer(x, **given, expert_map=expert_map), want, moe.context)
