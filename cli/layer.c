@@ -106,9 +106,11 @@ void matmul_command(const arguments *args) {
         die(EXIT_BAD_INPUT, "layer %s has %d experts: choose one with --expert", info.name,
             info.experts);
     nib_tensor tensor = read_input(input, input_path, &info, &m);
-    if (!acts.format && tensor.format == NIB_F32)
-        die(EXIT_BAD_INPUT, "%s: tensor %s is F32: say how to round it, such as with --acts bf16",
-            input_path, tensor.name);
+    if (!acts.format && tensor.format == NIB_F32) {
+        acts.format = info.encoding.format == NIB_F16 ? NIB_F16 : NIB_BF16;
+        note("rounding the F32 input to %s; --acts chooses another format",
+             nib_format_name(acts.format));
+    }
     acts.format = acts.format ? acts.format : tensor.format;
     if (!options.out_type)
         options.out_type = acts.format == NIB_F16 ? NIB_F16 : NIB_BF16;

@@ -28,6 +28,7 @@ void *upload(arena *memory, const void *host, size_t bytes) {
 
 nib_matrix upload_matrix(arena *memory, const nib_matrix *host) {
     size_t data_bytes, scale_bytes, rows = (size_t)host->rows;
+    size_t slices = host->slices ? (size_t)host->slices : 1;
     check(nib_matrix_bytes(host, &data_bytes, &scale_bytes));
     nib_matrix copy = *host;
     copy.data = upload(memory, host->data, data_bytes);
@@ -35,7 +36,7 @@ nib_matrix upload_matrix(arena *memory, const nib_matrix *host) {
     copy.zero_points = upload(memory, host->zero_points, rows * (size_t)host->zero_stride);
     copy.column_order = upload(memory, host->column_order, (size_t)host->cols * sizeof(int32_t));
     copy.row_scales = upload(memory, host->row_scales, rows * sizeof(float));
-    copy.tensor_scales = upload(memory, host->tensor_scales, sizeof(float));
+    copy.tensor_scales = upload(memory, host->tensor_scales, slices * sizeof(float));
     return copy;
 }
 

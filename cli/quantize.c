@@ -11,6 +11,7 @@ typedef struct job {
     nib_model *model;
     scheme how;
     nib_rounding rounding;
+    bool keeps_config;
     item *items; /* one per tensor of the source */
     int64_t item_count;
     stored_tensor *stored; /* the items' tensors, in order */
@@ -46,9 +47,9 @@ static void refuse_quantised(const job *self) {
     for (int64_t i = 0; i < nib_layer_count(self->model); i++) {
         nib_layer_info layer = layer_at(self->model, i);
         if (strcmp(layer.convention, "plain") != 0 && strcmp(layer.convention, "conv1d") != 0)
-            die(EXIT_BAD_INPUT, "%s: layer %s is %s; quantize takes BF16, F16 and F32 models",
+            die(EXIT_BAD_INPUT, "%s: layer %s: %s; quantize takes BF16, F16 and F32 models",
                 self->path, layer.name,
-                layer.unsupported ? "of another type" : "already quantised");
+                layer.unsupported ? layer.unsupported : "it is already quantised");
     }
 }
 
@@ -74,6 +75,14 @@ static void choose_layers(job *self, const arguments *args) {
                  layer.k, self->how.block);
             chosen = false;
         }
+        if (layer.unsupported)
+            note("leaving %s as it is: %s", layer.name, layer.unsupported);
+        /* Once the other layers are quantised, only a config can say that this one is [K, N]. */
+        if (!chosen && !strcmp(layer.convention, "conv1d") && !self->keeps_config)
+            die(EXIT_BAD_INPUT,
+                "%s: layer %s would stay transposed, which only a config can record: quantise a "
+                "model folder into a folder",
+                self->path, layer.name);
         if (!chosen) {
             json_array_append_new(self->ignored, json_string(layer.name));
             continue;
@@ -90,8 +99,8 @@ static void choose_layers(job *self, const arguments *args) {
             "%s has no layer to quantise: that is a two-dimensional tensor NAME.weight, other than "
             "an embedding, output head or router",
             self->path);
-    int64_t
-        head; /* one that is tied to the embedding has no tensor, but is a Linear all the same */
+    /* A head that is tied to the embedding has no tensor, but is a Linear all the same. */
+    int64_t head;
     if (nib_layer_find(self->model, "lm_head", &head) != NIB_OK)
         json_array_append_new(self->ignored, json_string("lm_head"));
 }
@@ -236,6 +245,7 @@ void quantize_command(const arguments *args) {
         refuse_options(args, OPT(SHARD_MB), "a single file");
 
     self.model = open_model(self.path);
+    self.keeps_config = !one_file && nib_model_config(self.model);
     refuse_quantised(&self);
     if (self.how.format == NIB_INT4)
         self.how.block = group >= 0 ? 32 << group : largest_common_group(&self, args);

@@ -59,6 +59,7 @@ typedef struct nib_layer_info {
     int64_t n, k;
     int64_t bytes; /* in the checkpoint, with scales and bias */
     bool has_bias;
+    nib_halves halves; /* of experts that hold both gate and up; for nib_weights_desc */
 } nib_layer_info;
 
 NIB_API int64_t nib_layer_count(const nib_model *model);
@@ -68,8 +69,21 @@ NIB_API nib_status nib_layer_get(const nib_model *model, int64_t index, nib_laye
  *
  * Experts that are stored apart, such as "mlp.experts.0.up_proj", are listed as dense layers. Their
  * name without the number, "mlp.experts.up_proj", finds them gathered into one layer of several
- * experts. That layer is not listed: its index is at or above nib_layer_count. */
+ * experts. That layer is not listed: its index is at or above nib_layer_count. Likewise,
+ * "mlp.experts.gate_up_proj" finds gate_proj joined to up_proj, and "mlp.experts.w13" w1 to w3. */
 NIB_API nib_status nib_layer_find(const nib_model *model, const char *name, int64_t *index);
+
+/* The layers of a mixture of experts, whatever the checkpoint calls them. */
+typedef struct nib_experts_info {
+    size_t size;
+    int64_t gate_up; /* [experts, 2 * width, hidden] */
+    int64_t down;    /* [experts, hidden, width] */
+    int64_t router;  /* [experts, hidden]; -1 if there is none */
+} nib_experts_info;
+
+/* `name` is the block's, such as "model.layers.0.mlp". Checks that the shapes fit each other. */
+NIB_API nib_status nib_experts_find(const nib_model *model, const char *name,
+                                    nib_experts_info *info);
 
 /* Host memory, read-only, with every array aligned to its element type. Arrays point into the
  * mapped file where it holds the standard form, so free a layer before closing its model. Strides

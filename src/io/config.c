@@ -70,6 +70,9 @@ static void read_compressed_tensors(const json_t *settings, model_config *config
         {0},
     };
     read_format(settings, "format", formats, config);
+    const char *status = text_at(settings, "quantization_status");
+    config->uncompressed = !strcmp(text_at(settings, "format"), "dense") ||
+                           (status[0] && strcmp(status, "compressed") != 0);
 
     /* Several schemes choose their layers by class and pattern; the tensors then tell which. */
     json_t *schemes = json_object_get(settings, "config_groups");
@@ -81,6 +84,7 @@ static void read_compressed_tensors(const json_t *settings, model_config *config
         json_object_get(json_object_iter_value(json_object_iter(schemes)), "weights");
     config->group = count_at(weights, "group_size");
     config->asymmetric = json_is_false(json_object_get(weights, "symmetric"));
+    config->act_order = !strcmp(text_at(weights, "actorder"), "group");
     read_block(json_object_get(weights, "block_structure"), config);
     if (!strcmp(text_at(settings, "format"), "pack-quantized"))
         read_integer_bits(count_at(weights, "num_bits"), config);
@@ -111,10 +115,13 @@ static void read_gptq(const json_t *settings, model_config *config) {
     read_integer_bits(count_at(settings, "bits"), config);
     config->group = count_at(settings, "group_size");
     config->symmetric = json_is_true(json_object_get(settings, "sym"));
+    config->act_order = json_is_true(json_object_get(settings, "desc_act")) &&
+                        !json_is_true(json_object_get(settings, "static_groups"));
 }
 
 static void read_awq(const json_t *settings, model_config *config) {
-    read_format(settings, "version", (const named_format[]){{.name = "gemm"}, {0}}, config);
+    const char *key = text_at(settings, "version")[0] ? "version" : "format";
+    read_format(settings, key, (const named_format[]){{.name = "gemm"}, {0}}, config);
     bool old_keys = json_object_get(settings, "w_bit") != NULL;
     read_integer_bits(count_at(settings, old_keys ? "w_bit" : "bits"), config);
     config->group = count_at(settings, old_keys ? "q_group_size" : "group_size");

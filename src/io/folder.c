@@ -150,7 +150,7 @@ nib_status model_read_files(nib_model *model) {
 
     /* A file taken from a model folder is still described by that folder's config. */
     const char *slash = strrchr(model->path, '/');
-    if (fnmatch("model*.safetensors", slash ? slash + 1 : model->path, 0) != 0)
+    if (fnmatch("*model*.safetensors", slash ? slash + 1 : model->path, 0) != 0)
         return NIB_OK;
     char folder[PATH_MAX];
     snprintf(folder, sizeof folder, "%s", model->path);

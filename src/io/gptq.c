@@ -14,10 +14,8 @@ static nib_status describe_awq(layer *l, int64_t n) {
 
 static nib_status describe_gptq(const nib_model *model, layer *l, int64_t n) {
     const model_config *config = &model->config;
-    l->convention = "gptq";
     l->code_order = CODES_TRANSPOSED;
     l->zero_order = ZEROS_PACKED_BY_ROW;
-    l->zero_offset = config->gptq_v2 ? 0 : 1;
     l->encoding.flags = config->symmetric ? 0 : NIB_HAS_ZERO_POINTS;
     l->group_index = layer_part(model, l, ".g_idx");
 
@@ -33,6 +31,20 @@ static nib_status describe_gptq(const nib_model *model, layer *l, int64_t n) {
     return tensor_expect_matrix(l->codes, DTYPE_I32, ceil_div(l->k * bits, 32), n);
 }
 
+/* Only a config tells the versions apart, except in symmetric layers: read as version 1, version
+ * 2's zero points would all be one past the centre, which no quantiser writes. */
+static bool is_version_2(const model_config *config, const layer *l) {
+    if (config->method == METHOD_GPTQ)
+        return config->gptq_v2;
+    int bits = integer_bits(l->encoding.format);
+    for (int64_t group = 0; group < l->zeros->shape[0]; group++)
+        for (int64_t n = 0; n < l->n; n++)
+            if (code_at(l->zeros->data + group * 4 * l->zeros->shape[1], 4, bits, n) !=
+                (1U << bits) / 2)
+                return false;
+    return true;
+}
+
 nib_status describe_qweight(const nib_model *model, layer *l) {
     NIB_TRY(layer_required_part(model, l, ".scales", &l->scales));
     NIB_TRY(layer_required_part(model, l, ".qzeros", &l->zeros));
@@ -44,6 +56,10 @@ nib_status describe_qweight(const nib_model *model, layer *l) {
     NIB_TRY(awq ? describe_awq(l, n) : describe_gptq(model, l, n));
     NIB_TRY(tensor_expect_matrix(l->zeros, DTYPE_I32, groups,
                                  ceil_div(n * integer_bits(l->encoding.format), 32)));
+    if (!awq) {
+        l->zero_offset = is_version_2(&model->config, l) ? 0 : 1;
+        l->convention = l->zero_offset ? "gptq" : "gptq-v2";
+    }
     l->offset_binary = true;
     l->grid.transposed = true;
     return layer_set_grid(model, l, n, groups, !awq);

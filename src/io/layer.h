@@ -36,6 +36,7 @@ typedef struct layer {
     nib_encoding encoding;
     int32_t experts; /* stacked along the first dimension of every part */
     int64_t n, k, bytes;
+    nib_halves halves;
 
     const tensor *codes;
     code_order code_order;
@@ -53,7 +54,8 @@ typedef struct layer {
     bool scales_divide; /* those two hold reciprocals */
     const tensor *bias;
 
-    const struct layer **members; /* a gathered layer's experts; it then has no parts itself */
+    /* A gathered layer has experts in place of parts, and a joined one borrows two such lists. */
+    const struct layer **members, **gates, **ups;
 } layer;
 
 /* ---- For conventions (parts.c) ---- */
@@ -62,6 +64,9 @@ typedef struct layer {
 const tensor *layer_part(const nib_model *model, layer *l, const char *suffix);
 nib_status layer_required_part(const nib_model *model, layer *l, const char *suffix,
                                const tensor **part);
+
+/* The scales named after a tensor NAME.weight, in any convention; NULL if it has none. */
+const tensor *scales_beside(const nib_model *model, const tensor *weight);
 
 nib_status layer_set_shape(layer *l, int64_t n, int64_t k);
 
@@ -74,6 +79,25 @@ nib_status layer_scalar(const nib_model *model, layer *l, const char *suffix, co
 nib_status layer_set_grid(const nib_model *model, layer *l, int64_t rows, int64_t cols,
                           bool ragged);
 
+/* A stored group becomes several of the largest size that divides it, each with the same scale.
+ * 0 if no size does. */
+int32_t kernel_group(int64_t stored);
+
+/* Code `index` of a little-endian stream whose 32-bit words lie `word_stride` bytes apart. */
+static inline unsigned code_at(const uint8_t *stream, int64_t word_stride, int bits,
+                               int64_t index) {
+    int64_t byte = index * bits / 8;
+    int shift = (int)(index * bits % 8);
+    unsigned window = stream[byte / 4 * word_stride + byte % 4];
+    if (shift + bits > 8)
+        window |= (unsigned)stream[(byte + 1) / 4 * word_stride + (byte + 1) % 4] << 8;
+    return window >> shift & ((1U << bits) - 1);
+}
+
+/* Keeps the message of NIB_ERROR_UNSUPPORTED in the layer, and later gives it as an error. */
+nib_status layer_keep_unsupported(layer *l, nib_status status);
+nib_status layer_check_supported(const nib_model *model, const layer *l);
+
 /* NONE for a width that has no format, and 0 for a format that is no integer. */
 nib_format integer_format(int64_t bits);
 int integer_bits(nib_format format);
@@ -85,13 +109,24 @@ nib_status describe_packed_weight(const nib_model *model, layer *l);
 nib_status describe_qweight(const nib_model *model, layer *l);
 nib_status describe_gpt_oss(const nib_model *model, layer *l);
 
-/* ---- For the model (layers.c, load.c) ---- */
+/* ---- For the model (layers.c, experts.c, load.c) ---- */
 
 nib_status layers_discover(nib_model *model);
 void layers_free(nib_model *model);
 
 /* By the layer's name or its weight tensor's; NULL if there is none. */
 const layer *layers_find(const nib_model *model, const char *name);
+
+/* By exact name, among layers that layers_sort has ordered. */
+layer *layers_search(layer *layers, int64_t count, const char *name);
+void layers_sort(layer *layers, int64_t count);
+
+/* The length of `name` without `suffix`; 0 if it does not end so. */
+size_t stem_length(const char *name, const char *suffix);
+
+/* Appends the gathered and joined layers to the listed ones. */
+nib_status experts_gather(nib_model *model);
+nib_status experts_find(const nib_model *model, const char *block, nib_experts_info *info);
 
 nib_status layer_load(const layer *l, int32_t expert, nib_layer **loaded);
 

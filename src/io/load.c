@@ -8,7 +8,7 @@
 typedef struct loaded_layer {
     nib_layer layer; /* first, so that the caller's pointer is this one */
     nib_matrix matrix;
-    float tensor_scale;
+    float tensor_scales[2];
     void *owned[8];
     int owned_count;
 } loaded_layer;
@@ -32,16 +32,6 @@ static nib_status borrow(loaded_layer *out, const layer *l, const tensor *t, int
         return OUT_OF_MEMORY();
     memcpy(*array, data, bytes);
     return NIB_OK;
-}
-
-/* Code `index` of a little-endian stream whose 32-bit words lie `word_stride` bytes apart. */
-static unsigned code_at(const uint8_t *stream, int64_t word_stride, int bits, int64_t index) {
-    int64_t byte = index * bits / 8;
-    int shift = (int)(index * bits % 8);
-    unsigned window = stream[byte / 4 * word_stride + byte % 4];
-    if (shift + bits > 8)
-        window |= (unsigned)stream[(byte + 1) / 4 * word_stride + (byte + 1) % 4] << 8;
-    return window >> shift & ((1U << bits) - 1);
 }
 
 /* The nibbles of an AWQ word hold rows 0, 2, 4, 6, 1, 3, 5, 7. */
@@ -156,9 +146,9 @@ static nib_status load_group_scales(loaded_layer *out, const layer *l) {
 
 static nib_status load_tensor_scale(loaded_layer *out, const tensor *t, bool divides) {
     float stored = tensor_float(t, 0);
-    out->tensor_scale = divides ? 1 / stored : stored;
-    out->matrix.tensor_scales = &out->tensor_scale;
-    if (!isfinite(stored) || !isfinite(out->tensor_scale))
+    out->tensor_scales[0] = divides ? 1 / stored : stored;
+    out->matrix.tensor_scales = out->tensor_scales;
+    if (!isfinite(stored) || !isfinite(out->tensor_scales[0]))
         return TENSOR_ERROR(t, "%g cannot be a tensor's scale", stored);
     return NIB_OK;
 }
@@ -220,8 +210,20 @@ static void load_input_scale(nib_layer *out, const layer *l) {
     out->input_format = integer_bits(l->encoding.format) ? NIB_INT8 : l->encoding.format;
 }
 
+static nib_status keep_column_order(loaded_layer *out) {
+    int32_t *order = own(out, out->matrix.cols * 4);
+    if (!order)
+        return OUT_OF_MEMORY();
+    for (int32_t k = 0; k < out->matrix.cols; k++)
+        order[k] = k;
+    out->matrix.column_order = order;
+    return NIB_OK;
+}
+
 static nib_status load_parts(loaded_layer *out, const layer *l, int32_t expert) {
     NIB_TRY(load_codes(out, l, expert));
+    if (l->encoding.flags & NIB_HAS_COLUMN_ORDER && !l->group_index)
+        NIB_TRY(keep_column_order(out));
     if (l->scales)
         NIB_TRY(load_scales(out, l, expert));
     if (l->zeros)
@@ -237,10 +239,70 @@ static nib_status load_parts(loaded_layer *out, const layer *l, int32_t expert) 
     return NIB_OK;
 }
 
+/* The rows of `top`, then those of `bottom`. NULL if there is no `top`, or no memory. */
+static void *stack(loaded_layer *out, const void *top, const void *bottom, int64_t rows,
+                   int64_t stride, bool *failed) {
+    size_t bytes = (size_t)(rows * stride);
+    uint8_t *both = top ? own(out, 2 * rows * stride) : NULL;
+    *failed |= top && !both;
+    if (both) {
+        memcpy(both, top, bytes);
+        memcpy(both + bytes, bottom, bytes);
+    }
+    return both;
+}
+
+/* The halves are stored alike, so they have the same arrays and strides. */
+static nib_status join(loaded_layer *out, const nib_layer *gate, const nib_layer *up) {
+    const nib_matrix *a = gate->weights, *b = up->weights;
+    nib_matrix *both = &out->matrix;
+    int64_t rows = a->rows, scale_rows = rows / max_i64(a->encoding.group_rows, 1);
+    bool failed = false;
+    *both = *a;
+    both->rows = 2 * rows;
+    both->data = stack(out, a->data, b->data, rows, a->data_stride, &failed);
+    both->scales = stack(out, a->scales, b->scales, scale_rows, a->scale_stride, &failed);
+    both->zero_points = stack(out, a->zero_points, b->zero_points, rows, a->zero_stride, &failed);
+    both->row_scales = stack(out, a->row_scales, b->row_scales, rows, sizeof(float), &failed);
+    both->column_order = stack(out, a->column_order, b->column_order, a->cols, 4, &failed);
+    if (a->tensor_scales) {
+        out->tensor_scales[0] = a->tensor_scales[0];
+        out->tensor_scales[1] = b->tensor_scales[0];
+        both->tensor_scales = out->tensor_scales;
+        both->slices = 2;
+    }
+    /* The larger static scale clips neither half's input. */
+    out->layer = up->input_scale > gate->input_scale ? *up : *gate;
+    out->layer.weights = both;
+    out->layer.bias =
+        stack(out, gate->bias, up->bias, rows, gate->bias_type == NIB_F32 ? 4 : 2, &failed);
+    return failed ? OUT_OF_MEMORY() : NIB_OK;
+}
+
+/* A member takes its group's encoding, which may have a column order or shorter blocks. */
+static layer as_member_of(const layer *group, const layer *member) {
+    layer result = *member;
+    result.encoding = group->encoding;
+    return result;
+}
+
+static nib_status load_joined(loaded_layer *out, const layer *l, int32_t expert) {
+    layer gate = as_member_of(l, l->gates[expert]), up = as_member_of(l, l->ups[expert]);
+    nib_layer *top = NULL, *bottom = NULL;
+    nib_status status = layer_load(&gate, 0, &top);
+    if (status == NIB_OK)
+        status = layer_load(&up, 0, &bottom);
+    if (status == NIB_OK)
+        status = join(out, top, bottom);
+    nib_layer_free(top);
+    nib_layer_free(bottom);
+    return status;
+}
+
 nib_status layer_load(const layer *l, int32_t expert, nib_layer **loaded) {
     if (l->members) {
-        l = l->members[expert];
-        expert = 0;
+        layer member = as_member_of(l, l->members[expert]);
+        return layer_load(&member, 0, loaded);
     }
     loaded_layer *out = calloc(1, sizeof *out);
     if (!out)
@@ -248,7 +310,7 @@ nib_status layer_load(const layer *l, int32_t expert, nib_layer **loaded) {
     out->layer = (nib_layer){.size = sizeof(nib_layer), .weights = &out->matrix};
     out->matrix = (nib_matrix){
         .size = sizeof(nib_matrix), .encoding = l->encoding, .rows = l->n, .cols = l->k};
-    nib_status status = load_parts(out, l, expert);
+    nib_status status = l->gates ? load_joined(out, l, expert) : load_parts(out, l, expert);
     if (status == NIB_OK)
         *loaded = &out->layer;
     else

@@ -124,7 +124,8 @@ nib_status nib_layer_get(const nib_model *model, int64_t index, nib_layer_info *
                              .n = l->n,
                              .k = l->k,
                              .bytes = l->bytes,
-                             .has_bias = l->bias != NULL};
+                             .has_bias = l->bias != NULL,
+                             .halves = l->halves};
     return NIB_OK;
 }
 
@@ -150,6 +151,14 @@ nib_status nib_layer_find(const nib_model *model, const char *name, int64_t *ind
                          l ? "layers such as " : "none", l ? l->name : "");
 }
 
+nib_status nib_experts_find(const nib_model *model, const char *name, nib_experts_info *info) {
+    REQUIRE(model);
+    REQUIRE(name);
+    REQUIRE(info);
+    NIB_TRY(check_size("nib_experts_info", info->size, sizeof *info));
+    return experts_find(model, name, info);
+}
+
 nib_status nib_layer_load(const nib_model *model, int64_t index, int32_t expert,
                           nib_layer **loaded) {
     REQUIRE(loaded);
@@ -157,8 +166,7 @@ nib_status nib_layer_load(const nib_model *model, int64_t index, int32_t expert,
     REQUIRE(model);
     NIB_TRY(check_layer_index(model, index));
     const layer *l = &model->layers[index];
-    if (l->unsupported)
-        return UNSUPPORTED("%s: layer %s: %s", model->path, l->name, l->unsupported);
+    NIB_TRY(layer_check_supported(model, l));
     NIB_TRY(check_index("the expert", expert, l->experts));
     return layer_load(l, expert, loaded);
 }

@@ -111,8 +111,9 @@ typedef struct model_config {
     quant_method method;
     nib_format format;
     int64_t group, group_rows; /* a group of -1 is a whole row */
-    bool gptq_v2, symmetric, asymmetric;
-    bool conv1d; /* c_attn, c_fc and c_proj are stored as [K, N] */
+    bool gptq_v2, symmetric, asymmetric, act_order;
+    bool uncompressed; /* weights are still floats, with their calibrated scales beside them */
+    bool conv1d;       /* c_attn, c_fc and c_proj are stored as [K, N] */
 } model_config;
 
 nib_status config_read(const char *folder, model_config *config);

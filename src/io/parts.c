@@ -1,6 +1,7 @@
 /* What the conventions share: finding a layer's tensors, and working out its scale groups. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "layer.h"
 
@@ -32,6 +33,29 @@ nib_status layer_required_part(const nib_model *model, layer *l, const char *suf
     *part = layer_part(model, l, suffix);
     return *part ? NIB_OK
                  : TENSOR_ERROR(l->codes, "it needs %s%s, which is missing", l->name, suffix);
+}
+
+const tensor *scales_beside(const nib_model *model, const tensor *weight) {
+    static const char *const suffixes[] = {"_scale", "_scale_inv"};
+    const tensor *scales = NULL;
+    for (int i = 0; !scales && i < NIB_COUNT(suffixes); i++) {
+        char name[MAX_NAME_BYTES + 16];
+        snprintf(name, sizeof name, "%s%s", weight->name, suffixes[i]);
+        scales = model_tensor(model, name);
+    }
+    return scales;
+}
+
+nib_status layer_keep_unsupported(layer *l, nib_status status) {
+    if (status != NIB_ERROR_UNSUPPORTED)
+        return status;
+    l->unsupported = strdup(nib_last_error());
+    return l->unsupported ? NIB_OK : OUT_OF_MEMORY();
+}
+
+nib_status layer_check_supported(const nib_model *model, const layer *l) {
+    return l->unsupported ? UNSUPPORTED("%s: layer %s: %s", model->path, l->name, l->unsupported)
+                          : NIB_OK;
 }
 
 nib_status layer_set_shape(layer *l, int64_t n, int64_t k) {
@@ -116,8 +140,7 @@ static nib_status check_group_index(layer *l) {
     return status;
 }
 
-/* A stored group becomes several of the largest size that divides it, each with the same scale. */
-static int32_t kernel_group(int64_t stored) {
+int32_t kernel_group(int64_t stored) {
     for (int32_t size = 128; size >= 32; size /= 2)
         if (stored % size == 0)
             return size;
@@ -144,6 +167,9 @@ nib_status layer_set_grid(const nib_model *model, layer *l, int64_t rows, int64_
         return tensor_expect_shape(l->scales, 2, (const int64_t[]){l->n, cols});
     if (l->group_index)
         NIB_TRY(check_group_index(l));
+    else if (config->act_order && cols > 1)
+        return TENSOR_ERROR(l->codes, "the config says that its columns are in activation order, "
+                                      "but its g_idx tensor is missing");
     if (cols == 1)
         return NIB_OK;
 

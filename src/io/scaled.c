@@ -7,6 +7,15 @@ enum { MX_BLOCK = 32, NVFP4_BLOCK = 16, MAX_EXPERTS = 1024 };
 
 static const char compressed_tensors[] = "compressed-tensors";
 
+/* More dimensions are a convolution or stacked experts, and fewer are a mistake. */
+static nib_status check_is_matrix(const tensor *codes) {
+    if (codes->rank > 2)
+        return UNSUPPORTED("quantised weights with %d dimensions are not supported", codes->rank);
+    return codes->rank == 2
+               ? NIB_OK
+               : TENSOR_ERROR(codes, "its shape has %d dimensions, not 2", codes->rank);
+}
+
 static bool is_conv1d(const nib_model *model, const layer *l) {
     static const char *const names[] = {"c_attn", "q_attn", "c_fc", "c_proj"};
     const char *dot = strrchr(l->name, '.');
@@ -17,6 +26,10 @@ static bool is_conv1d(const nib_model *model, const layer *l) {
 }
 
 static nib_status describe_plain(const nib_model *model, layer *l) {
+    const tensor *scales = scales_beside(model, l->codes);
+    if (scales && !model->config.uncompressed)
+        return UNSUPPORTED("tensor %s is %s, which needs no scales, but there is a %s",
+                           l->codes->name, l->codes->type->name, scales->name);
     bool transposed = is_conv1d(model, l);
     l->convention = transposed ? "conv1d" : "plain";
     l->code_order = transposed ? CODES_TRANSPOSED : CODES_BY_ROW;
@@ -103,6 +116,7 @@ static nib_status find_scales(const nib_model *model, layer *l) {
 
 nib_status describe_weight(const nib_model *model, layer *l) {
     const tensor *codes = l->codes;
+    NIB_TRY(check_is_matrix(codes));
     if (tensor_is(codes, DTYPES_FLOAT))
         return describe_plain(model, l);
     if (!tensor_is(codes, DTYPE_E4M3 | DTYPE_U8 | DTYPE_I8 | DTYPE_F4))
@@ -141,8 +155,7 @@ static nib_status describe_packed_integers(const nib_model *model, layer *l) {
 
 nib_status describe_packed_weight(const nib_model *model, layer *l) {
     l->convention = compressed_tensors;
-    if (l->codes->rank != 2)
-        return UNSUPPORTED("packed weights with %d dimensions are not supported", l->codes->rank);
+    NIB_TRY(check_is_matrix(l->codes));
     NIB_TRY(tensor_expect_type(l->codes, DTYPE_U8 | DTYPE_I32));
     NIB_TRY(layer_required_part(model, l, ".weight_scale", &l->scales));
     return tensor_is(l->codes, DTYPE_U8) ? describe_fp4(model, l, true)
@@ -155,6 +168,8 @@ nib_status describe_gpt_oss(const nib_model *model, layer *l) {
     bool original = !strcmp(blocks->name + strlen(l->name), "_weight.blocks");
     l->convention = "gpt-oss";
     l->encoding.format = NIB_MXFP4;
+    if (stem_length(l->name, ".gate_up_proj") || stem_length(l->name, ".mlp1"))
+        l->halves = NIB_HALVES_INTERLEAVED;
     NIB_TRY(tensor_expect_type(blocks, DTYPE_U8));
     NIB_TRY(tensor_expect_shape(
         blocks, 4,
