@@ -46,7 +46,7 @@ def list_cases(arguments: argparse.Namespace) -> Iterator[Case]:
                 continue
             layer = Layer(arguments.device, weights, acts, n, k, arguments.rotate_mb << 20)
             for m, layout in itertools.product(heights, layouts):
-                chosen = tuple(peer for peer in peers_for(name, m) if peer in arguments.peers)
+                chosen = tuple(p for p in peers_for(name, acts, m) if p in arguments.peers)
                 yield Case(name, layer, m, layout, chosen, not arguments.no_extras)
 
 
@@ -61,7 +61,7 @@ def warm_caches(cases: list[Case], seconds: float) -> dict[tuple[Case, str], str
             elif peer in ("read", "copy"):
                 jobs.setdefault((case.suite, peer), (case, peer))
     for case in cases:
-        jobs.setdefault(case if case.suite == "pairs" else case.layer, (case, None))
+        jobs.setdefault(case if case.suite == "pairs" else (case.suite, case.layer), (case, None))
     results = run_isolated(warm, jobs.values(), 3 * seconds, CORES)
     broken = {
         (case, peer): result.reason

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cases import Batch, Data
+from nibble import Matrix
 from nibble.testing.reference import Expected, decode
 from timing import Work
 
@@ -25,7 +26,7 @@ def versions() -> dict[str, str]:
     return found
 
 
-def _to_fp8(values: Tensor, amax: Tensor) -> tuple[Tensor, Tensor]:
+def to_fp8(values: Tensor, amax: Tensor) -> tuple[Tensor, Tensor]:
     scale = (amax / 448).float()
     return (values / scale).float().clamp(-448, 448).to(torch.float8_e4m3fn), scale
 
@@ -37,7 +38,7 @@ def _checker(y: Tensor, x: Callable[[], Tensor], w: Callable[[], Tensor]) -> Cal
 @functools.lru_cache(maxsize=1)
 def _cublas_weights(data: Data, fp8: bool) -> tuple[list[Tensor], Tensor | None]:
     values = data.values
-    first, scale = _to_fp8(values, values.abs().max()) if fp8 else (values.bfloat16(), None)
+    first, scale = to_fp8(values, values.abs().max()) if fp8 else (values.bfloat16(), None)
     return [first.clone() for _ in range(data.layer.copies(first.nbytes))], scale
 
 
@@ -51,7 +52,7 @@ def cublas_bf16(batch: Batch) -> list[Work]:
 def cublas_fp8(batch: Batch) -> list[Work]:
     weights, w_scale = _cublas_weights(batch.data, fp8=True)
     assert w_scale is not None
-    x, x_scale = _to_fp8(batch.floats.float(), batch.floats.float().abs().max())
+    x, x_scale = to_fp8(batch.floats.float(), batch.floats.float().abs().max())
     y = batch.output()
 
     def call(i: int) -> None:
@@ -61,10 +62,40 @@ def cublas_fp8(batch: Batch) -> list[Work]:
     return [Work(call, len(weights), check)]
 
 
-@functools.lru_cache(maxsize=1)
-def _humming_layers(data: Data, input_type: str) -> list[Any]:
+def humming_layer(
+    like: Matrix, tensors: dict[str, Tensor], config: dict[str, str], input_type: str, **more: int
+) -> Any:
     from humming.layer import HummingLayer
 
+    layer = HummingLayer(
+        shape_n=like.rows,
+        shape_k=like.cols,
+        weight_config=config,
+        input_config={"dtype": input_type},
+        torch_dtype=torch.bfloat16,
+        **more,
+    ).cuda()
+    layer.load_from_tensors(tensors)
+    layer.transform()
+    return layer
+
+
+def with_own_weights(layer: Any) -> Any:
+    other = copy.copy(layer)
+    other._parameters = {name: p.detach().clone() for name, p in layer.named_parameters()}
+    return other
+
+
+def humming_tuning(layer: Any, m: int, gemm_type: str = "dense") -> Any:
+    """Its default table's entry for this M. Given the whole table, it compiles every entry."""
+    from humming.tune import get_heuristics_config
+
+    table = get_heuristics_config(layer_config=layer.humming_config, gemm_type=gemm_type)
+    return next(entry for low, high, entry in table if low < m <= high)
+
+
+@functools.lru_cache(maxsize=1)
+def _humming_layers(data: Data, input_type: str) -> list[Any]:
     matrix = data.matrix
     assert matrix.scales is not None
     tensors = {"weight": matrix.data, "weight_scale": matrix.scales}
@@ -73,32 +104,14 @@ def _humming_layers(data: Data, input_type: str) -> list[Any]:
         config = {"quant_method": "modelopt", "quant_algo": "nvfp4"}
         tensors["weight_scale"] = matrix.scales.view(torch.float8_e4m3fn)
         tensors["weight_scale_2"] = matrix.tensor_scales
-    layer = HummingLayer(
-        shape_n=matrix.rows,
-        shape_k=matrix.cols,
-        weight_config=config,
-        input_config={"dtype": input_type},
-        torch_dtype=torch.bfloat16,
-    ).cuda()
-    layer.load_from_tensors(tensors)
-    layer.transform()
-
-    def with_own_weights() -> Any:
-        other = copy.copy(layer)
-        other._parameters = {name: p.detach().clone() for name, p in layer.named_parameters()}
-        return other
-
-    return [with_own_weights() for _ in range(data.layer.copies(data.bytes))]
+    layer = humming_layer(matrix, tensors, config, input_type)
+    return [with_own_weights(layer) for _ in range(data.layer.copies(data.bytes))]
 
 
 def _humming_work(batch: Batch, x: Tensor, x_scales: Tensor | None) -> list[Work]:
-    from humming.tune import get_heuristics_config
-
     layers = _humming_layers(batch.data, "bfloat16" if x_scales is None else "float8e4m3")
     y = batch.output()
-    # Its default table's entry for this M. Given the whole table, it compiles every entry.
-    table = get_heuristics_config(layer_config=layers[0].humming_config)
-    tuning = next(entry for low, high, entry in table if low < batch.m <= high)
+    tuning = humming_tuning(layers[0], batch.m)
     check = _checker(
         y, lambda: x.double() * (1 if x_scales is None else x_scales), lambda: batch.data.values
     )
@@ -115,7 +128,7 @@ def humming(batch: Batch) -> list[Work]:
 
 def humming_token(batch: Batch) -> list[Work]:
     x = batch.floats.float()
-    return _humming_work(batch, *_to_fp8(x, x.abs().amax(1, keepdim=True)))
+    return _humming_work(batch, *to_fp8(x, x.abs().amax(1, keepdim=True)))
 
 
 @functools.lru_cache(maxsize=1)

@@ -15,6 +15,8 @@ import torch
 import nibble
 import timing
 from cases import HEIGHTS, SHAPES, Batch, Data, Layer, batch_of, data_of
+from moe_cases import MoeBatch, moe_batch_of, moe_data_of
+from moe_peers import humming_experts
 from nibble import Encoding
 from nibble.testing import reference
 from nibble.testing.samples import PAIRS, Sampler
@@ -46,6 +48,13 @@ SUITES = {
     "dense16": Suite(_BF16_PAIRS, SHAPES, HEIGHTS, ("humming", "cublas_bf16", "read")),
     "dense8": Suite([("mxfp4", "mxfp8")], SHAPES, HEIGHTS, ("humming_token", "cublas_fp8", "read")),
     "dense4": Suite([("mxfp4",) * 2, ("nvfp4",) * 2], SHAPES, HEIGHTS[4:], ("cublas_bf16",)),
+    # Here a shape is the expert width and the hidden size, and M counts tokens.
+    "moe": Suite(
+        [("mxfp4", "bf16"), ("mxfp4", "mxfp8")],
+        [(2880, 2880)],
+        [1, 16, 128, 1024, 8192],
+        ("humming", "humming_token"),
+    ),
     # Here a pair is the quantiser's input and output, and N is unused.
     "input": Suite(
         [("bf16", to) for to in ("mxfp8", "mxfp4", "nvfp4")], [(0, 4096)], [8192], ("copy",)
@@ -74,10 +83,12 @@ class Case:
         return names | {"layout": self.layout, "m": self.m, "n": layer.n, "k": layer.k}
 
 
-def peers_for(suite: str, m: int) -> Iterator[str]:
-    for peer in SUITES[suite].peers:
-        if peer != (BASELINE if m <= MOST_ROWS_FOR_READ else "read"):
-            yield peer
+def peers_for(suite: str, acts: Encoding, m: int) -> Iterator[str]:
+    unsuited = (
+        BASELINE if m <= MOST_ROWS_FOR_READ else "read",
+        "humming" if acts.bits < 16 else "humming_token",
+    )
+    return (peer for peer in SUITES[suite].peers if peer not in unsuited)
 
 
 def _gemm_ops(case: Case, data: Data, pdl: bool = False) -> list[nibble.Op]:
@@ -142,12 +153,21 @@ def _input_columns(case: Case) -> dict[str, Work]:
     return columns
 
 
+def _moe_batch(case: Case) -> MoeBatch:
+    return moe_batch_of(moe_data_of(case.layer), case.m)
+
+
 def _columns(case: Case) -> dict[str, Work]:
+    if case.suite == "moe":
+        batch = _moe_batch(case)
+        return {"us": batch.work()} | ({"pdl_us": batch.work(pdl=True)} if case.extras else {})
     return _input_columns(case) if case.suite == "input" else _gemm_columns(case)
 
 
 def _peer_variants(case: Case, peer: str) -> list[Work]:
     layer = case.layer
+    if case.suite == "moe":
+        return humming_experts(_moe_batch(case), fp8=peer == "humming_token")
     if peer == BASELINE:
         pair = dataclasses.replace(layer, weights=Encoding("mxfp4"), acts=Encoding("bf16"))
         return [_baseline(pair, case.m)]
@@ -194,7 +214,9 @@ def measure(case: Case) -> Row:
             left_out[peer] = failure.reason
     times = timing.interleaved(columns | peers)
     row = case.row() | {name: times.pop(name) for name in columns}
-    if case.suite != "input":
+    if case.suite == "moe":
+        row["plan"] = _moe_batch(case).plans()
+    elif case.suite != "input":
         row["plan"] = str(_gemm_ops(case, data_of(case.layer))[0].plan(case.m))
     elif _input_sizes(case)[0]:
         row["activation"] = "swiglu"

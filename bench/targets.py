@@ -15,6 +15,7 @@ class Target(NamedTuple):
     heights: range
     peer: str
     steps: tuple[float, float]
+    acts: str | None = None
 
 
 FEW, SOME, MANY = range(1, 17), range(17, 512), range(512, 2**31)
@@ -27,6 +28,9 @@ TARGETS = [
     Target("dense8", None, MANY, "humming_token", (0.85, 1.00)),
     Target("dense4", "mxfp4", MANY, "cublas_bf16", (1.30, 1.60)),
     Target("dense4", "nvfp4", MANY, "cublas_bf16", (0.85, 1.00)),
+    Target("moe", None, range(1, 512), "humming", (1.30, 1.60), "bf16"),
+    Target("moe", None, MANY, "humming", (1.00, 1.25), "bf16"),
+    Target("moe", None, MANY, "humming_token", (0.85, 1.05), "mxfp8"),
     Target("input", None, MANY, "copy", (0.70, 0.85)),
 ]
 # No pair may take longer than this multiple of the peer.
@@ -43,18 +47,19 @@ def _verdict(met: bool) -> str:
 
 
 def _means(rows: list[Row]) -> Iterator[str]:
-    for suite, weights, heights, peer, steps in TARGETS:
+    for suite, weights, heights, peer, steps, acts in TARGETS:
         named = [
             row
             for row in rows
             if row["suite"] == suite and row["m"] in heights and weights in (None, row["weights"])
+            if acts is None or acts == row["acts"]
         ]
         ratios = [row["peers"][peer] / row["us"] for row in named if peer in row["peers"]]
         if ratios:
             mean = statistics.geometric_mean(ratios)
             lowest, highest = (pick(row["m"] for row in named) for pick in (min, max))
             yield (
-                f"{suite} {weights or 'all'} m={lowest}..{highest}: {mean:.3f} x {peer}"
+                f"{suite} {weights or acts or 'all'} m={lowest}..{highest}: {mean:.3f} x {peer}"
                 f" over {len(ratios)} of {len(named)} rows; "
                 + ", ".join(f"{step:.2f} {_verdict(mean >= step)}" for step in steps)
             )

@@ -26,7 +26,7 @@ def run_script(name, report, *arguments):
 
 
 def test_compare(tmp_path):
-    suites = ["dense16", "dense8", "dense4", "input", "pairs", "setup"]
+    suites = ["dense16", "dense8", "dense4", "moe", "input", "pairs", "setup"]
     arguments = ["--suite", *suites, "--weights", "mxfp4", "bf16", "--commit", "f" * 40]
     report = run_script("compare.py", tmp_path / "report.json", *arguments)
     assert (report["commit"], report["failures"]) == ("f" * 40, [])
