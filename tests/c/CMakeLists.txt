@@ -10,9 +10,12 @@ foreach(source IN LISTS tests)
     set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
 endforeach()
 
-add_executable(example_linear ${PROJECT_SOURCE_DIR}/examples/linear.c)
-target_link_libraries(example_linear PRIVATE nibble)
-add_test(NAME example_linear COMMAND example_linear)
+foreach(name linear moe)
+    add_executable(example_${name} ${PROJECT_SOURCE_DIR}/examples/${name}.c)
+    target_link_libraries(example_${name} PRIVATE nibble)
+    add_test(NAME example_${name} COMMAND example_${name})
+endforeach()
+set_tests_properties(example_moe PROPERTIES PASS_REGULAR_EXPRESSION "^y = 1[.]5 5\n$")
 set_tests_properties(example_linear PROPERTIES PASS_REGULAR_EXPRESSION "^y = 64 128 256 512\n$")
 
 # The scalar codecs over arrays, for the Python tests.
