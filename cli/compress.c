@@ -98,6 +98,32 @@ static float global_scale(float largest) {
     return global < 1 / FLT_MIN ? global : 1;
 }
 
+/* Loaders cast FP8's row scales to the model's type. One that is rounded up to BF16's precision
+ * survives that, and clips nothing. */
+static float row_scale(float largest) {
+    int exponent;
+    float fraction = frexpf(fmaxf(largest / 448, FLT_MIN), &exponent);
+    return largest > 0 ? ldexpf(ceilf(fraction * 256), exponent - 8) : 1;
+}
+
+static void quantize_fp8(const nib_matrix *chunk, const nib_matrix *to) {
+    float *values = allocate((size_t)(chunk->rows * chunk->cols), sizeof *values);
+    check(nib_dequantize(chunk, values));
+    for (int64_t n = 0; n < chunk->rows; n++) {
+        float *row = values + n * chunk->cols, largest = 0;
+        for (int64_t k = 0; k < chunk->cols; k++)
+            largest = fabsf(row[k]) > largest ? fabsf(row[k]) : largest;
+        float scale = to->row_scales[n] = row_scale(largest);
+        for (int64_t k = 0; k < chunk->cols; k++)
+            row[k] /= scale;
+    }
+    nib_matrix scaled = float_matrix(NIB_F32, chunk->rows, chunk->cols, values), codes = *to;
+    codes.row_scales = NULL;
+    codes.tensor_scales = &(const float){1};
+    quantize_on_host(&scaled, &codes, NIB_ROUND_CEIL);
+    free(values);
+}
+
 void compress_write(const scheme *how, nib_rounding rounding, const nib_model *model,
                     const item *entry, int file) {
     nib_layer *layer;
@@ -125,7 +151,10 @@ void compress_write(const scheme *how, nib_rounding rounding, const nib_model *m
     for (int64_t first = 0; first < weights->rows; first += chunk_rows(weights)) {
         nib_matrix chunk = chunk_at(weights, first);
         to.rows = chunk.rows;
-        quantize_on_host(&chunk, &to, rounding);
+        if (how->format == NIB_FP8)
+            quantize_fp8(&chunk, &to);
+        else
+            quantize_on_host(&chunk, &to, rounding);
         for (int part = CODES; part <= SCALES; part++) {
             int64_t row_bytes = stored[part].bytes / weights->rows;
             output_write(file, stored[part].offset + first * row_bytes, arrays[part],

@@ -54,7 +54,9 @@ static nib_tensor read_input(const nib_model *file, const char *path, const nib_
         die(EXIT_BAD_INPUT,
             "%s: tensor %s: its last dimension is %" PRId64 ", but layer %s has K = %" PRId64, path,
             x.name, cols, layer->name, layer->k);
-    *rows = (int64_t)x.bytes / float_bytes(x.format) / cols;
+    *rows = 1;
+    for (int32_t i = 0; i < x.rank - 1; i++)
+        *rows *= x.shape[i];
     return x;
 }
 

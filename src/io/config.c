@@ -145,11 +145,13 @@ static const struct {
     {"mxfp4", METHOD_MXFP4, NULL},
 };
 
-/* `implied` is the method if the settings name none. */
+/* `implied` is the method if the settings neither name one nor have its keys. */
 static void read_settings(const json_t *settings, const char *implied, model_config *config) {
     const char *name = text_at(settings, "quant_method");
     if (!name[0])
-        name = json_object_get(settings, "quant_algo") ? "modelopt" : implied;
+        name = json_object_get(settings, "quant_algo")          ? "modelopt"
+               : json_object_get(settings, "checkpoint_format") ? "gptq"
+                                                                : implied;
     for (int i = 0; i < NIB_COUNT(methods); i++) {
         if (strcasecmp(name, methods[i].name) != 0)
             continue;
