@@ -125,6 +125,31 @@ def test_gpt_oss_packs_with_its_halves_interleaved(tmp_path, naming, device):
     assert torch.equal(experts.router.bias.cpu(), block.router[1])
 
 
+def test_gpt_oss_runs_as_one_layer(tmp_path, device):
+    block = GptOss("transformers")
+    experts = Model(block.save(tmp_path)).pack_experts(BLOCK, device)
+    gate_up, down = experts.gate_up, experts.down
+    options = {"activation": "swiglu_clamped", "out_dtype": torch.float32, "max_m": 5}
+    layer = nibble.MoE(gate_up.weights, down.weights, top_k=2, **options)
+    x, logits = torch.randn(5, HIDDEN).bfloat16(), torch.randn(5, EXPERTS)
+    y = layer(
+        x.to(device), logits=logits.to(device), gate_up_bias=gate_up.bias, down_bias=down.bias
+    )
+
+    top, ids = logits.double().topk(2)
+    shares = torch.zeros(5, EXPERTS, dtype=torch.float64).scatter(1, ids, top.softmax(1))
+    values = slack = 0
+    for expert, share in enumerate(shares.T):
+        hidden = Expected.product(x.double(), block.values[block.gate_up][expert], 2**-12)
+        hidden = hidden.plus(block.biases[block.gate_up][expert])
+        hidden, weights = hidden.activated("swiglu_clamped"), block.values[block.down][expert]
+        out = Expected.product(hidden.values, weights, 2**-8 + 2**-12)  # it is rounded to BF16
+        out = Expected(out.values, out.slack + hidden.slack @ weights.abs().T)
+        out = out.plus(block.biases[block.down][expert]).times(share)
+        values, slack = values + out.values, slack + out.slack
+    Expected(values, slack).check(y.cpu())
+
+
 def test_gpt_oss_decodes_as_transformers_does(tmp_path):
     mxfp4 = pytest.importorskip("transformers.integrations.mxfp4")
     block = GptOss("transformers")
