@@ -47,6 +47,6 @@ extern "C" __global__ void __launch_bounds__(MOE_SORT_THREADS)
         args.offsets[own] = offset;
     for_each_slot(args, [&](u32 slot, u32 expert) {
         if (expert == own)
-            args.positions[slot] = own < args.experts ? position++ : -1;
+            args.positions[slot] = own < args.experts ? (int)position++ : -1;
     });
 }
