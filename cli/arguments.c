@@ -32,6 +32,7 @@ static const struct {
     [OPT_K] = {"-k", "K", "inputs"},
     [OPT_LAYOUT] = {"--layout", "dense|indexed|contiguous|masked", "of the rows (dense)"},
     [OPT_EXPERTS] = {"--experts", "E", "how many experts (1)"},
+    [OPT_TOP_K] = {"--top-k", "T", "experts per token, in a whole layer of width N (4)"},
     [OPT_RANGE] = {"--range", "R", "spread of block exponents in a weight row (ordinary)"},
     [OPT_OUT_TYPE] = {"--out-type", "bf16|f16|f32", "of the result (bf16; f16 for f16 input)"},
     [OPT_DEVICE] = {"--device", "cpu|cuda", "where to run (the GPU, if it is usable)"},

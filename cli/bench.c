@@ -6,18 +6,8 @@
 enum {
     ROTATION_BYTES = 256 << 20, /* several times any GPU's L2 */
     MAX_COPIES = 8192,
-    MAX_SIZES = 32,
     CHECKED_SAMPLES = 32,
 };
-
-typedef struct bench {
-    const arguments *args;
-    nib_device device;
-    nib_options options;
-    int64_t sizes[MAX_SIZES]; /* the values of M */
-    int size_count;
-    json_t *rows; /* NULL for a table */
-} bench;
 
 static void parse_sizes(bench *self) {
     const char *given = self->args->values[OPT_M];
@@ -47,10 +37,46 @@ static double measure_host_bandwidth(void) {
     return 2e6 * COPY_BYTES / microseconds;
 }
 
-static double matrix_bytes(const nib_matrix *matrix) {
+double matrix_bytes(const nib_matrix *matrix) {
     size_t data, scales;
     check(nib_matrix_bytes(matrix, &data, &scales));
     return (double)(data + scales) + (double)(matrix->rows * matrix->zero_stride);
+}
+
+void bench_report(const bench *self, const timing *t) {
+    const nib_plan *plan = &t->plan;
+    bool eight_bit = !strcmp(plan->route, "fp8") || !strcmp(plan->route, "int8");
+    double peak = self->device.flops * (eight_bit ? 2 : 1);
+    double roofline_us =
+        1e6 * fmax(t->bytes / self->device.bytes_per_second, peak > 0 ? t->flops / peak : 0);
+    double gb_per_second = t->bytes / t->us / 1e3, tflops = t->flops / t->us / 1e6;
+    if (self->rows) {
+        json_array_append_new(
+            self->rows,
+            json_pack("{s:s*, s:s, s:s, s:I, s:I, s:I, s:s, s:s, s:f, s:f, s:f, s:f, s:I}", "layer",
+                      t->name, "weights", nib_format_name(t->weights.format), "acts",
+                      nib_format_name(t->acts.format), "m", (json_int_t)t->m, "n", (json_int_t)t->n,
+                      "k", (json_int_t)t->k, "kernel", nib_kernel_name(plan->kernel), "route",
+                      plan->route, "us", t->us, "roofline_us", roofline_us, "gb_per_second",
+                      gb_per_second, "tflops", tflops, "rotated_bytes",
+                      (json_int_t)t->rotated_bytes));
+        return;
+    }
+    progress_clear();
+    printf("%-14s %-8s %6" PRId64 " %6" PRId64 " %6" PRId64
+           "  %-26s %10.1f %7.1f %8.3f %7.1f%%  %s\n",
+           encoding_label(&t->weights).text, encoding_label(&t->acts).text, t->m, t->n, t->k,
+           plan_label(plan).text, t->us, gb_per_second, tflops, 100 * roofline_us / t->us,
+           t->name ? t->name : "");
+}
+
+int32_t bench_copies(nib_target target, double bytes, int32_t most) {
+    double copies = target == NIB_CPU ? 1 : ceil(ROTATION_BYTES / bytes);
+    if (copies <= most)
+        return (int32_t)copies;
+    note("a layer this small rotates over only %s, which L2 may hold",
+         bytes_label((int64_t)(most * bytes)).text);
+    return most;
 }
 
 static void time_size(const bench *self, const char *name, const nib_layer *layer,
@@ -68,57 +94,39 @@ static void time_size(const bench *self, const char *name, const nib_layer *laye
             plan_label(&plan).text, m, result.row, result.col, result.error);
 
     int32_t rounds = self->device.target == NIB_CPU ? 1 : (int32_t)ceil_div(16, work->copies);
-    double us = product_time(work, rounds * work->copies);
-    double bytes =
-        matrix_bytes(weights) + matrix_bytes(&x) + (double)(m * n * float_bytes(work->out_type));
-    double flops = 2.0 * (double)m * (double)n * (double)k;
-    bool eight_bit = !strcmp(plan.route, "fp8") || !strcmp(plan.route, "int8");
-    double peak = self->device.flops * (eight_bit ? 2 : 1);
-    double roofline_us =
-        1e6 * fmax(bytes / self->device.bytes_per_second, peak > 0 ? flops / peak : 0);
+    timing measured = {
+        .name = name,
+        .weights = weights->encoding,
+        .acts = acts,
+        .m = m,
+        .n = n,
+        .k = k,
+        .plan = plan,
+        .us = product_time(work, rounds * work->copies),
+        .bytes = matrix_bytes(weights) + matrix_bytes(&x) +
+                 (double)(m * n * float_bytes(work->out_type)),
+        .flops = 2.0 * (double)m * (double)n * (double)k,
+        .rotated_bytes = work->copies * matrix_bytes(weights),
+    };
     free(y);
     arena_free(&host);
-
-    if (self->rows) {
-        json_array_append_new(
-            self->rows,
-            json_pack("{s:s*, s:s, s:s, s:I, s:I, s:I, s:s, s:s, s:f, s:f, s:f, s:f, s:I}", "layer",
-                      name, "weights", nib_format_name(weights->encoding.format), "acts",
-                      nib_format_name(acts.format), "m", (json_int_t)m, "n", (json_int_t)n, "k",
-                      (json_int_t)k, "kernel", nib_kernel_name(plan.kernel), "route", plan.route,
-                      "us", us, "roofline_us", roofline_us, "gb_per_second", bytes / us / 1e3,
-                      "tflops", flops / us / 1e6, "rotated_bytes",
-                      (json_int_t)(work->copies * matrix_bytes(weights))));
-        return;
-    }
-    progress_clear();
-    printf("%-14s %-8s %6" PRId64 " %6" PRId64 " %6" PRId64
-           "  %-26s %10.1f %7.1f %8.3f %7.1f%%  %s\n",
-           encoding_label(&weights->encoding).text, encoding_label(&acts).text, m, n, k,
-           plan_label(&plan).text, us, bytes / us / 1e3, flops / us / 1e6, 100 * roofline_us / us,
-           name ? name : "");
+    bench_report(self, &measured);
 }
 
-static nib_encoding acts_for(const bench *self, nib_format weights) {
+nib_encoding bench_acts(const bench *self, nib_format weights) {
     return acts_option(self->args, weights == NIB_F16 ? NIB_F16 : NIB_BF16);
 }
 
 static void time_layer(const bench *self, const char *name, const nib_layer *layer) {
-    nib_encoding acts = acts_for(self, layer->weights->encoding.format);
+    nib_encoding acts = bench_acts(self, layer->weights->encoding.format);
     nib_weights_desc desc = describe_product(self->device.target, layer->weights, acts);
-    double copies =
-        desc.target == NIB_CPU ? 1 : ceil(ROTATION_BYTES / matrix_bytes(layer->weights));
-    if (copies > MAX_COPIES) {
-        copies = MAX_COPIES;
-        note("a layer this small rotates over only %s, which L2 may hold",
-             bytes_label((int64_t)(copies * matrix_bytes(layer->weights))).text);
-    }
+    int32_t copies = bench_copies(desc.target, matrix_bytes(layer->weights), MAX_COPIES);
     nib_options options = self->options;
     if (!options.out_type)
         options.out_type = acts.format == NIB_F16 ? NIB_F16 : NIB_BF16;
 
     progress(0, self->size_count, "packing and preparing");
-    product *work = product_create(&desc, layer, (int32_t)copies);
+    product *work = product_create(&desc, layer, copies);
     product_prepare(work, &options);
     for (int i = 0; i < self->size_count; i++) {
         progress(i, self->size_count, name ? name : "timing");
@@ -127,7 +135,7 @@ static void time_layer(const bench *self, const char *name, const nib_layer *lay
     product_destroy(work);
 }
 
-static void print_heading(const bench *self) {
+void bench_heading(const bench *self) {
     if (self->rows)
         return;
     const nib_device *device = &self->device;
@@ -143,14 +151,19 @@ static void print_heading(const bench *self) {
 
 static void time_shape(const bench *self) {
     refuse_options(self->args, OPT(LAYER), "a shape: give a MODEL");
+    if (self->args->values[OPT_EXPERTS]) {
+        bench_moe(self);
+        return;
+    }
+    refuse_options(self->args, OPT(TOP_K), "a dense layer: give --experts");
     nib_matrix weights = {.encoding = weights_option(self->args, NIB_MXFP4),
                           .rows = number_option(self->args, OPT_N, 1, 4096),
                           .cols = number_option(self->args, OPT_K, 1, 4096)};
     nib_weights_desc desc =
-        describe_product(self->device.target, &weights, acts_for(self, weights.encoding.format));
+        describe_product(self->device.target, &weights, bench_acts(self, weights.encoding.format));
     size_t bytes;
     check(nib_packed_size(&desc, &bytes));
-    print_heading(self);
+    bench_heading(self);
     arena host = {.target = NIB_CPU};
     weights = random_matrix(&host, weights.encoding, weights.rows, weights.cols);
     time_layer(self, NULL, &(nib_layer){.weights = &weights});
@@ -162,7 +175,8 @@ static void time_model(const bench *self) {
     const arguments *args = self->args;
     refuse_options(args,
                    OPT(WEIGHTS) | OPT(N) | OPT(K) | OPT(WEIGHT_GROUP) | OPT(GROUP_ROWS) |
-                       OPT(SCALE_TYPE) | OPT(ZERO_POINTS) | OPT(ACT_ORDER),
+                       OPT(SCALE_TYPE) | OPT(ZERO_POINTS) | OPT(ACT_ORDER) | OPT(EXPERTS) |
+                       OPT(TOP_K),
                    "a MODEL");
     nib_model *model = open_model(args->operands[0]);
     int64_t first = 0, timed = 0;
@@ -180,14 +194,15 @@ static void time_model(const bench *self) {
         if (repeated)
             continue;
         nib_format weights = info.encoding.format;
-        if (info.unsupported || nib_supports(self->device.target, weights,
-                                             acts_for(self, weights).format, NIB_DENSE) != NIB_OK) {
+        if (info.unsupported ||
+            nib_supports(self->device.target, weights, bench_acts(self, weights).format,
+                         NIB_DENSE) != NIB_OK) {
             note("skipping %s: %s", info.name,
                  info.unsupported ? info.unsupported : nib_last_error());
             continue;
         }
         if (timed++ == 0)
-            print_heading(self);
+            bench_heading(self);
         nib_layer *layer;
         check(nib_layer_load(model, i, 0, &layer));
         time_layer(self, info.name, layer);

@@ -68,6 +68,7 @@ typedef enum option_id {
     OPT_K,
     OPT_LAYOUT,
     OPT_EXPERTS,
+    OPT_TOP_K,
     OPT_RANGE,
     OPT_OUT_TYPE,
     OPT_DEVICE,
@@ -127,6 +128,38 @@ nib_device device_option(const arguments *args);
 nib_model *open_model(const char *path);
 nib_tensor tensor_at(const nib_model *model, int64_t index);
 nib_layer_info layer_at(const nib_model *model, int64_t index);
+
+/* ---- Timing (bench.c, bench_moe.c) ---- */
+
+enum { MAX_SIZES = 32 };
+
+typedef struct bench {
+    const arguments *args;
+    nib_device device;
+    nib_options options;
+    int64_t sizes[MAX_SIZES]; /* the values of M */
+    int size_count;
+    json_t *rows; /* NULL for a table */
+} bench;
+
+typedef struct timing {
+    const char *name; /* optional */
+    nib_encoding weights, acts;
+    int64_t m, n, k;
+    nib_plan plan;
+    double us, bytes, flops, rotated_bytes;
+} timing;
+
+/* Of its elements, block scales and zero points. */
+double matrix_bytes(const nib_matrix *matrix);
+
+/* How many copies of `bytes` of weights the timed calls rotate over. */
+int32_t bench_copies(nib_target target, double bytes, int32_t most);
+
+nib_encoding bench_acts(const bench *self, nib_format weights);
+void bench_heading(const bench *self);
+void bench_report(const bench *self, const timing *t);
+void bench_moe(const bench *settings);
 
 /* ---- Commands ---- */
 

@@ -31,7 +31,9 @@ static const command commands[] = {
     {"compile", "", "Write a shape's kernels as .cubin files. Needs no GPU.", 0, 0,
      OPT(ARCH) | SHAPE | OPT(OUTPUT), PLANNING | OPT(M) | OPT(ROUNDING), compile_command},
     {"bench", "[MODEL]", "Time a shape or a model's layers against the roofline.", 0, 1, 0,
-     SHAPE | OPT(M) | ENCODINGS | TUNING | OPT(LAYER) | OPT(DEVICE) | OPT(JSON), bench_command},
+     SHAPE | OPT(M) | ENCODINGS | TUNING | OPT(EXPERTS) | OPT(TOP_K) | OPT(LAYER) | OPT(DEVICE) |
+         OPT(JSON),
+     bench_command},
     {"selftest", "", "Check this machine's kernels against a float64 reference.", 0, 0, 0,
      OPT(WEIGHTS) | OPT(ACTS) | OPT(KERNEL) | OPT(DEVICE) | OPT(DEMO), selftest_command},
 };
