@@ -1,7 +1,6 @@
 """nibble bench on a whole mixture-of-experts layer."""
 
 import pytest
-
 from program import refused, run_json
 
 
