@@ -15,7 +15,7 @@ from nibble import Matrix
 from nibble.testing.reference import Expected, decode
 from timing import Work
 
-EPS = 2**-10  # peers need not meet Nibble's bound, but must compute the same product
+EPS = 2**-8  # peers may add partial sums in BF16, but must compute the same product
 
 
 def versions() -> dict[str, str]:

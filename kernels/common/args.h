@@ -16,31 +16,39 @@ typedef struct row_tile {
     int expert, first, count;
 } row_tile;
 
+/* Ordered by first use: each line of 64 bytes costs a kernel one cache miss. */
 typedef struct gemm_args {
     const unsigned char *weights;
     const unsigned char *x;
-    long long slice_bytes, x_stride, y_stride;
-    long long row_info_offset, column_order_offset; /* in a slice; the latter 0 if not to apply */
-    int m, n, k;
+    int m, n;
     int x_cols; /* readable columns of x: K, or more if they are zero-filled */
     int chunks; /* along K */
-    int stages, split_k, k_per_split, cluster_n;
-
-    const float *x_row_scales, *x_tensor_scale, *x_group_scales;
-    long long x_group_stride; /* floats */
-    const int *only_rows;     /* general kernel: if set, rows of x whose entry is 0 are skipped */
-
-    unsigned char *y;
-    const void *bias;
-    const float *row_weights;
-    int bias_type;
-    int split_halves; /* packed row p is source row p / 2 + p % 2 * n / 2 */
-    int paired_stores, staged_stores;
+    int stages, split_k, k_per_split;
+    int read_once; /* weights usually meet a single tile of rows */
 
     const int *tile_count; /* grouped layouts */
     const row_tile *tiles;
     const int *order; /* indexed layout */
-    int top_k;
+    long long slice_bytes, x_stride;
+    unsigned long long column_inverse; /* 2^63 / column_tiles, and one more */
+    int column_tiles;                  /* of a whole cluster */
+    int old_tiles; /* the tiles were complete before the previous kernel started this one */
+    int k, cluster_n;
+    int split_share;  /* see sm90/split.cuh */
+    int spare_offset; /* in shared memory, past the ring */
+
+    int paired_stores; /* N is even, and every pair of channels is aligned */
+    int staged_stores, top_k;
+    long long row_info_offset, column_order_offset; /* in a slice; the latter 0 if not to apply */
+    const float *x_row_scales, *x_tensor_scale, *x_group_scales;
+    long long x_group_stride; /* floats */
+    const int *only_rows;     /* general kernel: if set, rows of x whose entry is 0 are skipped */
+    unsigned char *y;
+    long long y_stride;
+    const void *bias;
+    const float *row_weights;
+    int bias_type;
+    int split_halves; /* packed row p is source row p / 2 + p % 2 * n / 2 */
 } gemm_args;
 
 typedef struct __attribute__((aligned(128))) tensor_map {
@@ -70,13 +78,18 @@ typedef struct pack_args {
 
 enum { ROUTE_INDEXED = 1, ROUTE_CONTIGUOUS = 2, ROUTE_MASKED = 3 };
 
+typedef struct tile_table {
+    int *count; /* followed by the number of routed rows */
+    row_tile *tiles;
+    int block_m, capacity;
+} tile_table;
+
 typedef struct route_args {
     const void *routing;
     const int *expert_map;
-    int *tile_count; /* followed by the number of routed rows */
-    row_tile *tiles;
+    tile_table table;
     int *order;
-    int layout, wide_ids, expert_map_size, experts, m, block_m, max_tiles;
+    int layout, wide_ids, expert_map_size, experts, m;
 } route_args;
 
 /* Row p of `to` becomes row order[p] / top_k of `from`, for each routed row. */

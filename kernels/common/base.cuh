@@ -11,6 +11,7 @@ typedef long long i64;
 
 #define DEVICE static __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
 
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
@@ -48,12 +49,17 @@ DEVICE u32 pack_f16(float low, float high) {
     return pair;
 }
 
-// Element `index` of an array whose type is FORMAT_F32, FORMAT_BF16 or FORMAT_F16.
+// `format` is FORMAT_F32, FORMAT_BF16 or FORMAT_F16.
+DEVICE float widen_float(u32 bits, int format) {
+    if (format == FORMAT_F32)
+        return as_float(bits);
+    return format == FORMAT_BF16 ? bf16_to_float(bits) : f16_to_float(bits);
+}
+
 DEVICE float load_float(const void *array, i64 index, int format) {
     if (format == FORMAT_F32)
         return ((const float *)array)[index];
-    u32 bits = ((const u16 *)array)[index];
-    return format == FORMAT_BF16 ? bf16_to_float(bits) : f16_to_float(bits);
+    return widen_float(((const u16 *)array)[index], format);
 }
 
 DEVICE float e2m1_to_float(u32 code) {
@@ -68,6 +74,21 @@ DEVICE float e4m3_to_float(u32 code) {
 
 DEVICE float e8m0_to_float(u32 code) {
     return as_float(code == 0 ? 0x00400000 : code == 255 ? 0x7FC00000 : code << 23);
+}
+
+DEVICE u32 shared_address(const void *pointer) { return __cvta_generic_to_shared(pointer); }
+
+// The same value, which the assembler now keeps in a register and does not work out again in loops.
+DEVICE u32 kept(u32 value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
+
+DEVICE void copy_16_bytes(u8 *to_shared, const u8 *from) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to_shared)),
+                 "l"(from)
+                 : "memory");
+#else
+    *(uint4 *)to_shared = *(const uint4 *)from;
+#endif
 }
 
 // Programmatic dependent launch. Every kernel that may be launched that way waits before it reads

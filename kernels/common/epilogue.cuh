@@ -1,7 +1,8 @@
 // From FP32 sums to Y. What a tile needs is fetched into a table while its main loop runs.
 //
 // A fragment is 16 channels by 8 tokens. Lane 4g + t holds, in x, y, z and w, channel 2g for tokens
-// 2t and 2t + 1, then channel 2g + 1 for the same two.
+// 2t and 2t + 1, then channel 2g + 1 for the same two. Fragments are numbered through the weight
+// tiles of one group of tokens after another.
 #pragma once
 
 #include "common/activation.cuh"
@@ -11,32 +12,58 @@ constexpr bool GATED = ACTIVATION >= ACT_SWIGLU;
 constexpr int TOKEN_GROUPS = BLOCK_M / 8;
 
 struct __align__(16) epilogue_table {
-    float factor[BLOCK_N], scale[BLOCK_N], bias[BLOCK_N];
+    u8 *y_row[BLOCK_M]; // null past the tile's last row
     float x_scale[BLOCK_M], row_weight[BLOCK_M];
-    int y_row[BLOCK_M]; // -1 past the tile's last row
+    float factor[BLOCK_N], scale[BLOCK_N], bias[BLOCK_N];
 };
 
+DEVICE int live_fragments(const tile &at) { return divide_up(at.count, 8) * WEIGHT_TILES; }
+
+DEVICE void add_to(float4 &sum, float4 v) {
+    sum.x += v.x, sum.y += v.y, sum.z += v.z, sum.w += v.w;
+}
+
+// Fills COUNT channels, STRIDE apart, with all their loads in flight at once.
+template <int COUNT, int STRIDE>
+DEVICE void fill_channels(epilogue_table &table, const gemm_args &args, const tile &at,
+                          bool decoded, int extra_shift, int first) {
+    const int2 *infos = (const int2 *)(slice_of(args, at) + args.row_info_offset);
+    int2 info[COUNT]; // row_info
+    u32 bias[COUNT] = {};
+    UNROLL for (int i = 0; i < COUNT; i++) {
+        int row = min(at.channel + first + i * STRIDE, args.n - 1);
+        i64 bias_index = (i64)at.expert * args.n + source_row(row, args.n, args.split_halves);
+        info[i] = infos[row];
+        if (args.bias)
+            bias[i] = args.bias_type == FORMAT_F32 ? ((const u32 *)args.bias)[bias_index]
+                                                   : ((const u16 *)args.bias)[bias_index];
+    }
+    UNROLL for (int i = 0; i < COUNT; i++) {
+        int channel = first + i * STRIDE;
+        if (channel >= BLOCK_N)
+            break;
+        table.scale[channel] = as_float(info[i].x);
+        table.factor[channel] = decoded ? scalbnf(1.0f, info[i].y + extra_shift) : 1.0f;
+        table.bias[channel] = widen_float(bias[i], args.bias_type);
+    }
+}
+
 // `decoded`: the sums are of weights that still carry their row's shift, less `extra_shift`.
+template <int FILLERS>
 DEVICE void fill_epilogue_table(epilogue_table &table, const gemm_args &args, const tile &at,
-                                bool decoded, int extra_shift, int thread, int threads) {
-    const row_info *infos = (const row_info *)(slice_of(args, at) + args.row_info_offset);
-    _Pragma("unroll 1") for (int i = thread; i < BLOCK_N + BLOCK_M; i += threads) {
-        if (i < BLOCK_N) {
-            int row = min(at.channel + i, args.n - 1);
-            row_info info = infos[row];
-            i64 bias_index = (i64)at.expert * args.n + source_row(row, args.n, args.split_halves);
-            table.bias[i] = args.bias ? load_float(args.bias, bias_index, args.bias_type) : 0.0f;
-            table.factor[i] = decoded ? scalbnf(1.0f, info.shift + extra_shift) : 1.0f;
-            table.scale[i] = info.scale;
-        } else {
-            int token = i - BLOCK_N, position = at.first + min(token, at.count - 1);
-            int x_row = x_row_of(args, position), y_row = y_row_of(args, position);
-            float x_scale = args.x_row_scales ? args.x_row_scales[x_row] : 1.0f;
-            float tensor_scale = args.x_tensor_scale ? *args.x_tensor_scale : 1.0f;
-            table.row_weight[token] = args.row_weights ? args.row_weights[y_row] : 1.0f;
-            table.x_scale[token] = x_scale * tensor_scale;
-            table.y_row[token] = token < at.count ? y_row : -1;
-        }
+                                bool decoded, int extra_shift, int thread) {
+    constexpr int EACH = (BLOCK_N + FILLERS - 1) / FILLERS, COUNT = EACH < 4 ? EACH : 4;
+    NO_UNROLL for (int first = thread; first < BLOCK_N; first += COUNT * FILLERS) {
+        fill_channels<COUNT, FILLERS>(table, args, at, decoded, extra_shift, first);
+    }
+    NO_UNROLL for (int token = thread; token < BLOCK_M; token += FILLERS) {
+        int position = at.first + min(token, at.count - 1);
+        int x_row = x_row_of(args, position), y_row = y_row_of(args, position);
+        float x_scale = args.x_row_scales ? args.x_row_scales[x_row] : 1.0f;
+        float tensor_scale = args.x_tensor_scale ? *args.x_tensor_scale : 1.0f;
+        table.row_weight[token] = args.row_weights ? args.row_weights[y_row] : 1.0f;
+        table.x_scale[token] = x_scale * tensor_scale;
+        table.y_row[token] = token < at.count ? args.y + y_row * args.y_stride : nullptr;
     }
 }
 
@@ -44,14 +71,17 @@ DEVICE bool has_token_factors(const gemm_args &args) {
     return args.x_row_scales || args.x_tensor_scale || args.row_weights;
 }
 
-// Two neighbouring channels.
+// A lane's two neighbouring channels.
 struct channel_pair {
     float2 factor, scale, bias;
+    int channel;
 };
 
-DEVICE channel_pair channels_at(const epilogue_table &table, int channel) {
+DEVICE channel_pair channels_of(const epilogue_table &table, const tile &at, int weight_tile,
+                                u32 lane) {
+    int channel = 16 * weight_tile + lane / 4 * 2;
     return {*(const float2 *)&table.factor[channel], *(const float2 *)&table.scale[channel],
-            *(const float2 *)&table.bias[channel]};
+            *(const float2 *)&table.bias[channel], at.channel + channel};
 }
 
 // A gated activation leaves its one result in x.
@@ -66,40 +96,48 @@ DEVICE u32 round_pair(float2 v) {
     return OUT_TYPE == FORMAT_BF16 ? pack_bf16(v.x, v.y) : pack_f16(v.x, v.y);
 }
 
-DEVICE void store_pair(const gemm_args &args, int y_row, int channel, float2 v) {
+// Predicated, because a branch around each store would take longer than the arithmetic.
+template <int BYTES> DEVICE void store_if(bool wanted, u8 *to, u32 low, u32 high = 0) {
+#define STORE_IF(store, ...)                                                                       \
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global." store                        \
+                 ";}" ::"r"((u32)wanted),                                                          \
+                 "l"(to), __VA_ARGS__)
+    if (BYTES == 2)
+        STORE_IF("u16 [%1], %2", "h"((u16)low));
+    else if (BYTES == 4)
+        STORE_IF("u32 [%1], %2", "r"(low));
+    else
+        STORE_IF("v2.u32 [%1], {%2, %3}", "r"(low), "r"(high));
+#undef STORE_IF
+}
+
+DEVICE void store_pair(const gemm_args &args, u8 *row, u32 channel, float2 v) {
     constexpr int BYTES = OUT_TYPE == FORMAT_F32 ? 4 : 2;
-    u8 *to = args.y + y_row * args.y_stride + (i64)(GATED ? channel / 2 : channel) * BYTES;
-    bool both = !GATED && channel + 1 < args.n;
-    if (OUT_TYPE == FORMAT_F32) {
-        if (both && args.paired_stores) {
-            *(float2 *)to = v;
-        } else {
-            ((float *)to)[0] = v.x;
-            if (both)
-                ((float *)to)[1] = v.y;
-        }
-        return;
-    }
-    u32 bits = round_pair(v);
-    if (both && args.paired_stores) {
-        *(u32 *)to = bits;
-    } else {
-        ((u16 *)to)[0] = bits;
-        if (both)
-            ((u16 *)to)[1] = bits >> 16;
+    u8 *to = row + (u64)(GATED ? channel / 2 : channel) * BYTES;
+    u32 first = BYTES == 4 ? as_bits(v.x) : round_pair(v);
+    u32 second = BYTES == 4 ? as_bits(v.y) : first >> 16;
+    bool live = row && channel < args.n, paired = !GATED && args.paired_stores;
+    store_if<BYTES>(live && !paired, to, first);
+    if (!GATED) {
+        store_if<BYTES>(row && channel + 1 < args.n && !paired, to + BYTES, second);
+        store_if<2 * BYTES>(live && paired, to, first, second);
     }
 }
 
+DEVICE void store_fragment(const gemm_args &args, const epilogue_table &table,
+                           const channel_pair &c, int token_group, u32 lane, float4 sums) {
+    int token = 8 * token_group + lane % 4 * 2;
+    ulonglong2 rows = *(const ulonglong2 *)&table.y_row[token];
+    float2 x_scales = *(const float2 *)&table.x_scale[token];
+    float2 weights = *(const float2 *)&table.row_weight[token];
+    store_pair(args, (u8 *)rows.x, c.channel,
+               finish_pair(c, make_float2(sums.x, sums.z), x_scales.x, weights.x));
+    store_pair(args, (u8 *)rows.y, c.channel,
+               finish_pair(c, make_float2(sums.y, sums.w), x_scales.y, weights.y));
+}
+
 DEVICE void store_fragment(const gemm_args &args, const epilogue_table &table, const tile &at,
-                           int weight_tile, int token_group, int lane, float4 sums) {
-    int channel = 16 * weight_tile + lane / 4 * 2;
-    channel_pair c = channels_at(table, channel);
-    UNROLL for (int i = 0; i < 2; i++) {
-        int token = 8 * token_group + lane % 4 * 2 + i;
-        float2 v = finish_pair(c, i ? make_float2(sums.y, sums.w) : make_float2(sums.x, sums.z),
-                               table.x_scale[token], table.row_weight[token]);
-        int y_row = table.y_row[token];
-        if (y_row >= 0 && at.channel + channel < args.n)
-            store_pair(args, y_row, at.channel + channel, v);
-    }
+                           u32 fragment, u32 lane, float4 sums) {
+    store_fragment(args, table, channels_of(table, at, fragment % WEIGHT_TILES, lane),
+                   fragment / WEIGHT_TILES, lane, sums);
 }

@@ -101,17 +101,36 @@ template <int BYTES> DEVICE void load_vector(u32 *to, const u8 *from) {
     }
 }
 
-// `chunks` is a run of one tile's chunks, and `unit` counts from its start.
-DEVICE lane_weights load_weights(const u8 *chunks, u32 unit, int lane) {
+// Where a lane's share of a unit lies in a run of one tile's chunks.
+struct lane_offsets {
+    u32 words, third_word, scales, zeros;
+};
+
+DEVICE lane_offsets offsets_of(u32 unit, int lane, u32 base = 0) {
+    u32 chunk = base + unit / CHUNK_UNITS * CHUNK_BYTES;
+    u32 words = chunk + unit % CHUNK_UNITS * UNIT_BYTES;
+    return {words + word_offset(lane, 0), words + word_offset(lane, 2),
+            chunk + scale_offset(lane / 4), chunk + zero_offset(lane / 4)};
+}
+
+DEVICE lane_offsets kept(lane_offsets at) {
+    return {kept(at.words), W_BITS == 3 ? kept(at.third_word) : 0, W_GROUP ? kept(at.scales) : 0,
+            W_ZEROS ? kept(at.zeros) : 0};
+}
+
+// Loads the unit that lies `unit` further on. Either that, or the unit of `at`, starts a chunk.
+DEVICE lane_weights load_weights(const u8 *chunks, u32 unit, const lane_offsets &at) {
     const u8 *chunk = chunks + (u64)(unit / CHUNK_UNITS) * CHUNK_BYTES;
     const u8 *words = chunk + unit % CHUNK_UNITS * UNIT_BYTES;
     lane_weights w;
-    UNROLL for (int word = 0; word < W_BITS; word += 4)
-        load_vector<(W_BITS >= 4 ? 16 : 8)>(w.words + word, words + word_offset(lane, word));
+    UNROLL for (int word = 0; word < W_BITS; word += 4) {
+        load_vector<(W_BITS >= 4 ? 16 : 8)>(w.words + word,
+                                            words + word_offset(0, word) + at.words);
+    }
     if constexpr (W_BITS == 3)
-        load_vector<4>(w.words + 2, words + word_offset(lane, 2));
-    load_vector<LANE_SCALE_BYTES>(w.scales, chunk + scale_offset(lane / 4));
-    load_vector<LANE_ZERO_BYTES>(w.zeros, chunk + zero_offset(lane / 4));
+        load_vector<4>(w.words + 2, words + at.third_word);
+    load_vector<LANE_SCALE_BYTES>(w.scales, chunk + at.scales);
+    load_vector<LANE_ZERO_BYTES>(w.zeros, chunk + at.zeros);
     return w;
 }
 
@@ -138,11 +157,7 @@ DEVICE int zero_point(const lane_weights &w, int group, int row) {
     return W_ZEROS ? (short)field_of<ZERO_BYTES>(w.zeros, 2 * group + row) : DEFAULT_ZERO;
 }
 
-DEVICE float float_scale(u32 bits) {
-    if (W_SCALE_TYPE == FORMAT_F32)
-        return as_float(bits);
-    return W_SCALE_TYPE == FORMAT_BF16 ? bf16_to_float(bits) : f16_to_float(bits);
-}
+DEVICE float float_scale(u32 bits) { return widen_float(bits, W_SCALE_TYPE); }
 
 DEVICE u32 float_scale_bits(float scale) {
     if (W_SCALE_TYPE == FORMAT_F32)

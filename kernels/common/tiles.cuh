@@ -12,6 +12,13 @@ struct tile {
 
 DEVICE int divide_up(int a, int b) { return ((u32)a + b - 1) / b; }
 
+// Lets the next kernel start too, but only now, so that it may count on what was complete by now.
+DEVICE void wait_for_tiles(const gemm_args &args) {
+    if (GROUPED && !args.old_tiles)
+        wait_for_previous_kernel();
+    let_next_kernel_start();
+}
+
 DEVICE int row_tile_count(const gemm_args &args) {
     return GROUPED ? *args.tile_count : divide_up(args.m, BLOCK_M);
 }
@@ -26,11 +33,18 @@ DEVICE tile tile_at(const gemm_args &args, int row_index, int column_index) {
 }
 
 // Tiles that run together cover a band of rows and neighbouring weights, so both stay in L2.
-DEVICE int2 banded_position(u32 index, u32 row_tiles, u32 column_tiles) {
-    constexpr u32 BAND = BLOCK_M >= 128 ? 1024 / BLOCK_M : 8;
-    u32 first = index / (BAND * column_tiles) * BAND, height = min(BAND, row_tiles - first);
-    index -= first * column_tiles;
-    return make_int2(first + index % height, index / height);
+// A division would hold up each tile by some 100 ns, so the usual cases have none.
+DEVICE int2 banded_position(const gemm_args &args, u32 index, u32 row_tiles) {
+    constexpr u32 BAND = BLOCK_M > 128 ? 4 : 8;
+    u32 first = __umul64hi(index / BAND * 2ull, args.column_inverse) * BAND;
+    u32 height = min(BAND, row_tiles - first);
+    index -= first * args.column_tiles;
+    u32 column = index >> __popc(height - 1);
+    if (height & (height - 1)) {
+        asm volatile(""); // keeps the branch
+        column = index / height;
+    }
+    return make_int2(first + index - column * height, column);
 }
 
 DEVICE int y_row_of(const gemm_args &args, int position) {

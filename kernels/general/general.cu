@@ -42,16 +42,16 @@ DEVICE void add_step(float sums[2][BLOCK_M], const gemm_args &args, const u8 *co
 
 // Lane t of each four keeps the totals of tokens 2t and 2t + 1.
 DEVICE float4 add_across_lanes(float sums[2][BLOCK_M]) {
-    float kept[2][2] = {};
+    float totals[2][2] = {};
     UNROLL for (int row = 0; row < 2; row++) {
         UNROLL for (int token = 0; token < BLOCK_M; token++) {
             float sum = sums[row][token] + __shfl_xor_sync(~0u, sums[row][token], 1);
             sum += __shfl_xor_sync(~0u, sum, 2);
             if (token / 2 == threadIdx.x % 4)
-                kept[row][token % 2] = sum;
+                totals[row][token % 2] = sum;
         }
     }
-    return make_float4(kept[0][0], kept[0][1], kept[1][0], kept[1][1]);
+    return make_float4(totals[0][0], totals[0][1], totals[1][0], totals[1][1]);
 }
 
 DEVICE void multiply_tile(const gemm_args &args, epilogue_table &table, const tile &at) {
@@ -67,18 +67,18 @@ DEVICE void multiply_tile(const gemm_args &args, epilogue_table &table, const ti
 
     float sums[2][BLOCK_M] = {};
     for (int unit = 0; unit < divide_up(args.k, 64); unit++) {
-        lane_weights w = load_weights(chunks_of(args, at, warp), unit, lane);
+        lane_weights w = load_weights(chunks_of(args, at, warp), unit, offsets_of(0, lane));
         UNROLL for (int step = 0; step < 4; step++)
             add_step(sums, args, x_rows, order, w, shifts, unit, step);
     }
-    store_fragment(args, table, at, warp, 0, lane, add_across_lanes(sums));
+    store_fragment(args, table, at, warp, lane, add_across_lanes(sums));
 }
 
 // The routing table's tiles may be taller than this kernel's, when it mends another kernel's rows.
 extern "C" __global__ void __launch_bounds__(THREADS)
     nibble_general(const __grid_constant__ gemm_args args) {
     __shared__ epilogue_table table;
-    let_next_kernel_start();
+    wait_for_tiles(args);
     wait_for_previous_kernel();
     if (blockIdx.x >= row_tile_count(args))
         return;
@@ -91,10 +91,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             continue;
         for (u32 column = blockIdx.y; column < divide_up(args.n, BLOCK_N); column += gridDim.y) {
             at.channel = column * BLOCK_N;
-            fill_epilogue_table(table, args, at, false, 0, threadIdx.x, THREADS);
+            fill_epilogue_table<THREADS>(table, args, at, false, 0, threadIdx.x);
             __syncthreads();
             if (threadIdx.x < BLOCK_M && !wanted)
-                table.y_row[threadIdx.x] = -1;
+                table.y_row[threadIdx.x] = nullptr;
             __syncthreads();
             if (threadIdx.x / 32 < live_weight_tiles(args, at))
                 multiply_tile(args, table, at);

@@ -24,8 +24,6 @@ constexpr int CODE_WORDS = CHUNK_COLS * CODE_BITS / 32;
 // Neighbouring lanes whose chunks share a block scale.
 constexpr int SCALE_LANES = GROUPED ? FLOAT_SCALE_GROUP / CHUNK_COLS : IS_MX ? 2 : 1;
 
-#define NO_UNROLL _Pragma("unroll 1")
-
 constexpr u32 INFINITY_BITS = 0x7F800000;
 constexpr u32 NAN_BITS = 0x7FC00000;
 constexpr float LEAST_NORMAL = 0x1p-126f;

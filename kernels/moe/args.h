@@ -3,6 +3,8 @@
 #ifndef NIB_KERNEL_MOE_ARGS_H
 #define NIB_KERNEL_MOE_ARGS_H
 
+#include "common/args.h"
+
 enum {
     MOE_CHOOSE_THREADS = 256,
     MOE_SORT_THREADS = 1024,
@@ -43,6 +45,7 @@ typedef struct moe_gather_args {
     unsigned char *gathered;
     long long gathered_stride;
     int x_type, weighted;
+    tile_table tables[2]; /* of the two multiplications, for a block past the last token */
 } moe_gather_args;
 
 typedef struct moe_sum_args {

@@ -1,9 +1,10 @@
 // A block reads one token's row, and writes it to the position of each of its slots.
 //
 // With ROUTES it is the layer's first kernel, for few slots: every block routes all of them for
-// itself, which takes less time than a launch.
+// itself, which takes less time than a launch. One more block may write the multiplications' tiles.
 #include "moe/routing.cuh"
 #include "moe/rows.cuh"
+#include "routing/tile_table.cuh"
 
 struct token_slots {
     int position[32];
@@ -36,10 +37,8 @@ DEVICE void choose_all(const moe_routing_args &args, u32 *keys, token_slots &own
         own.weight[lane] = args.chosen_weights[slot] = chosen.weight;
 }
 
-// A block writes its own token's positions and chosen weights, and its share of the offsets.
-DEVICE void route(const moe_routing_args &args, token_slots &own) {
-    __shared__ u32 keys[MOE_FEW_SLOTS];
-    u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, slots = args.tokens * args.top_k;
+DEVICE void make_keys(const moe_routing_args &args, u32 *keys, token_slots &own) {
+    u32 slots = args.tokens * args.top_k;
     if (args.logits) {
         choose_all(args, keys, own);
     } else {
@@ -47,15 +46,43 @@ DEVICE void route(const moe_routing_args &args, token_slots &own) {
             keys[slot] = key_of(expert_of(args, id_at(args, slot)), slot);
     }
     __syncthreads();
+}
 
-    _Pragma("unroll 1") for (u32 j = warp; j < args.top_k; j += WARPS) {
+DEVICE void write_tables(const moe_gather_args &args, u32 *keys, token_slots &own) {
+    __shared__ int counts[MOE_ROW_THREADS];
+    const moe_routing_args &routing = args.routing;
+    int expert = threadIdx.x;
+    counts[expert] = 0;
+    make_keys(routing, keys, own);
+    for (u32 slot = threadIdx.x; slot < routing.tokens * routing.top_k; slot += MOE_ROW_THREADS) {
+        if (keys[slot] < key_of(routing.experts, 0))
+            atomicAdd(&counts[keys[slot] / MOE_FEW_SLOTS], 1);
+    }
+    __syncthreads();
+    // Rows, and each table's tiles, in 16 bits each.
+    int count = counts[expert];
+    u64 before = block_prefix(count | tiles_for(args.tables[0], count) << 16 |
+                              (u64)tiles_for(args.tables[1], count) << 32);
+    UNROLL for (int i = 0; i < 2; i++) {
+        write_tiles(args.tables[i], (u16)(before >> 16 * (i + 1)), {expert, (u16)before, count},
+                    routing.experts);
+    }
+}
+
+// A block writes its own token's positions and chosen weights, and its share of the offsets.
+DEVICE void route(const moe_routing_args &args, u32 *keys, token_slots &own) {
+    u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, slots = args.tokens * args.top_k;
+    make_keys(args, keys, own);
+    NO_UNROLL for (u32 j = warp; j < args.top_k; j += WARPS) {
         u32 slot = blockIdx.x * args.top_k + j, key = keys[slot];
         int below = keys_below(keys, slots, key);
         if (lane == 0)
             own.position[j] = args.positions[slot] = key < key_of(args.experts, 0) ? below : -1;
     }
-    _Pragma("unroll 1") for (u32 expert = blockIdx.x * WARPS + warp; expert <= args.experts;
-                             expert += gridDim.x * WARPS) {
+    if (gridDim.x > args.tokens)
+        return; // the tables take the offsets' place
+    NO_UNROLL for (u32 expert = blockIdx.x * WARPS + warp; expert <= args.experts;
+                   expert += gridDim.x * WARPS) {
         int below = keys_below(keys, slots, key_of(expert, 0));
         if (lane == 0)
             args.offsets[expert] = below;
@@ -73,10 +100,15 @@ DEVICE piece times(piece p, float weight, int type) {
 extern "C" __global__ void __launch_bounds__(MOE_ROW_THREADS, 2)
     nibble_moe_gather(const __grid_constant__ moe_gather_args args) {
     __shared__ token_slots own;
+    __shared__ u32 keys[MOE_FEW_SLOTS];
     const moe_routing_args &routing = args.routing;
     u32 token = blockIdx.x;
     let_next_kernel_start();
     wait_for_previous_kernel();
+    if (ROUTES && token == routing.tokens) {
+        write_tables(args, keys, own);
+        return;
+    }
 
     // The row is on its way while the positions are found.
     i64 at = 16 * threadIdx.x;
@@ -89,13 +121,13 @@ extern "C" __global__ void __launch_bounds__(MOE_ROW_THREADS, 2)
             own.weight[threadIdx.x] = routing.weights[slot];
     }
     if (ROUTES)
-        route(routing, own);
+        route(routing, keys, own);
     __syncthreads();
 
     while (at < args.x.bytes) {
         i64 next_at = at + 16 * blockDim.x;
         piece next = load_piece(args.x, token, next_at);
-        _Pragma("unroll 1") for (int j = 0; j < routing.top_k; j++) {
+        NO_UNROLL for (int j = 0; j < routing.top_k; j++) {
             if (own.position[j] >= 0)
                 store_aligned(args.gathered + own.position[j] * args.gathered_stride + at,
                               args.weighted ? times(row, own.weight[j], args.x_type) : row);

@@ -58,7 +58,7 @@ DEVICE choice choose(const moe_routing_args &args, u32 token) {
     const u8 *row = args.logits + token * args.logits_stride;
     int lane = threadIdx.x % 32, own_id = -1, last_id = -1;
     u32 last_rank = ~0u;
-    _Pragma("unroll 1") for (int slot = 0; slot < args.top_k; slot++) {
+    NO_UNROLL for (int slot = 0; slot < args.top_k; slot++) {
         u32 best_rank = 0;
         int best_id = -1;
         _Pragma("unroll 4") for (int id = lane; id < args.logit_count; id += 32) {
@@ -78,7 +78,7 @@ DEVICE choice choose(const moe_routing_args &args, u32 token) {
     float share = share_of(logit, largest), part = share;
     if (args.softmax_before) {
         part = 0;
-        _Pragma("unroll 1") for (int id = lane; id < args.logit_count; id += 32) {
+        NO_UNROLL for (int id = lane; id < args.logit_count; id += 32) {
             part = __fadd_rn(part, share_of(load_float(row, id, args.logits_type), largest));
         }
     }

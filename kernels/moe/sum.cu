@@ -30,9 +30,9 @@ extern "C" __global__ void __launch_bounds__(MOE_ROW_THREADS, 2)
     let_next_kernel_start();
     wait_for_previous_kernel();
     u32 token = blockIdx.x, end = (token + 1) * args.top_k;
-    _Pragma("unroll 1") for (i64 at = 16 * threadIdx.x; at < args.y.bytes; at += 16 * blockDim.x) {
+    NO_UNROLL for (i64 at = 16 * threadIdx.x; at < args.y.bytes; at += 16 * blockDim.x) {
         float2 sums[4] = {};
-        _Pragma("unroll 1") for (u32 first = token * args.top_k; first < end; first += BATCH) {
+        NO_UNROLL for (u32 first = token * args.top_k; first < end; first += BATCH) {
             add_batch(args, first, end, at, sums);
         }
         piece total;

@@ -1,8 +1,7 @@
 // One block turns ids, offsets or counts into row tiles. Thread e looks after expert e.
 //
 // The order of rows within an expert varies from run to run; no row's result depends on it.
-#include "common/args.h"
-#include "common/base.cuh"
+#include "routing/tile_table.cuh"
 
 DEVICE i64 routing_at(const route_args &args, u32 index) {
     return args.wide_ids ? ((const i64 *)args.routing)[index] : ((const int *)args.routing)[index];
@@ -29,25 +28,6 @@ template <typename Visit> DEVICE void for_each_row(const route_args &args, Visit
     }
 }
 
-DEVICE u64 warp_prefix(u64 value) {
-    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-        u64 before = __shfl_up_sync(~0u, value, distance);
-        value += threadIdx.x % 32 >= distance ? before : 0;
-    }
-    return value;
-}
-
-// The sum of `value` over the threads before this one.
-DEVICE u64 block_prefix(u64 value) {
-    __shared__ u64 warp_totals[32];
-    int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    u64 within = warp_prefix(value);
-    if (lane == 31)
-        warp_totals[warp] = within;
-    __syncthreads();
-    return within - value + __shfl_sync(~0u, warp_prefix(lane < warp ? warp_totals[lane] : 0), 31);
-}
-
 DEVICE int clamp_row(i64 row, int m) { return max(min(row, (i64)m), 0ll); }
 
 extern "C" __global__ void __launch_bounds__(ROUTE_MAX_THREADS)
@@ -72,18 +52,10 @@ extern "C" __global__ void __launch_bounds__(ROUTE_MAX_THREADS)
     }
 
     // Tiles in the high half, and rows, which only the indexed layout uses, in the low one.
-    u32 tiles = ((u32)count + args.block_m - 1) / args.block_m;
-    u64 before = block_prefix((u64)tiles << 32 | (args.layout == ROUTE_INDEXED ? count : 0));
-    i64 first_tile = before >> 32;
+    u64 tiles = tiles_for(args.table, count);
+    u64 before = block_prefix(tiles << 32 | (args.layout == ROUTE_INDEXED ? count : 0));
     first += (u32)before;
-    // Offsets that overlap could ask for more tiles than there is room for.
-    for (int i = 0; i < tiles && first_tile + i < args.max_tiles; i++)
-        args.tiles[first_tile + i] = {expert, first + i * args.block_m,
-                                      min(args.block_m, count - i * args.block_m)};
-    if (expert == args.experts - 1) {
-        args.tile_count[0] = min(first_tile + tiles, (i64)args.max_tiles);
-        args.tile_count[1] = first + count;
-    }
+    write_tiles(args.table, before >> 32, {expert, first, count}, args.experts);
 
     if (args.layout == ROUTE_INDEXED) {
         cursors[expert] = first;

@@ -9,15 +9,6 @@ struct portable_header {
 static_assert(sizeof(portable_header) <= HEADER_BYTES, "the planner's header is too small");
 static_assert(THREADS == 32 * MMA_WARPS, "every warp multiplies");
 
-DEVICE void copy_16_bytes(u8 *to, const u8 *from) {
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
-                 : "memory");
-#else
-    *(uint4 *)to = *(const uint4 *)from;
-#endif
-}
-
 DEVICE void commit_copies() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.commit_group;" ::: "memory");
@@ -63,43 +54,52 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     u8 *stages = shared + HEADER_BYTES;
     int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 
-    let_next_kernel_start();
+    wait_for_tiles(args);
     wait_for_previous_kernel();
-    int row_tiles = row_tile_count(args), column_tiles = divide_up(args.n, BLOCK_N);
-    if (blockIdx.x >= row_tiles * column_tiles)
+    int row_tiles = row_tile_count(args);
+    if (blockIdx.x >= row_tiles * args.column_tiles)
         return;
-    int2 position = banded_position(blockIdx.x, row_tiles, column_tiles);
+    int2 position = banded_position(args, blockIdx.x, row_tiles);
     tile at = tile_at(args, position.x, position.y);
     for (int token = threadIdx.x; token < at.count; token += THREADS)
         header.x_row[token] = x_row_of(args, at.first + token);
     __syncthreads();
 
-    _Pragma("unroll 1") for (int index = 0; index < STAGES - 1; index++)
+    NO_UNROLL for (int index = 0; index < STAGES - 1; index++)
         load_stage(stages + index * STAGE_BYTES, args, at, header.x_row, index);
-    fill_epilogue_table(header.table, args, at, true, 0, threadIdx.x, THREADS);
+    fill_epilogue_table<THREADS>(header.table, args, at, true, 0, threadIdx.x);
 
     warp_sums sums = {};
-    for (u32 index = 0; index < divide_up(args.x_cols, BLOCK_K); index++) {
+    stage_reader reader = reader_of(stages, warp, lane);
+    u32 index = 0;
+    NO_UNROLL for (; index < (u32)args.x_cols / BLOCK_K; index++) {
         // After the barrier this stage is whole, and the one before it is free to refill.
         wait_for_oldest_stage();
         __syncthreads();
         u32 ahead = index + STAGES - 1;
         load_stage(stages + ahead % STAGES * STAGE_BYTES, args, at, header.x_row, ahead);
-        multiply_stage(sums, stages + index % STAGES * STAGE_BYTES, args.x_cols - index * BLOCK_K,
-                       warp, lane);
+        multiply_units<true>(sums, reader, index % STAGES, BLOCK_K);
+    }
+    if (int columns = (u32)args.x_cols % BLOCK_K) {
+        wait_for_oldest_stage();
+        __syncthreads();
+        multiply_units<false>(sums, reader, index % STAGES, columns);
     }
 
     if constexpr (WARPS_K == 1) {
         UNROLL for (int group = 0; group < TOKEN_GROUPS; group++) {
             if (8 * group >= at.count)
                 break;
-            UNROLL for (int i = 0; i < WARP_TILES; i++) store_fragment(
-                args, header.table, at, warp * WARP_TILES + i, group, lane, sums.of[i][group]);
+            UNROLL for (int i = 0; i < WARP_TILES; i++) {
+                store_fragment(args, header.table,
+                               channels_of(header.table, at, warp * WARP_TILES + i, lane), group,
+                               lane, sums.of[i][group]);
+            }
         }
     } else {
         __syncthreads();
         write_partials((float4 *)stages, sums, warp, lane);
         __syncthreads();
-        reduce_and_store<WARPS_K>(args, header.table, at, (float4 *)stages, 0, 1, warp, MMA_WARPS);
+        store_partials(args, header.table, at, (float4 *)stages, warp, lane);
     }
 }

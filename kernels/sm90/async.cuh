@@ -1,7 +1,7 @@
 // Hopper's barriers, clusters and asynchronous copies. Addresses are in shared memory.
 #pragma once
 
-#include "common/reduce.cuh"
+#include "common/epilogue.cuh"
 
 DEVICE u32 cluster_rank() {
     u32 rank;
@@ -21,18 +21,24 @@ DEVICE u32 cluster_count() {
     return count;
 }
 
-// Waits for every thread of the cluster that has not exited.
-DEVICE void sync_cluster() {
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+DEVICE u32 address_in_block(const void *local, int rank) {
+    u32 address;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;"
+        : "=r"(address)
+        : "r"(shared_address(local)), "r"(rank));
+    return address;
 }
 
-// The same without ordering memory: keeps a block alive while others still address it.
-DEVICE void outlive_cluster() {
-    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
+// These order no memory. A wait lasts until every thread of the cluster has arrived or exited.
+DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void wait_in_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 DEVICE void sync_threads(int barrier, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+DEVICE void signal_threads(int barrier, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 // The warp's index, in a form that the compiler knows to be the same in every lane.
@@ -87,6 +93,16 @@ struct ring_barriers {
     u64 full[MAX_STAGES], empty[MAX_STAGES];
 };
 
+// A warp sets up one barrier at a time, in some 25 ns, so `warps` warps share the work.
+DEVICE void start_ring(ring_barriers &ring, int producers, int consumers, int warp, int warps) {
+    if (!elect_one())
+        return;
+    NO_UNROLL for (int stage = warp; stage < MAX_STAGES; stage += warps) {
+        barrier_init(&ring.full[stage], producers);
+        barrier_init(&ring.empty[stage], consumers);
+    }
+}
+
 struct ring_cursor {
     int stage, parity;
 };
@@ -96,10 +112,27 @@ DEVICE void advance(ring_cursor &cursor, int stages) {
         cursor = {0, cursor.parity ^ 1};
 }
 
-DEVICE void copy_bulk(void *to, const void *from, int bytes, u64 *barrier) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 "[%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
-                 "l"(from), "r"(bytes), "r"(shared_address(barrier))
+// Arrives, as one of the expected count, when this thread's cp.async copies have landed.
+DEVICE void barrier_arrive_after_copies(u64 *barrier) {
+    asm volatile(
+        "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))
+        : "memory");
+}
+
+DEVICE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Weights that are read once should not push anything else out of L2.
+DEVICE u64 cache_policy(bool read_once) {
+    u64 first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+    return read_once ? first : normal;
+}
+
+DEVICE void copy_bulk(void *to, const void *from, int bytes, u64 *barrier, u64 policy) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
                  : "memory");
 }
 
@@ -123,11 +156,13 @@ DEVICE void multicast_box(void *to, const tensor_map &map, int x, int y, u64 *ba
                  : "memory");
 }
 
-DEVICE void load_box_4d(void *to, const tensor_map &map, int y, int z, int w, u64 *barrier) {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to)),
-                 "l"(&map), "r"(0), "r"(y), "r"(z), "r"(w), "r"(shared_address(barrier))
-                 : "memory");
+DEVICE void load_box_4d(void *to, const tensor_map &map, int y, int z, int w, u64 *barrier,
+                        u64 policy) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
+        "l"(&map), "r"(0), "r"(y), "r"(z), "r"(w), "r"(shared_address(barrier)), "l"(policy)
+        : "memory");
 }
 
 DEVICE void store_box(const tensor_map &map, int x, int y, const void *from) {

@@ -1,93 +1,165 @@
 // Hopper, few rows: one block streams BLOCK_N rows of weights through a ring of bulk copies.
 //
-// MMA_WARPS warps multiply. One more copies weights, and one activations: apart, so that weights
-// are already on their way while the previous kernel finishes. A cluster splits K.
+// MMA_WARPS warps multiply. Others copy weights, copy activations and fill the epilogue's table:
+// apart, so that weights are already on their way while the previous kernel finishes. A cluster
+// splits K.
+//
+// Shared memory is [header][ring, and later the warps' partial sums][inbox].
 #include "common/mma_tile.cuh"
-#include "sm90/async.cuh"
+#include "sm90/split.cuh"
+
+// The copying warps come first, because they start first.
+enum { WEIGHTS_WARP, TOKENS_WARP, TABLE_WARP = TOKENS_WARP + 2, FIRST_MMA_WARP };
+constexpr int TOKEN_WARPS = TABLE_WARP - TOKENS_WARP;
+
+enum { MULTIPLIED = 1, PARTIALS_WRITTEN }; // named barriers
 
 struct stream_header {
     ring_barriers ring;
+    u64 inbox_full;
     epilogue_table table;
 };
 static_assert(sizeof(stream_header) <= HEADER_BYTES, "the planner's header is too small");
-static_assert(THREADS == 32 * (MMA_WARPS + 2) && BLOCK_M <= 32 && WEIGHT_TILES <= 32,
-              "a lane copies one row or one weight tile");
+static_assert(THREADS == 32 * (FIRST_MMA_WARP + MMA_WARPS), "the planner's threads");
 
-// Lanes below `lanes` each copy their own run of `from`, `stage_bytes` at a time.
-DEVICE void produce(ring_barriers &ring, int stages, u8 *to, const u8 *from, i64 bytes,
-                    int stage_bytes, int lanes) {
-    int lane = threadIdx.x % 32;
+extern __shared__ __align__(128) u8 shared[];
+
+DEVICE stream_header &header() { return *(stream_header *)shared; }
+DEVICE u8 *stage_at(int stage) { return shared + HEADER_BYTES + stage * STAGE_BYTES; }
+
+DEVICE void load_weight_stages(const gemm_args &args, const tile &at, u32 first, int columns) {
+    const u8 *from = chunks_of(args, at, 0) + (u64)(first / CHUNK_K) * CHUNK_BYTES;
+    i64 tile_stride = (i64)args.chunks * CHUNK_BYTES;
+    int tiles = live_weight_tiles(args, at);
+    u64 policy = cache_policy(args.read_once);
     ring_cursor cursor = {0, 1};
-    for (i64 done = 0; done < bytes; done += stage_bytes, advance(cursor, stages)) {
-        int part = min((i64)stage_bytes, bytes - done);
-        barrier_wait(&ring.empty[cursor.stage], cursor.parity);
-        if (lane == 0)
-            barrier_expect(&ring.full[cursor.stage], lanes * part);
-        __syncwarp();
-        if (lane < lanes)
-            copy_bulk(to + cursor.stage * STAGE_BYTES, from + done, part, &ring.full[cursor.stage]);
+    NO_UNROLL for (; columns > 0; columns -= BLOCK_K, from += TILE_BYTES) {
+        int bytes = min(divide_up(columns, CHUNK_K), BLOCK_K / CHUNK_K) * CHUNK_BYTES;
+        u64 *full = &header().ring.full[cursor.stage];
+        barrier_wait(&header().ring.empty[cursor.stage], cursor.parity);
+        barrier_expect(full, tiles * bytes);
+        UNROLL for (int i = 0; i < WEIGHT_TILES; i++) {
+            if (i == 0 || i < tiles)
+                copy_bulk(stage_at(cursor.stage) + i * TILE_BYTES, from + i * tile_stride, bytes,
+                          full, policy);
+        }
+        advance(cursor, args.stages);
     }
+}
+
+// The warps take the rows in turn, 16 bytes to a lane: a bulk copy for each row is slower.
+DEVICE void load_token_stages(const gemm_args &args, const tile &at, u32 first, int columns,
+                              int warp, int lane) {
+    constexpr int ROWS = BLOCK_M / TOKEN_WARPS;
+    const u8 *from[ROWS];
+    UNROLL for (int i = 0; i < ROWS; i++) {
+        int row = x_row_of(args, at.first + min(i * TOKEN_WARPS + warp, at.count - 1));
+        from[i] = args.x + row * args.x_stride + 2ull * first + 16 * lane;
+    }
+    ring_cursor cursor = {0, 1};
+    NO_UNROLL for (int done = 0; done < columns; done += BLOCK_K) {
+        u8 *to = stage_at(cursor.stage) + X_OFFSET + warp * X_ROW_BYTES + 16 * lane;
+        barrier_wait(&header().ring.empty[cursor.stage], cursor.parity);
+        UNROLL for (int i = 0; i < ROWS; i++) {
+            if (i * TOKEN_WARPS + warp >= at.count)
+                break;
+            UNROLL for (int column = 0; column < BLOCK_K; column += 256) {
+                if (column + 8 * lane < min(columns - done, BLOCK_K))
+                    copy_16_bytes(to + i * TOKEN_WARPS * X_ROW_BYTES + 2 * column,
+                                  from[i] + 2ll * done + 2 * column);
+            }
+        }
+        barrier_arrive_after_copies(&header().ring.full[cursor.stage]);
+        advance(cursor, args.stages);
+    }
+    wait_for_own_copies();
+}
+
+DEVICE void store_split(const gemm_args &args, const tile &at, const float4 *partials, int warp,
+                        int lane) {
+    u64 *full = &header().inbox_full;
+    NO_UNROLL for (int other = 0; other < args.split_k - 1; other++) {
+        parcel to = outgoing(args, at, shared, full, other);
+        NO_UNROLL for (int f = to.first + MMA_WARPS - 1 - warp; f < to.end; f += MMA_WARPS) {
+            send_fragment(to, f, add_partials(partials, f, lane));
+        }
+    }
+    parcel own = incoming(args, at, shared, full, 0);
+    if (warp == 0 && lane == 0)
+        expect_parcels(args, own, full);
+    NO_UNROLL for (int f = own.first + warp; f < own.end; f += MMA_WARPS) {
+        float4 sums = add_partials(partials, f, lane);
+        barrier_wait(full, 0);
+        NO_UNROLL for (int other = 0; other < args.split_k - 1; other++) {
+            add_to(sums, received(incoming(args, at, shared, full, other), f));
+        }
+        store_fragment(args, header().table, at, f, lane, sums);
+    }
+}
+
+DEVICE void consume(const gemm_args &args, const tile &at, int columns, int warp, int lane) {
+    warp_sums sums = {};
+    stage_reader reader = reader_of(stage_at(0), warp, lane);
+    ring_cursor cursor = {0, 0};
+    NO_UNROLL for (; columns >= BLOCK_K; columns -= BLOCK_K, advance(cursor, args.stages)) {
+        barrier_wait(&header().ring.full[cursor.stage], cursor.parity);
+        multiply_units<true>(sums, reader, cursor.stage, columns);
+        __syncwarp();
+        if (elect_one())
+            barrier_arrive(&header().ring.empty[cursor.stage]);
+    }
+    if (columns > 0) {
+        barrier_wait(&header().ring.full[cursor.stage], cursor.parity);
+        multiply_units<false>(sums, reader, cursor.stage, columns);
+    }
+
+    float4 *partials = (float4 *)stage_at(0);
+    sync_threads(MULTIPLIED, 32 * (MMA_WARPS + 1));
+    write_partials(partials, sums, warp, lane);
+    sync_threads(PARTIALS_WRITTEN, 32 * MMA_WARPS);
+    if (args.split_k > 1)
+        store_split(args, at, partials, warp, lane);
+    else
+        store_partials(args, header().table, at, partials, warp, lane);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     nibble_stream(const __grid_constant__ gemm_args args) {
-    extern __shared__ __align__(128) u8 shared[];
-    stream_header &header = *(stream_header *)shared;
-    u8 *stages = shared + HEADER_BYTES;
     int warp = uniform_warp(), lane = threadIdx.x % 32;
-
-    if (threadIdx.x < args.stages) {
-        barrier_init(&header.ring.full[threadIdx.x], 2);
-        barrier_init(&header.ring.empty[threadIdx.x], MMA_WARPS);
-        publish_barriers();
+    if (warp != WEIGHTS_WARP)
+        start_ring(header().ring, 1 + 32 * TOKEN_WARPS, MMA_WARPS, warp - 1, THREADS / 32 - 1);
+    else if (elect_one())
+        barrier_init(&header().inbox_full, 1);
+    publish_barriers();
+    wait_for_tiles(args);
+    u32 row_index = args.split_k > 1 ? cluster_index() : blockIdx.x;
+    tile at = tile_at(args, row_index, blockIdx.y);
+    // Both loads are in flight at once.
+    if (GROUPED && (row_index >= row_tile_count(args)) | (at.count <= 0)) {
+        if (row_index == 0) // a kernel with no work must still outlast the one before it
+            wait_for_previous_kernel();
+        return;
     }
-    let_next_kernel_start();
-    if (GROUPED) {
-        wait_for_previous_kernel();
-        if (cluster_index() >= row_tile_count(args))
-            return;
-    }
-    tile at = tile_at(args, cluster_index(), blockIdx.y);
-    int rank = cluster_rank(), first_column = rank * args.k_per_split;
-    int columns = min(args.k_per_split, args.x_cols - first_column);
+    int first = cluster_rank() * args.k_per_split;
+    int columns = min(args.k_per_split, args.x_cols - first);
     __syncthreads();
+    if (args.split_k > 1)
+        arrive_in_cluster();
 
-    if (warp == MMA_WARPS) {
-        const u8 *from = chunks_of(args, at, lane) + (i64)(first_column / CHUNK_K) * CHUNK_BYTES;
-        produce(header.ring, args.stages, stages + lane * TILE_BYTES, from,
-                (i64)divide_up(columns, CHUNK_K) * CHUNK_BYTES, TILE_BYTES,
-                live_weight_tiles(args, at));
+    if (warp == WEIGHTS_WARP) {
+        if (elect_one())
+            load_weight_stages(args, at, first, columns);
         return;
     }
     wait_for_previous_kernel();
-    if (warp > MMA_WARPS) {
-        int row = x_row_of(args, at.first + min(lane, at.count - 1));
-        produce(header.ring, args.stages, stages + X_OFFSET + lane * X_ROW_BYTES,
-                args.x + row * args.x_stride + 2ll * first_column, 2ll * columns, 2 * BLOCK_K,
-                at.count);
-        return;
+    if (warp < TABLE_WARP) {
+        load_token_stages(args, at, first, columns, warp - TOKENS_WARP, lane);
+    } else if (warp == TABLE_WARP) {
+        fill_epilogue_table<32>(header().table, args, at, true, 0, lane);
+        signal_threads(MULTIPLIED, 32 * (MMA_WARPS + 1));
+    } else {
+        if (args.split_k > 1)
+            wait_in_cluster();
+        consume(args, at, columns, warp - FIRST_MMA_WARP, lane);
     }
-
-    fill_epilogue_table(header.table, args, at, true, 0, threadIdx.x, 32 * MMA_WARPS);
-    warp_sums sums = {};
-    ring_cursor cursor = {0, 0};
-    for (int left = columns; left > 0; left -= BLOCK_K, advance(cursor, args.stages)) {
-        barrier_wait(&header.ring.full[cursor.stage], cursor.parity);
-        multiply_stage(sums, stages + cursor.stage * STAGE_BYTES, left, warp, lane);
-        __syncwarp();
-        if (lane == 0)
-            barrier_arrive(&header.ring.empty[cursor.stage]);
-    }
-
-    // The partial sums take the ring's place.
-    sync_threads(1, 32 * MMA_WARPS);
-    write_partials((float4 *)stages, sums, warp, lane);
-    if (args.split_k > 1)
-        sync_cluster();
-    else
-        sync_threads(1, 32 * MMA_WARPS);
-    reduce_and_store<WARPS_K>(args, header.table, at, (float4 *)stages, rank, args.split_k, warp,
-                              MMA_WARPS);
-    if (args.split_k > 1)
-        outlive_cluster();
 }

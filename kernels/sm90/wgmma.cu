@@ -3,9 +3,9 @@
 // Blocks are persistent. A cluster either shares each load of activations between neighbouring
 // column tiles (cluster_n), or splits the K of a single tile (split_k).
 //
-// Shared memory is [header][output staging][ring]. A stage is [slabs of tokens by 128 swizzled
-// bytes][weight tile][chunks][a group scale per token].
-#include "sm90/async.cuh"
+// Shared memory is [header][ring][output staging or inbox]. A stage is [slabs of tokens by 128
+// swizzled bytes][weight tile][chunks][a group scale per token].
+#include "sm90/split.cuh"
 #include "sm90/wgmma_instruction.cuh"
 
 constexpr int WARPGROUPS = THREADS / 128 - 1, CONSUMER_WARPS = 4 * WARPGROUPS;
@@ -20,15 +20,21 @@ constexpr int LOADED_BYTES = WEIGHTS_OFFSET + WEIGHT_TILES * TILE_BYTES;
 constexpr int BATCH_STEPS = TILES == 1 && SLABS % 2 == 0 && STEP_K == 16 ? 4 : 2;
 constexpr int BATCHES = 4 * SLABS / BATCH_STEPS;
 
+// Short tiles cannot hide a load's latency, and have the registers to load a whole stage at once.
+constexpr bool ROOMY =
+    BLOCK_M <= 64 && TILES * SUMS * (STEP_K / 16) <= 64 && W_BITS <= 4 && !W_FLOAT_SCALES;
+constexpr int UNITS_AT_ONCE = ROOMY ? BLOCK_K / 64 : 1;
+
 // The 8-bit tensor cores keep few bits, so their sums are added into FP32 at intervals, which is
-// also where scales of 128 columns apply.
+// also where scales of 128 columns apply. Every 512 columns is too seldom: sums of one sign and
+// varied sizes then come out 0.55% low.
 constexpr bool W_GROUP_SCALES = OPERAND_BYTES(OPERAND) == 1 && W_FLOAT_SCALES;
 constexpr bool GROUP_SCALES = W_GROUP_SCALES || X_GROUP_SCALES;
-constexpr int INTERVAL_STAGES = GROUP_SCALES ? 1 : 512 / BLOCK_K;
+constexpr int INTERVAL_STAGES = GROUP_SCALES ? 1 : 256 / BLOCK_K;
 
 struct wgmma_header {
     ring_barriers ring;
-    u64 table_full, table_empty;
+    u64 table_full, table_empty, inbox_full;
     epilogue_table table;
 };
 static_assert(sizeof(wgmma_header) <= HEADER_BYTES && HEADER_BYTES % 1024 == 0, "header size");
@@ -39,36 +45,50 @@ static_assert(!GROUP_SCALES || BLOCK_K == 128, "a stage is one scale group");
 extern __shared__ __align__(1024) u8 shared[];
 
 DEVICE wgmma_header &header() { return *(wgmma_header *)shared; }
-DEVICE u8 *stage_at(int stage) {
-    return shared + HEADER_BYTES + STAGING_BYTES + stage * STAGE_BYTES;
-}
+DEVICE u8 *stage_at(int stage) { return shared + HEADER_BYTES + stage * STAGE_BYTES; }
 
 // Calls work(tile, first stage of K, number of stages) for each of this block's tiles.
 template <typename Work> DEVICE void for_each_tile(const gemm_args &args, Work work) {
-    int row_tiles = row_tile_count(args), columns = divide_up(args.n, BLOCK_N * args.cluster_n);
-    int first = args.split_k > 1 ? cluster_rank() * args.k_per_split : 0;
-    int count = divide_up(min(args.k_per_split, args.k - first), BLOCK_K);
-    for (int index = cluster_index(); index < row_tiles * columns; index += cluster_count()) {
-        int2 position = banded_position(index, row_tiles, columns);
+    int row_tiles = row_tile_count(args);
+    u32 first = args.split_k > 1 ? cluster_rank() * args.k_per_split : 0;
+    int count = divide_up(min(args.k_per_split, args.k - (int)first), BLOCK_K);
+    for (int index = cluster_index(); index < row_tiles * args.column_tiles;
+         index += cluster_count()) {
+        int2 position = banded_position(args, index, row_tiles);
         int column = position.y * args.cluster_n + (args.cluster_n > 1 ? cluster_rank() : 0);
         work(tile_at(args, position.x, column), first / BLOCK_K, count);
     }
 }
 
-DEVICE void load_operands(const wgmma_args &all) {
+DEVICE void load_weight_stages(const wgmma_args &all) {
     const gemm_args &args = all.gemm;
     ring_cursor cursor = {0, 1};
-    int share = args.cluster_n > 1 ? cluster_rank() * (BLOCK_M / args.cluster_n) : 0;
+    u64 policy = cache_policy(args.read_once);
     for_each_tile(args, [&](const tile &at, int first, int count) {
-        for (int index = first; index < first + count; index++, advance(cursor, args.stages)) {
-            u8 *stage = stage_at(cursor.stage);
+        NO_UNROLL for (int index = first; index < first + count;
+                       index++, advance(cursor, args.stages)) {
             u64 *full = &header().ring.full[cursor.stage];
             barrier_wait(&header().ring.empty[cursor.stage], cursor.parity);
-            barrier_expect(full, LOADED_BYTES);
-            load_box_4d(stage + WEIGHTS_OFFSET, all.weights, index * (TILE_BYTES / PIECE_BYTES),
-                        at.channel / 16, at.expert, full);
+            barrier_expect(full, LOADED_BYTES - WEIGHTS_OFFSET);
+            load_box_4d(stage_at(cursor.stage) + WEIGHTS_OFFSET, all.weights,
+                        index * (TILE_BYTES / PIECE_BYTES), at.channel / 16, at.expert, full,
+                        policy);
+        }
+    });
+}
+
+DEVICE void load_token_stages(const wgmma_args &all) {
+    const gemm_args &args = all.gemm;
+    ring_cursor cursor = {0, 1};
+    int share = args.cluster_n > 1 ? cluster_rank() * (BLOCK_M / 2) : 0;
+    for_each_tile(args, [&](const tile &at, int first, int count) {
+        NO_UNROLL for (int index = first; index < first + count;
+                       index++, advance(cursor, args.stages)) {
+            u64 *full = &header().ring.full[cursor.stage];
+            barrier_wait(&header().ring.empty[cursor.stage], cursor.parity);
+            barrier_expect(full, WEIGHTS_OFFSET);
             UNROLL for (int slab = 0; slab < SLABS; slab++) {
-                u8 *to = stage + slab * SLAB_BYTES + 128 * share;
+                u8 *to = stage_at(cursor.stage) + slab * SLAB_BYTES + 128 * share;
                 int column = index * BLOCK_K + slab * SLAB_K;
                 if (args.cluster_n > 1)
                     multicast_box(to, all.x, column, at.first + share, full, args.cluster_n);
@@ -82,31 +102,30 @@ DEVICE void load_operands(const wgmma_args &all) {
 DEVICE void load_group_scales(const gemm_args &args, int lane) {
     ring_cursor cursor = {0, 1};
     for_each_tile(args, [&](const tile &at, int first, int count) {
-        for (int index = first; index < first + count; index++, advance(cursor, args.stages)) {
+        NO_UNROLL for (int index = first; index < first + count;
+                       index++, advance(cursor, args.stages)) {
             u32 to = shared_address(stage_at(cursor.stage) + LOADED_BYTES);
             barrier_wait(&header().ring.empty[cursor.stage], cursor.parity);
-            _Pragma("unroll 1") for (int token = lane; token < at.count; token += 32) {
+            NO_UNROLL for (int token = lane; token < at.count; token += 32) {
                 const float *row =
                     args.x_group_scales + x_row_of(args, at.first + token) * args.x_group_stride;
                 asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to + 4 * token),
                              "l"(row + index)
                              : "memory");
             }
-            asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(
-                             shared_address(&header().ring.full[cursor.stage]))
-                         : "memory");
+            barrier_arrive_after_copies(&header().ring.full[cursor.stage]);
         }
     });
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    wait_for_own_copies();
 }
 
-constexpr int TABLE_THREADS = 64;
+constexpr int TABLE_THREADS = X_GROUP_SCALES ? 32 : 64;
 
 DEVICE void load_tables(const gemm_args &args, int thread) {
     int parity = 1;
     for_each_tile(args, [&](const tile &at, int, int) {
         barrier_wait(&header().table_empty, parity);
-        fill_epilogue_table(header().table, args, at, true, DECODE_SHIFT, thread, TABLE_THREADS);
+        fill_epilogue_table<TABLE_THREADS>(header().table, args, at, true, DECODE_SHIFT, thread);
         barrier_arrive(&header().table_full);
         parity ^= 1;
     });
@@ -116,47 +135,57 @@ DEVICE void load_tables(const gemm_args &args, int thread) {
 // warp's first cluster_n lanes each tell one block.
 struct ring_reader {
     ring_cursor cursor;
-    u32 empty; // cluster address of that block's barriers, or 0 in the other lanes
+    u32 empty;            // cluster address of that block's barriers, or 0 in the other lanes
+    lane_offsets weights; // of the warp's first tile, in a stage
 };
 
-DEVICE ring_reader start_reading(const gemm_args &args, int lane) {
+DEVICE int weight_tile_of(int warp, int i) { return (warp / 4 * TILES + i) * 4 + warp % 4; }
+
+DEVICE ring_reader start_reading(const gemm_args &args, int warp, int lane) {
     u32 rank = args.cluster_n > 1 ? lane % 2 : cluster_rank();
-    u32 empty = address_in_block(header().ring.empty, rank);
-    empty = lane < args.cluster_n ? empty : 0;
-    pin(empty);
-    return {{0, 0}, empty};
+    u32 empty = lane < args.cluster_n ? address_in_block(header().ring.empty, rank) : 0;
+    u32 weights = WEIGHTS_OFFSET + weight_tile_of(warp, 0) * TILE_BYTES;
+    return {{0, 0}, kept(empty), kept(offsets_of(0, lane, weights))};
 }
 
 DEVICE void release_stage(const ring_reader &reader, int stage, bool wanted = true) {
     barrier_arrive_in_cluster(reader.empty + 8 * stage, wanted && reader.empty);
 }
 
-DEVICE int weight_tile_of(int warp, int i) { return (warp / 4 * TILES + i) * 4 + warp % 4; }
-
-DEVICE const u8 *weights_in(const u8 *stage, int warp, int i) {
-    return stage + WEIGHTS_OFFSET + weight_tile_of(warp, i) * TILE_BYTES;
+DEVICE lane_weights weights_in(const ring_reader &reader, int stage, int i, int unit) {
+    return load_weights(stage_at(stage) + 4 * i * TILE_BYTES, unit, reader.weights);
 }
 
 // Overwrites `sums` with the products of `count` stages. Returns the last, still to be released.
 DEVICE int multiply_stages(wgmma_sum (&sums)[TILES][SUMS], const gemm_args &args,
-                           ring_reader &reader, int count, int warp, int lane) {
+                           ring_reader &reader, int count) {
     ring_cursor &cursor = reader.cursor;
     int held = 0;
     __builtin_assume(count > 0);
-    _Pragma("unroll 1") for (int index = 0; index < count; index++) {
-        const u8 *stage = stage_at(cursor.stage);
-        u32 tokens = (shared_address(stage) & 0x3FFFF) / 16;
+    NO_UNROLL for (int index = 0; index < count; index++) {
+        u32 tokens = (shared_address(stage_at(cursor.stage)) & 0x3FFFF) / 16;
         barrier_wait(&header().ring.full[cursor.stage], cursor.parity);
-        lane_weights w[TILES];
+        lane_weights w[UNITS_AT_ONCE][TILES];
         UNROLL for (int batch = 0; batch < BATCHES; batch++) {
             constexpr int UNIT_STEPS = 64 / STEP_K;
-            int first = batch * BATCH_STEPS;
+            int first = batch * BATCH_STEPS, unit = first / UNIT_STEPS;
+            // No operand may be made before the last wait: until then, the wgmmas of the loop's
+            // last turn can be reading its registers. 16-bit weights are operands as soon as they
+            // load.
+            if (first % (UNITS_AT_ONCE * UNIT_STEPS) == 0 || W_BITS == 16) {
+                UNROLL for (int i = 0; i < UNITS_AT_ONCE * TILES; i++) {
+                    w[i / TILES][i % TILES] =
+                        weights_in(reader, cursor.stage, i % TILES, unit + i / TILES);
+                }
+            }
             u32 a[TILES][BATCH_STEPS][4];
             UNROLL for (int i = 0; i < TILES; i++) {
-                if (first % UNIT_STEPS == 0)
-                    w[i] = load_weights(weights_in(stage, warp, i), first / UNIT_STEPS, lane);
+                lane_weights packed = w[unit % UNITS_AT_ONCE][i];
+                if (W_BITS < 16) {
+                    UNROLL for (u32 &word : packed.words) { pin(word); }
+                }
                 UNROLL for (int s = 0; s < BATCH_STEPS; s++) {
-                    decode_step(w[i], (first + s) % UNIT_STEPS, a[i][s]);
+                    decode_step(packed, (first + s) % UNIT_STEPS, a[i][s]);
                     UNROLL for (int j = 0; j < 4; j++) pin(a[i][s][j]);
                 }
             }
@@ -181,12 +210,12 @@ DEVICE int multiply_stages(wgmma_sum (&sums)[TILES][SUMS], const gemm_args &args
 }
 
 DEVICE void promote(float (&totals)[TILES][SUMS], const wgmma_sum (&sums)[TILES][SUMS],
-                    const u8 *stage, int warp, int lane) {
-    const float2 *x_scales = (const float2 *)(stage + LOADED_BYTES) + lane % 4;
+                    const ring_reader &reader, int stage, int lane) {
+    const float2 *x_scales = (const float2 *)(stage_at(stage) + LOADED_BYTES) + lane % 4;
     UNROLL for (int i = 0; i < TILES; i++) {
         float w_scales[2] = {1.0f, 1.0f};
         if constexpr (W_GROUP_SCALES) {
-            lane_weights w = load_weights(weights_in(stage, warp, i), 0, lane);
+            lane_weights w = weights_in(reader, stage, i, 0);
             UNROLL for (int row = 0; row < 2; row++) w_scales[row] =
                 float_scale(stored_scale(w, 0, row));
         }
@@ -199,18 +228,18 @@ DEVICE void promote(float (&totals)[TILES][SUMS], const wgmma_sum (&sums)[TILES]
 }
 
 DEVICE void multiply_tile(float (&totals)[TILES][SUMS], const gemm_args &args, ring_reader &reader,
-                          int count, int warp, int lane) {
+                          int count, int lane) {
 #if OPERAND_BYTES(OPERAND) == 2
-    release_stage(reader, multiply_stages(totals, args, reader, count, warp, lane));
+    release_stage(reader, multiply_stages(totals, args, reader, count));
 #else
     wgmma_sum sums[TILES][SUMS];
     UNROLL for (int i = 0; i < TILES * SUMS; i++) totals[i / SUMS][i % SUMS] = 0.0f;
-    _Pragma("unroll 1") for (; count > 0; count -= INTERVAL_STAGES) {
+    NO_UNROLL for (; count > 0; count -= INTERVAL_STAGES) {
         int stages = GROUP_SCALES ? 1 : min(count, INTERVAL_STAGES);
-        int held = multiply_stages(sums, args, reader, stages, warp, lane);
+        int held = multiply_stages(sums, args, reader, stages);
         if (!GROUP_SCALES)
             release_stage(reader, held);
-        promote(totals, sums, stage_at(held), warp, lane);
+        promote(totals, sums, reader, held, lane);
         if (GROUP_SCALES) {
             __syncwarp();
             release_stage(reader, held);
@@ -226,9 +255,9 @@ DEVICE float4 fragment_of(const float *sums, int group) {
 
 // A box is [token][64 channels], swizzled like a slab.
 template <bool TOKEN_FACTORS>
-DEVICE void fill_box(u8 *box, const float *sums, int weight_tile, int lane) {
+DEVICE void fill_box(u8 *box, const tile &at, const float *sums, int weight_tile, int lane) {
     const epilogue_table &table = header().table;
-    channel_pair c = channels_at(table, 16 * weight_tile + lane / 4 * 2);
+    channel_pair c = channels_of(table, at, weight_tile, lane);
     UNROLL for (int j = 0; j < SUMS / 2; j++) {
         int row = lane % 4 * 2 + j % 2, token = j / 2 * 8 + row, first = j / 2 * 4 + j % 2;
         float2 v = finish_pair(c, make_float2(sums[first], sums[first + 2]),
@@ -244,16 +273,16 @@ DEVICE void store_staged(const wgmma_args &all, const tile &at, const float (&to
                          int warp, int lane) {
     int warpgroup = warp / 4;
     bool leader = threadIdx.x % 128 == 0;
-    u8 *boxes = shared + HEADER_BYTES + warpgroup * TILES * SLAB_BYTES;
+    u8 *boxes = shared + all.gemm.spare_offset + warpgroup * TILES * SLAB_BYTES;
     if (leader)
         wait_for_box_stores();
     sync_threads(2 + warpgroup, 128);
     UNROLL for (int i = 0; i < TILES; i++) {
         u8 *box = boxes + i * SLAB_BYTES;
         if (has_token_factors(all.gemm))
-            fill_box<true>(box, totals[i], weight_tile_of(warp, i), lane);
+            fill_box<true>(box, at, totals[i], weight_tile_of(warp, i), lane);
         else
-            fill_box<false>(box, totals[i], weight_tile_of(warp, i), lane);
+            fill_box<false>(box, at, totals[i], weight_tile_of(warp, i), lane);
         fence_for_copies();
         sync_threads(2 + warpgroup, 128);
         if (leader)
@@ -261,84 +290,131 @@ DEVICE void store_staged(const wgmma_args &all, const tile &at, const float (&to
     }
 }
 
-// A split block has one tile, so its partial sums can take the ring's place.
-DEVICE void store_split(const gemm_args &args, const tile &at, const float (&totals)[TILES][SUMS],
-                        int warp, int lane) {
-    float4 *partials = (float4 *)(shared + HEADER_BYTES);
-    sync_threads(1, 32 * CONSUMER_WARPS);
-    UNROLL for (int i = 0; i < TILES; i++) {
-        UNROLL for (int group = 0; group < TOKEN_GROUPS; group++)
-            partials[partial_index(0, weight_tile_of(warp, i), group, lane)] =
-                fragment_of(totals[i], group);
+// Calls visit(fragment, its four sums) for the warp's part of a parcel of whole token groups.
+template <typename Visit>
+DEVICE void for_each_fragment(const parcel &of, float (&totals)[TILES][SUMS], int warp,
+                              Visit visit) {
+    UNROLL for (int group = 0; group < TOKEN_GROUPS; group++) {
+        if (group * WEIGHT_TILES < of.first || group * WEIGHT_TILES >= of.end)
+            continue;
+        UNROLL for (int i = 0; i < TILES; i++) {
+            visit(group * WEIGHT_TILES + weight_tile_of(warp, i), &totals[i][4 * group]);
+        }
     }
-    sync_cluster();
-    reduce_and_store<1>(args, header().table, at, partials, cluster_rank(), args.split_k, warp,
-                        CONSUMER_WARPS);
+}
+
+// Leaves whole sums in the token groups that this block owns, and returns their range. A block
+// that splits K has only one tile.
+DEVICE int2 exchange_partials(const gemm_args &args, const tile &at, float (&totals)[TILES][SUMS],
+                              int warp) {
+    u64 *full = &header().inbox_full;
+    NO_UNROLL for (int other = 0; other < args.split_k - 1; other++) {
+        parcel to = outgoing(args, at, shared, full, other);
+        for_each_fragment(to, totals, warp,
+                          [&](int f, float *sums) { send_fragment(to, f, fragment_of(sums, 0)); });
+    }
+    parcel own = incoming(args, at, shared, full, 0);
+    if (threadIdx.x == 0)
+        expect_parcels(args, own, full);
+    barrier_wait(full, 0);
+    NO_UNROLL for (int other = 0; other < args.split_k - 1; other++) {
+        parcel from = incoming(args, at, shared, full, other);
+        for_each_fragment(own, totals, warp, [&](int f, float *sums) {
+            float4 v = received(from, f);
+            sums[0] += v.x, sums[1] += v.y, sums[2] += v.z, sums[3] += v.w;
+        });
+    }
+    return make_int2((u32)own.first / WEIGHT_TILES, (u32)own.end / WEIGHT_TILES);
+}
+
+DEVICE void store_direct(const gemm_args &args, const tile &at, float (&totals)[TILES][SUMS],
+                         int warp, int lane) {
+    int2 groups = make_int2(0, divide_up(at.count, 8));
+    if (args.split_k > 1)
+        groups = exchange_partials(args, at, totals, warp);
+    channel_pair channels[TILES];
+    UNROLL for (int i = 0; i < TILES; i++) {
+        channels[i] = channels_of(header().table, at, weight_tile_of(warp, i), lane);
+    }
+    UNROLL for (int group = 0; group < TOKEN_GROUPS; group++) {
+        if (group < groups.x || group >= groups.y)
+            continue;
+        UNROLL for (int i = 0; i < TILES; i++) {
+            store_fragment(args, header().table, channels[i], group, lane,
+                           fragment_of(totals[i], group));
+        }
+    }
 }
 
 DEVICE void consume(const wgmma_args &all, int warp, int lane) {
     const gemm_args &args = all.gemm;
-    ring_reader reader = start_reading(args, lane);
+    ring_reader reader = start_reading(args, warp, lane);
     int parity = 0;
     for_each_tile(args, [&](const tile &at, int, int count) {
         float totals[TILES][SUMS];
-        multiply_tile(totals, args, reader, count, warp, lane);
+        multiply_tile(totals, args, reader, count, lane);
         barrier_wait(&header().table_full, parity);
         parity ^= 1;
-        if (args.split_k > 1) {
-            store_split(args, at, totals, warp, lane);
-        } else if (STAGING_BYTES && args.staged_stores && (!GROUPED || at.count == BLOCK_M)) {
+        if (STAGING_BYTES && args.staged_stores && (!GROUPED || at.count == BLOCK_M))
             store_staged(all, at, totals, warp, lane);
-        } else {
-            UNROLL for (int group = 0; group < TOKEN_GROUPS; group++) {
-                if (8 * group >= at.count)
-                    break;
-                UNROLL for (int i = 0; i < TILES; i++)
-                    store_fragment(args, header().table, at, weight_tile_of(warp, i), group, lane,
-                                   fragment_of(totals[i], group));
-            }
-        }
+        else
+            store_direct(args, at, totals, warp, lane);
         barrier_arrive(&header().table_empty);
     });
     if (STAGING_BYTES && threadIdx.x % 128 == 0)
         wait_for_box_stores();
-    if (args.split_k > 1 || args.cluster_n > 1)
-        outlive_cluster();
+    // The other block may still be releasing this one's stages.
+    if (args.cluster_n > 1) {
+        arrive_in_cluster();
+        wait_in_cluster();
+    }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     nibble_wgmma(const __grid_constant__ wgmma_args all) {
     const gemm_args &args = all.gemm;
     int warp = uniform_warp(), lane = threadIdx.x % 32;
-    if (threadIdx.x < args.stages) {
-        barrier_init(&header().ring.full[threadIdx.x], X_GROUP_SCALES ? 33 : 1);
-        barrier_init(&header().ring.empty[threadIdx.x], CONSUMER_WARPS * args.cluster_n);
-        publish_barriers();
-    } else if (threadIdx.x == 32) {
-        barrier_init(&header().table_full, TABLE_THREADS);
-        barrier_init(&header().table_empty, 32 * CONSUMER_WARPS);
-    } else if (threadIdx.x == 64) {
+    if (warp == CONSUMER_WARPS && elect_one()) {
         prefetch_map(all.weights);
         prefetch_map(all.x);
+    } else if (warp == CONSUMER_WARPS + 1 && elect_one()) {
+        barrier_init(&header().table_full, TABLE_THREADS);
+        barrier_init(&header().table_empty, 32 * CONSUMER_WARPS);
+        barrier_init(&header().inbox_full, 1);
     }
+    start_ring(header().ring, X_GROUP_SCALES ? 34 : 2, CONSUMER_WARPS * args.cluster_n, warp,
+               THREADS / 32);
+    publish_barriers();
+    wait_for_tiles(args);
     __syncthreads();
-    if (args.cluster_n > 1)
-        outlive_cluster();
-    let_next_kernel_start();
-    wait_for_previous_kernel();
+    // Weights go out first: they involve neither the other blocks nor the previous kernel.
+    bool clustered = args.cluster_n * args.split_k > 1;
+    if (clustered)
+        arrive_in_cluster();
 
     if (warp < CONSUMER_WARPS) {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
+        if (clustered)
+            wait_in_cluster();
+        wait_for_previous_kernel();
         consume(all, warp, lane);
     } else {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
+        if (warp != CONSUMER_WARPS) {
+            if (args.cluster_n > 1)
+                wait_in_cluster();
+            wait_for_previous_kernel();
+        }
         if (warp == CONSUMER_WARPS) {
             if (elect_one())
-                load_operands(all);
-        } else if (warp > CONSUMER_WARPS + 1) {
-            load_tables(args, threadIdx.x % TABLE_THREADS);
-        } else if (X_GROUP_SCALES) {
+                load_weight_stages(all);
+        } else if (warp == CONSUMER_WARPS + 1) {
+            if (elect_one())
+                load_token_stages(all);
+        } else if (X_GROUP_SCALES && warp == CONSUMER_WARPS + 2) {
             load_group_scales(args, lane);
+        } else {
+            load_tables(args, threadIdx.x % TABLE_THREADS);
         }
     }
 }

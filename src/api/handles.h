@@ -51,6 +51,7 @@ nib_status check_packed(const nib_weights *weights, int32_t expert);
 void op_release(nib_op *op);
 
 /* Checks `m` against the operation's own limit too. */
+nib_status op_run(const nib_op *op, const nib_run_args *args, routing_state routing);
 nib_status op_check_m(const nib_op *op, int64_t m);
 
 /* The back end's sizes, for any `m` that has passed that check. */

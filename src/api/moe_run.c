@@ -8,7 +8,7 @@ enum { LINE_BYTES = 128, MAX_LOGITS = 1 << 16 };
 
 /* Byte offsets. `rows` holds the gathered input and later the results. */
 typedef struct moe_workspace {
-    int64_t offsets, positions, chosen_ids, chosen_weights, rows, activated, operations, bytes;
+    int64_t offsets, positions, chosen_ids, chosen_weights, rows, activated, operations[2], bytes;
 } moe_workspace;
 
 static int64_t padded_row(nib_format type, int64_t cols) {
@@ -28,9 +28,10 @@ static moe_workspace workspace_of(const nib_moe *moe, int64_t tokens) {
     w.rows = w.chosen_weights + slot_words;
     w.activated = w.rows + slots * max_i64(padded_row(NIB_BF16, gate_up->k),
                                            padded_row(moe->options.out_type, down->n));
-    w.operations = w.activated + slots * padded_row(moe->gate_up->options.out_type, down->k);
-    w.bytes = w.operations +
-              max_i64(op_workspace_size(moe->gate_up, slots), op_workspace_size(moe->down, slots));
+    w.operations[0] = w.activated + slots * padded_row(moe->gate_up->options.out_type, down->k);
+    w.operations[1] =
+        w.operations[0] + round_up(op_workspace_size(moe->gate_up, slots), LINE_BYTES);
+    w.bytes = w.operations[1] + op_workspace_size(moe->down, slots);
     return w;
 }
 
@@ -99,8 +100,9 @@ static nib_matrix padded_matrix(nib_format type, int64_t rows, int64_t cols, voi
     };
 }
 
-static nib_status multiply(const nib_op *op, const moe_job *job, const moe_workspace *w,
-                           const nib_matrix *x, const void *bias, const nib_matrix *y) {
+static nib_status multiply(const nib_op *op, const moe_job *job, void *workspace,
+                           routing_state routing, const nib_matrix *x, const void *bias,
+                           const nib_matrix *y) {
     const nib_moe_args *args = job->args;
     nib_run_args run = {
         .size = sizeof run,
@@ -112,14 +114,14 @@ static nib_status multiply(const nib_op *op, const moe_job *job, const moe_works
         .bias_type = args->bias_type,
         .routing = job->offsets,
         .expected_m = args->expected_m,
-        .workspace = (char *)args->workspace + w->operations,
-        .workspace_bytes = w->bytes - w->operations,
+        .workspace = workspace,
+        .workspace_bytes = op_workspace_size(op, x->rows),
         .stream = args->stream,
     };
-    return nib_run(op, &run);
+    return op_run(op, &run, routing);
 }
 
-/* No step touches memory before the one ahead of it has ended, so they can share the workspace. */
+/* No step touches rows before the one ahead of it has ended, so they can share their memory. */
 static nib_status run_steps(const nib_moe *moe, const nib_moe_args *args, const moe_workspace *w) {
     const nib_weights *down = moe->down->weights;
     const nib_matrix *x = args->x;
@@ -137,12 +139,20 @@ static nib_status run_steps(const nib_moe *moe, const nib_moe_args *args, const 
         .gathered =
             padded_matrix(x->encoding.format, slots, x->cols, base + w->rows, x->tensor_scales),
         .results = padded_matrix(moe->options.out_type, slots, down->desc.n, base + w->rows, NULL),
+        .ops = {moe->gate_up->impl, moe->down->impl},
+        .op_workspaces = {base + w->operations[0], base + w->operations[1]},
+        .expected_m = rows_expected(slots, args->expected_m),
     };
     nib_matrix activated = padded_matrix(moe->gate_up->options.out_type, slots, down->desc.k,
                                          base + w->activated, args->down_tensor_scale);
-    NIB_TRY(down->backend->moe_dispatch(moe->steps, &job));
-    NIB_TRY(multiply(moe->gate_up, &job, w, &job.gathered, args->gate_up_bias, &activated));
-    NIB_TRY(multiply(moe->down, &job, w, &activated, args->down_bias, &job.results));
+    bool routed = false;
+    NIB_TRY(down->backend->moe_dispatch(moe->steps, &job, &routed));
+    NIB_TRY(multiply(moe->gate_up, &job, job.op_workspaces[0],
+                     routed ? ROUTING_JUST_DONE : ROUTING_TO_DO, &job.gathered, args->gate_up_bias,
+                     &activated));
+    NIB_TRY(multiply(moe->down, &job, job.op_workspaces[1],
+                     routed ? ROUTING_DONE_A_RUN_AGO : ROUTING_TO_DO, &activated, args->down_bias,
+                     &job.results));
     return down->backend->moe_sum(moe->steps, &job);
 }
 

@@ -63,7 +63,7 @@ static nib_status complete_output(const nib_op *op, int64_t rows, nib_run_args *
     return check_aligned(owner, "row_weights", args->row_weights, sizeof(float));
 }
 
-nib_status nib_run(const nib_op *op, const nib_run_args *args) {
+nib_status op_run(const nib_op *op, const nib_run_args *args, routing_state routing) {
     nib_run_args run;
     NIB_TRY(struct_read("args", args, SIZE_THROUGH(nib_run_args, stream), &run, sizeof run));
     NIB_TRY(op_check_m(op, run.m));
@@ -85,5 +85,9 @@ nib_status nib_run(const nib_op *op, const nib_run_args *args) {
     NIB_TRY(complete_output(op, rows, &run));
     NIB_TRY(check_buffer("args->workspace", run.workspace, "args->workspace_bytes",
                          run.workspace_bytes, "nib_workspace_size", op_workspace_size(op, run.m)));
-    return op->weights->backend->run(op->impl, &run);
+    return op->weights->backend->run(op->impl, &run, routing);
+}
+
+nib_status nib_run(const nib_op *op, const nib_run_args *args) {
+    return op_run(op, args, ROUTING_TO_DO);
 }

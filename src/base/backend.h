@@ -11,6 +11,13 @@
 
 enum { MAX_TOP_K = 32 };
 
+/* Whether a layer's dispatch step has already done a run's routing, and how long ago. */
+typedef enum routing_state {
+    ROUTING_TO_DO,
+    ROUTING_JUST_DONE,
+    ROUTING_DONE_A_RUN_AGO
+} routing_state;
+
 /* One run of a mixture-of-experts layer. Slot s is choice s % top_k of token s / top_k. The arrays
  * lie in the workspace, and the rows of both matrices are padded to a multiple of 16 bytes. */
 typedef struct moe_job {
@@ -24,6 +31,9 @@ typedef struct moe_job {
     int32_t *positions;  /* [slots]: each one's row, or -1 if it has no local expert */
     nib_matrix gathered; /* gate_up's input */
     nib_matrix results;  /* down's output, which takes its place */
+    const void *ops[2];  /* the back end's, of gate_up and down */
+    void *op_workspaces[2];
+    int64_t expected_m;
 } moe_job;
 
 /* NULL if they are all 1. */
@@ -58,7 +68,7 @@ typedef struct backend {
     void (*op_plan)(const void *op, int64_t m, int64_t expected_m, nib_plan *plan);
     size_t (*workspace_size)(const void *op, int64_t m);
     size_t (*prepared_size)(const void *op, int64_t m);
-    nib_status (*run)(const void *op, const nib_run_args *args);
+    nib_status (*run)(const void *op, const nib_run_args *args, routing_state routing);
 
     /* `consumer` is this back end's `op`, or NULL. It outlives the quantiser. */
     nib_status (*quantizer_create)(const nib_quantizer_desc *desc, const void *consumer,
@@ -73,8 +83,9 @@ typedef struct backend {
     nib_status (*moe_prepare)(nib_target target, nib_format out_type, void **steps);
     /* NULL for a back end whose `compile` always fails. */
     nib_status (*moe_compile)(nib_target target, nib_format out_type, const char *folder);
-    /* Routes the slots, and gathers their rows of X in the order of the experts. */
-    nib_status (*moe_dispatch)(const void *steps, const moe_job *job);
+    /* Routes the slots, and gathers their rows of X in the order of the experts. Sets `routed`
+     * if it also does the routing of both operations. */
+    nib_status (*moe_dispatch)(const void *steps, const moe_job *job, bool *routed);
     nib_status (*moe_sum)(const void *steps, const moe_job *job);
 } backend;
 

@@ -166,7 +166,8 @@ static size_t workspace_size(const void *handle, int64_t m) {
     return format_is_float(op->desc.acts.format) ? 0 : prepared_size(op, m);
 }
 
-static nib_status run(const void *handle, const nib_run_args *args) {
+static nib_status run(const void *handle, const nib_run_args *args, routing_state routing) {
+    (void)routing;
     const cpu_op *op = handle;
     if (args->x && args->x->encoding.format == op->desc.acts.format) {
         cpu_multiply(op, args->x, args);
@@ -213,8 +214,9 @@ static nib_status moe_prepare(nib_target target, nib_format out_type, void **ste
     return NIB_OK;
 }
 
-static nib_status moe_dispatch(const void *steps, const moe_job *job) {
+static nib_status moe_dispatch(const void *steps, const moe_job *job, bool *routed) {
     (void)steps;
+    *routed = false;
     cpu_moe_dispatch(job);
     return NIB_OK;
 }

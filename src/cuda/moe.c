@@ -108,7 +108,7 @@ static nib_status launch_step(const moe_steps *steps, moe_kernel which, int64_t 
     return status;
 }
 
-nib_status cuda_moe_dispatch(const void *handle, const moe_job *job) {
+nib_status cuda_moe_dispatch(const void *handle, const moe_job *job, bool *routed) {
     const moe_steps *steps = handle;
     const nib_matrix *x = job->args->x;
     NIB_TRY(gpu_enter(&steps->device));
@@ -127,8 +127,15 @@ nib_status cuda_moe_dispatch(const void *handle, const moe_job *job) {
                             MOE_CHOOSE_THREADS, &how, &gather.routing));
         gather.routing.logits = NULL;
     }
-    if (job->gathered.rows <= MOE_FEW_SLOTS)
-        return launch_step(steps, MOE_ROUTE_AND_GATHER, x->rows, MOE_ROW_THREADS, &how, &gather);
+    int64_t slots = job->gathered.rows;
+    if (slots <= MOE_FEW_SLOTS) {
+        *routed = job->experts <= MOE_ROW_THREADS;
+        for (int i = 0; i < 2; i++)
+            gather.tables[i] =
+                op_tile_table(job->ops[i], slots, job->expected_m, job->op_workspaces[i]);
+        return launch_step(steps, MOE_ROUTE_AND_GATHER, x->rows + *routed, MOE_ROW_THREADS, &how,
+                           &gather);
+    }
     NIB_TRY(
         launch_step(steps, MOE_SORT, job->experts + 1, MOE_SORT_THREADS, &how, &gather.routing));
     return launch_step(steps, MOE_GATHER, x->rows, row_threads(&gather.x), &how, &gather);

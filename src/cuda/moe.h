@@ -18,7 +18,7 @@ void moe_specs(nib_target target, nib_format out_type, kernel_spec specs[MOE_KER
 
 nib_status cuda_moe_prepare(nib_target target, nib_format out_type, void **steps);
 nib_status cuda_moe_compile(nib_target target, nib_format out_type, const char *folder);
-nib_status cuda_moe_dispatch(const void *steps, const moe_job *job);
+nib_status cuda_moe_dispatch(const void *steps, const moe_job *job, bool *routed);
 nib_status cuda_moe_sum(const void *steps, const moe_job *job);
 
 #endif

@@ -2,6 +2,8 @@
 #ifndef NIB_CUDA_PARTS_H
 #define NIB_CUDA_PARTS_H
 
+#include "base/backend.h"
+#include "common/args.h"
 #include "cuda/specs.h"
 #include "plan/schedule.h"
 
@@ -45,7 +47,10 @@ int op_bucket(const cuda_op *op, int64_t m, int64_t expected_m);
 
 size_t cuda_workspace_size(const void *op, int64_t m);
 size_t cuda_prepared_size(const void *op, int64_t m);
-nib_status cuda_run(const void *op, const nib_run_args *args);
+nib_status cuda_run(const void *op, const nib_run_args *args, routing_state routing);
+
+/* Where a run in a grouped layout looks for its tiles. */
+tile_table op_tile_table(const cuda_op *op, int64_t m, int64_t expected_m, void *workspace);
 
 nib_status cuda_quantizer_create(const nib_quantizer_desc *desc, const void *consumer,
                                  void **quantizer);

@@ -124,26 +124,35 @@ static nib_status take_input(run *r) {
     return input_launch(&op->device, pass, &config, &job);
 }
 
-static nib_status route(run *r) {
+tile_table op_tile_table(const cuda_op *op, int64_t m, int64_t expected_m, void *workspace) {
+    int variant = op->schedule.variant_of[op_bucket(op, m, expected_m)];
+    int block_m = op->schedule.variants[variant].tiling.block_m;
+    workspace_layout w = workspace_of(op, variant, m);
+    return (tile_table){(int *)((char *)workspace + w.tile_count),
+                        (row_tile *)((char *)workspace + w.tiles), block_m,
+                        (int)most_row_tiles(op, m, block_m)};
+}
+
+static nib_status route(run *r, routing_state state) {
     const nib_run_args *args = r->args;
     bool indexed = r->op->options.layout == NIB_INDEXED;
     route_args routing = {
         .routing = args->routing,
         .expert_map = args->expert_map,
-        .tile_count = in_workspace(r, r->workspace.tile_count),
-        .tiles = in_workspace(r, r->workspace.tiles),
+        .table = op_tile_table(r->op, args->m, args->expected_m, args->workspace),
         .order = indexed ? in_workspace(r, r->workspace.order) : NULL,
         .layout = (int)r->op->options.layout,
         .wide_ids = args->routing_int64,
         .expert_map_size = args->expert_map_size,
         .experts = r->op->desc.experts,
         .m = (int)args->m,
-        .block_m = r->plan->tiling.block_m,
-        .max_tiles = (int)r->row_tiles,
     };
-    r->gemm.tile_count = routing.tile_count;
-    r->gemm.tiles = routing.tiles;
+    r->gemm.tile_count = routing.table.count;
+    r->gemm.tiles = routing.table.tiles;
     r->gemm.order = routing.order;
+    r->gemm.old_tiles = state == ROUTING_DONE_A_RUN_AGO;
+    if (state != ROUTING_TO_DO)
+        return NIB_OK;
     int64_t threads = round_up(max_i64(routing.experts, indexed ? args->m : 0), 32);
     return launch_role(r, ROLE_ROUTE,
                        (launch){{1}, .threads = (int)min_i64(threads, ROUTE_MAX_THREADS)},
@@ -187,7 +196,7 @@ static nib_status encode_maps(const run *r, wgmma_args *all) {
     return g->staged_stores ? tensor_map_encode(&y, &all->y) : NIB_OK;
 }
 
-static nib_status launch_wgmma(run *r, launch how, int64_t column_tiles) {
+static nib_status launch_wgmma(run *r, launch how) {
     const gemm_plan *p = r->plan;
     wgmma_args all = {.gemm = r->gemm};
     gemm_args *g = &all.gemm;
@@ -203,7 +212,7 @@ static nib_status launch_wgmma(run *r, launch how, int64_t column_tiles) {
     g->staged_stores = p->tiling.staging_bytes && p->split_k == 1 && !g->order && g->n % 8 == 0 &&
                        ((uintptr_t)g->y | (uintptr_t)g->y_stride) % 16 == 0;
     NIB_TRY(encode_maps(r, &all));
-    int64_t clusters = r->row_tiles * ceil_div(column_tiles, p->cluster_n);
+    int64_t clusters = r->row_tiles * g->column_tiles;
     if (p->split_k == 1)
         clusters = min_i64(clusters, r->op->device.multiprocessors * p->ctas_per_sm / p->cluster_n);
     how.grid[0] = (unsigned)(clusters * how.cluster);
@@ -223,7 +232,7 @@ static nib_status redo_wide_rows(run *r) {
 
 static nib_status multiply(run *r) {
     const gemm_plan *p = r->plan;
-    int64_t column_tiles = ceil_div(r->gemm.n, p->tiling.block_n);
+    int64_t column_tiles = r->gemm.column_tiles;
     launch how = {
         .grid = {r->row_tiles * p->split_k, min_i64(column_tiles, MAX_GRID_Y)},
         .threads = p->tiling.threads,
@@ -232,7 +241,7 @@ static nib_status multiply(run *r) {
     };
     if (p->tiling.kernel == NIB_KERNEL_WGMMA) {
         how.grid[1] = 1;
-        return launch_wgmma(r, how, column_tiles);
+        return launch_wgmma(r, how);
     }
     if (p->tiling.kernel == NIB_KERNEL_PORTABLE) {
         how.grid[0] = (unsigned)(r->row_tiles * column_tiles);
@@ -244,7 +253,10 @@ static nib_status multiply(run *r) {
 static gemm_args gemm_args_of(const cuda_op *op, const gemm_plan *p, const nib_run_args *args) {
     const packed_layout *packed = &op->problem.packing;
     uintptr_t pair_bytes = (uintptr_t)format_get(op->options.out_type)->bits / 4;
+    int64_t column_tiles = ceil_div(op->desc.n, (int64_t)p->tiling.block_n * p->cluster_n);
     return (gemm_args){
+        .column_tiles = (int)column_tiles,
+        .column_inverse = (1ULL << 63) / (uint64_t)column_tiles + 1,
         .weights = op->packed,
         .slice_bytes = packed->slice_bytes,
         .row_info_offset = packed->row_info_offset,
@@ -256,6 +268,8 @@ static gemm_args gemm_args_of(const cuda_op *op, const gemm_plan *p, const nib_r
         .chunks = (int)packed->chunks,
         .stages = p->stages,
         .split_k = p->split_k,
+        .split_share = p->split_share,
+        .spare_offset = p->spare_offset,
         .k_per_split = (int)p->k_per_split,
         .cluster_n = p->cluster_n,
         .y = args->y,
@@ -264,8 +278,11 @@ static gemm_args gemm_args_of(const cuda_op *op, const gemm_plan *p, const nib_r
         .bias_type = (int)args->bias_type,
         .row_weights = args->row_weights,
         .split_halves = op->desc.halves == NIB_HALVES_SPLIT,
-        .paired_stores = ((uintptr_t)args->y | (uintptr_t)args->y_stride) % pair_bytes == 0,
+        .paired_stores = op->desc.n % 2 == 0 &&
+                         ((uintptr_t)args->y | (uintptr_t)args->y_stride) % pair_bytes == 0,
         .top_k = args->top_k,
+        .read_once = args->m <=
+                     p->tiling.block_m * (op->options.layout == NIB_MASKED ? 1 : op->desc.experts),
     };
 }
 
@@ -281,7 +298,7 @@ static nib_status check_pointers(const nib_run_args *args) {
     return gpu_check_pointer(args->workspace_bytes ? args->workspace : NULL, "workspace");
 }
 
-nib_status cuda_run(const void *handle, const nib_run_args *args) {
+nib_status cuda_run(const void *handle, const nib_run_args *args, routing_state routing) {
     const cuda_op *op = handle;
     NIB_TRY(gpu_enter(&op->device));
     NIB_TRY(check_pointers(args));
@@ -302,7 +319,7 @@ nib_status cuda_run(const void *handle, const nib_run_args *args) {
     };
     NIB_TRY(take_input(&r));
     if (r.kernels[ROLE_ROUTE])
-        NIB_TRY(route(&r));
+        NIB_TRY(route(&r, routing));
     NIB_TRY(multiply(&r));
     return r.kernels[ROLE_WIDE_ROWS] ? redo_wide_rows(&r) : NIB_OK;
 }

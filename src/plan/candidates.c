@@ -7,19 +7,28 @@
 
 enum { MAX_PLANS = 4096, MAX_CLUSTER = 8, SPLIT_UNIT = 256, SMEM_RESERVED = 1024 };
 
+/* For each multiprocessor: enough to keep memory busy. Any more arrives out of order, and leaves a
+ * backlog to multiply at the end. */
+enum { WEIGHT_BYTES_IN_FLIGHT = 68 * 1024 };
+
 /* Lists end with 0. */
 typedef struct family {
     nib_kernel kernel;
-    int block_m[10], block_n[8], block_k[4], split_k[6], cluster_n[3];
+    int block_m[11], block_n[8], block_k[4], split_k[7], cluster_n[3];
 } family;
 
 static const family families[] = {
-    {NIB_KERNEL_STREAM, {8, 16, 32}, {16, 32, 64, 96, 128, 224}, {256, 512, 1024}, {1, 2, 4}, {1}},
+    {NIB_KERNEL_STREAM,
+     {8, 16, 32},
+     {16, 32, 64, 96, 128, 192, 224},
+     {128, 256, 512},
+     {1, 2, 3, 4},
+     {1}},
     {NIB_KERNEL_WGMMA,
-     {16, 32, 64, 96, 128, 160, 176, 192, 256},
+     {16, 32, 48, 64, 96, 128, 160, 176, 192, 256},
      {64, 128, 192, 256},
      {64, 128, 256},
-     {1, 2, 3, 4, 8},
+     {1, 2, 3, 4, 6, 8},
      {1, 2}},
     {NIB_KERNEL_PORTABLE, {8, 16, 32, 64, 128}, {32, 64, 128, 256}, {64, 128, 512}, {1}, {1}},
     {NIB_KERNEL_GENERAL, {8}, {64}, {64}, {1}, {1}},
@@ -82,10 +91,14 @@ static int operand_for(const gemm_problem *p, nib_kernel kernel) {
     return kernel == NIB_KERNEL_WGMMA && allowed ? main : wide_operand(p->desc);
 }
 
+static bool is_hopper(const gemm_tiling *t) {
+    return t->kernel == NIB_KERNEL_STREAM || t->kernel == NIB_KERNEL_WGMMA;
+}
+
 static nib_status check_cluster(const gemm_problem *p, gemm_plan *c) {
     nib_kernel kernel = c->tiling.kernel;
     const char *name = nib_kernel_name(kernel);
-    int most_split = kernel == NIB_KERNEL_STREAM || kernel == NIB_KERNEL_WGMMA ? MAX_CLUSTER : 1;
+    int most_split = is_hopper(&c->tiling) ? MAX_CLUSTER : 1;
     int most_shared = kernel == NIB_KERNEL_WGMMA && c->split_k == 1 ? 2 : 1;
     if (c->split_k > most_split)
         return nib_set_error(NIB_ERROR_UNSUPPORTED,
@@ -95,6 +108,13 @@ static nib_status check_cluster(const gemm_problem *p, gemm_plan *c) {
         return nib_set_error(NIB_ERROR_UNSUPPORTED,
                              "cluster_n is %d, and the %s kernel's limit with split_k %d is %d",
                              c->cluster_n, name, c->split_k, most_shared);
+    if (c->split_k > 2 && p->options->batch_invariant)
+        return nib_set_error(NIB_ERROR_UNSUPPORTED, "split_k is %d, and batch_invariant allows 2",
+                             c->split_k);
+    int tiles = c->tiling.block_n / 16, groups = c->tiling.block_m / 8;
+    c->split_share =
+        (int)(kernel == NIB_KERNEL_WGMMA ? tiles * ceil_div(groups, c->split_k)
+                                         : ceil_div((int64_t)tiles * groups, c->split_k));
     int64_t k = p->desc->k;
     c->k_per_split =
         c->split_k == 1 ? round_up(k, 64) : round_up(ceil_div(k, c->split_k), SPLIT_UNIT);
@@ -114,6 +134,22 @@ static int smem_for_ctas(const profile *gpu, int ctas) {
     return (int)min_i64(gpu->smem_per_block, gpu->smem_per_sm / ctas - reserved);
 }
 
+/* Output staging, or else the inbox for the other blocks' partial sums. */
+static int spare_bytes(const gemm_plan *c) {
+    return c->split_k == 1 ? c->tiling.staging_bytes : (c->split_k - 1) * c->split_share * 512;
+}
+
+/* For each of `ctas` blocks on a multiprocessor. */
+static int useful_stages(const gemm_problem *p, const gemm_plan *c, int ctas) {
+    const gemm_tiling *t = &c->tiling;
+    if (t->kernel == NIB_KERNEL_PORTABLE)
+        return p->desc->target < NIB_SM80 ? 2 : 4;
+    int64_t useful = max_i64(3, ceil_div(WEIGHT_BYTES_IN_FLIGHT / ctas, stage_weight_bytes(p, t)));
+    if (t->kernel == NIB_KERNEL_STREAM)
+        useful = min_i64(useful, max_i64(2, ceil_div(c->k_per_split, t->block_k)));
+    return (int)min_i64(useful, MAX_STAGES);
+}
+
 static nib_status fit_stages(const gemm_problem *p, gemm_plan *c) {
     const gemm_tiling *t = &c->tiling;
     bool general = t->kernel == NIB_KERNEL_GENERAL;
@@ -122,9 +158,9 @@ static nib_status fit_stages(const gemm_problem *p, gemm_plan *c) {
         return nib_set_error(NIB_ERROR_UNSUPPORTED,
                              "stages is %d, and the %s kernel takes %d to %d", c->stages,
                              nib_kernel_name(t->kernel), least, most);
-    bool reduces = t->kernel != NIB_KERNEL_WGMMA || c->split_k > 1;
-    c->smem_bytes = t->header_bytes + (int)max_i64(t->staging_bytes + c->stages * t->stage_bytes,
-                                                   reduces ? t->partial_bytes : 0);
+    c->spare_offset =
+        t->header_bytes + (int)max_i64((int64_t)c->stages * t->stage_bytes, t->partial_bytes);
+    c->smem_bytes = c->spare_offset + spare_bytes(c);
     if (c->smem_bytes > p->profile->smem_per_block)
         return nib_set_error(NIB_ERROR_UNSUPPORTED,
                              "the %s kernel with block_m %d, block_n %d, block_k %d and %d stages "
@@ -134,6 +170,12 @@ static nib_status fit_stages(const gemm_problem *p, gemm_plan *c) {
     c->ctas_per_sm = t->most_ctas_per_sm;
     while (c->smem_bytes > smem_for_ctas(p->profile, c->ctas_per_sm))
         c->ctas_per_sm--;
+    /* A ring deep enough for a whole multiprocessor claims it. Under a dependent launch two blocks
+     * would otherwise share one while another stood idle. */
+    if (is_hopper(t) && c->ctas_per_sm == 2 && c->stages > useful_stages(p, c, 2)) {
+        c->ctas_per_sm = 1;
+        c->smem_bytes = smem_for_ctas(p->profile, 2) + SMEM_RESERVED;
+    }
     return NIB_OK;
 }
 
@@ -142,13 +184,8 @@ static int usual_stages(const gemm_problem *p, const gemm_plan *c, int ctas) {
     const gemm_tiling *t = &c->tiling;
     if (t->kernel == NIB_KERNEL_GENERAL)
         return 1;
-    int64_t useful = MAX_STAGES;
-    if (t->kernel == NIB_KERNEL_PORTABLE)
-        useful = p->desc->target < NIB_SM80 ? 2 : 4;
-    else if (t->kernel == NIB_KERNEL_STREAM)
-        useful = min_i64(useful, ceil_div(c->k_per_split, t->block_k));
-    int room = smem_for_ctas(p->profile, ctas) - t->header_bytes - t->staging_bytes;
-    return (int)max_i64(2, min_i64(useful, room / t->stage_bytes));
+    int room = smem_for_ctas(p->profile, ctas) - t->header_bytes - spare_bytes(c);
+    return (int)max_i64(2, min_i64(useful_stages(p, c, ctas), room / t->stage_bytes));
 }
 
 static void add_stages(search *s, gemm_plan candidate) {

@@ -1,4 +1,5 @@
-/* The cost model. Times are in microseconds. */
+/* The cost model. Times are in microseconds. The constants were fitted to timings of MXFP4 on an
+ * H100, as bench/sweep.py takes them, so that the first choice is near the fastest. */
 #include "plan/plan.h"
 
 #include <math.h>
@@ -23,41 +24,115 @@ static workload workload_of(const gemm_problem *p, int block_m, int64_t m) {
     return (workload){tiles, rows / tiles, active};
 }
 
-/* The largest, and a little more where others come near it: limits overlap imperfectly. */
+/* A main loop's costs. Those per weight are in picoseconds of one multiprocessor. */
+typedef struct loop_costs {
+    double start;
+    double tensor;      /* as a multiple of the nominal 16-bit time */
+    double decode;      /* per weight */
+    double stage;       /* for one warp to pass through a stage's barriers */
+    double lone_tensor; /* the shares of those two that a warp cannot overlap with its own work */
+    double lone_decode;
+} loop_costs;
+
+static loop_costs costs_of(const gemm_problem *p, const gemm_tiling *t) {
+    const loop_costs mma = {2.7, 3.7, 8.4, 0.06, 0.68, 0.6};
+    const loop_costs wgmma16 = {2.4, 0.907, 14, 0.096, 0.38, 0.44};
+    const loop_costs wgmma8 = {2.4, 0.55, 10, 0.096, 1.58, 1};
+    loop_costs c = t->kernel != NIB_KERNEL_WGMMA    ? mma
+                   : OPERAND_BYTES(t->operand) == 2 ? wgmma16
+                                                    : wgmma8;
+    if (t->kernel == NIB_KERNEL_PORTABLE)
+        c.tensor = 1.5; /* not fitted */
+    if (p->packing.bits == 8 * OPERAND_BYTES(t->operand))
+        c.decode /= 3;
+    else if (OPERAND_BYTES(p->packing.placement) != OPERAND_BYTES(t->operand))
+        c.decode *= 1.49;
+    if (t->kernel == NIB_KERNEL_GENERAL)
+        c.decode *= 200;
+    return c;
+}
+
+/* Limits overlap imperfectly: the largest, and more where others come near it. */
 static double slowest(double a, double b, double c) {
-    a *= a, b *= b, c *= c;
-    return sqrt(sqrt(a * a + b * b + c * c));
+    return cbrt(a * a * a + b * b * b + c * c * c);
+}
+
+/* What the busiest multiprocessor does: so many tiles, in so many turns. */
+typedef struct share {
+    double tiles, waves;
+} share;
+
+static share share_of(const gemm_problem *p, const gemm_plan *plan, double blocks) {
+    /* Clusters of more than two cannot use every multiprocessor. */
+    double load = blocks / (p->profile->multiprocessors * (plan->split_k > 2 ? 0.91 : 1));
+    double ctas = plan->ctas_per_sm;
+    bool uncertain = p->desc->experts > 1;
+    share s = {uncertain && load > 2 ? load + 0.27 : ceil(load), 0};
+    /* A dependent launch fills a multiprocessor before it moves to the next. */
+    if (p->options->layout != NIB_DENSE || needs_input_pass(p, &plan->tiling))
+        s.tiles = fmax(s.tiles, ctas);
+    s.waves = uncertain && load > 2 * ctas ? load / ctas + 0.27 : ceil(s.tiles / ctas);
+    return s;
+}
+
+static double epilogue_time(const gemm_problem *p, const gemm_plan *plan, double rows) {
+    const double direct = 9.1e-05, staged = 4.6e-05;
+    double each = p->desc->halves ? 0.00014 : direct;
+    if (plan->split_k > 1)
+        each = 0.00014;
+    else if (plan->tiling.staging_bytes)
+        each = p->desc->experts > 1 ? (direct + staged) / 2 : staged;
+    return each * rows * plan->tiling.block_n;
+}
+
+static double setup_time(const gemm_problem *p, const gemm_plan *plan, int64_t m) {
+    double time = (plan->split_k > 1 ? 0.23 : 0) + (plan->cluster_n > 1 ? 0.38 : 0);
+    if (p->options->layout != NIB_DENSE)
+        time += 1.5;
+    if (needs_input_pass(p, &plan->tiling))
+        time +=
+            0.79 + (double)m * (double)p->desc->k / (0.28 * 1e-6 * p->profile->bytes_per_second);
+    return time;
 }
 
 double estimate_microseconds(const gemm_problem *problem, const gemm_plan *plan, int64_t m) {
     const gemm_tiling *t = &plan->tiling;
     const profile *gpu = problem->profile;
+    double n = (double)problem->desc->n, k = (double)problem->desc->k;
+    bool wgmma = t->kernel == NIB_KERNEL_WGMMA;
+    loop_costs c = costs_of(problem, t);
     workload w = workload_of(problem, t->block_m, m);
-    int cluster = plan->split_k * plan->cluster_n;
     double columns = (double)round_up(ceil_div(problem->desc->n, t->block_n), plan->cluster_n);
     double blocks = w.row_tiles * columns * plan->split_k;
-    double sms = gpu->multiprocessors * (cluster > 2 && plan->ctas_per_sm == 1 ? 0.91 : 1);
-    double per_sm = ceil(blocks / sms), waves = ceil(per_sm / plan->ctas_per_sm);
-    double k = (double)plan->k_per_split;
-    double weight_bytes = problem->packing.chunk_bytes / 16.0 / problem->packing.chunk_k;
-    double sm_macs = gpu->flops / 2e6 / gpu->multiprocessors;
+    double steps = (double)ceil_div(plan->k_per_split, t->block_k);
+    share s = share_of(problem, plan, blocks);
 
-    bool wgmma = t->kernel == NIB_KERNEL_WGMMA;
-    double rate = wgmma ? 0.78 * 2 / OPERAND_BYTES(t->operand) : 0.5;
-    double decode = wgmma ? 28 : 14;
-    double math = t->block_n * k * slowest(t->block_m / rate, decode / 0.78, 0) / sm_macs;
-    if (wgmma && t->block_n == 64 && (plan->ctas_per_sm == 1 || per_sm == 1))
-        math *= 1.3;
-    if (t->kernel == NIB_KERNEL_GENERAL)
-        math *= 200;
-    double x_rows = wgmma ? (double)t->block_m / plan->cluster_n : w.rows_per_tile;
-    double loads = k * (t->block_n * weight_bytes + x_rows * OPERAND_BYTES(t->operand)) / 55e3;
-    double memory =
-        w.experts * (double)problem->packing.slice_bytes / (0.93e-6 * gpu->bytes_per_second);
-    double ending = 0.4 + w.rows_per_tile * t->block_n * (plan->split_k > 1 ? 12e-5 : 3e-5);
-    double start = (wgmma ? 2.6 : 1.6) + (cluster > 1 ? 0.4 : 0) + (plan->stages < 3 ? 0.3 : 0);
-    return start + slowest(per_sm * math, per_sm * loads, memory) + waves * ending +
-           (needs_input_pass(problem, t) ? 1.5 : 0);
+    /* A stage, when the multiprocessor is full of work and when a block has it alone. */
+    int warps = wgmma ? t->threads / 32 - 4 : (int)max_i64((int64_t)t->warps_n * t->warps_k, 1);
+    double weights = t->block_n * t->block_k;
+    double tensor = weights * t->block_m * c.tensor * 2e6 * gpu->multiprocessors / gpu->flops;
+    double decode = weights * c.decode * 1e-6;
+    double stage = sqrt(tensor * tensor + decode * decode) + (wgmma ? 0.0023 * warps : 0);
+    double lone_stage = c.stage + (tensor * c.lone_tensor + decode * c.lone_decode) * 4 / warps;
+
+    double epilogue = epilogue_time(problem, plan, w.rows_per_tile);
+    double gaps = (s.waves - 1) * (epilogue + (wgmma && plan->split_k == 1 ? 0.52 : 2.3));
+    double refills = fmax(steps - plan->stages, 0) * (0.936 + stage) / plan->stages;
+    double work = fmax(s.tiles * steps * stage + gaps * (plan->ctas_per_sm > 1 ? 0.78 : 1),
+                       s.waves * fmax(steps * lone_stage, refills) + gaps);
+
+    double w_bytes = stage_weight_bytes(problem, t);
+    double x_bytes =
+        (wgmma ? t->block_m : w.rows_per_tile) * t->block_k * OPERAND_BYTES(t->operand);
+    double l2_bytes = blocks * steps * (w_bytes + x_bytes / plan->cluster_n);
+    double loads = s.tiles * steps * (w_bytes + x_bytes) / 120000;
+    double memory_bytes = w.experts * (double)problem->packing.slice_bytes +
+                          (double)m * (k * OPERAND_BYTES(t->operand) + 2 * n);
+    double busy = slowest(work, loads, memory_bytes / (1.11e-6 * gpu->bytes_per_second));
+
+    /* Long kernels, and traffic from L2, draw power and so lower the clock. */
+    busy += busy * 0.079 * busy / (busy + 100) + l2_bytes * 1.2e-08;
+    return setup_time(problem, plan, m) + c.start + busy + 1.11 * stage + epilogue;
 }
 
 static int compare_times(const void *a, const void *b) {

@@ -24,14 +24,16 @@ typedef struct gemm_tiling {
     int consumer_registers, producer_registers; /* wgmma */
     int threads, most_ctas_per_sm;              /* as registers allow */
     int header_bytes, staging_bytes, stage_bytes;
-    int partial_bytes; /* a K split's sums, which reuse the staging and the stages */
+    int partial_bytes; /* the sums of warps that split K, which reuse the stages */
 } gemm_tiling;
 
 typedef struct gemm_plan {
     gemm_tiling tiling;
     int stages, split_k, cluster_n;
     int ctas_per_sm, smem_bytes;
+    int spare_offset; /* in shared memory, of the output staging or a K split's inbox */
     int64_t k_per_split;
+    int split_share; /* the 16 x 8 fragments of a tile that each block of a K split finishes */
     double microseconds;
 } gemm_plan;
 
@@ -50,6 +52,8 @@ gemm_problem problem_of(const nib_weights_desc *desc, const nib_options *options
 /* Fills in the rest of a tiling from its kernel, operand and block sizes, or says why there is no
  * such tiling. */
 nib_status tiling_complete(const gemm_problem *problem, gemm_tiling *tiling);
+
+int stage_weight_bytes(const gemm_problem *problem, const gemm_tiling *tiling);
 
 /* How a plan reads its activations. */
 prepared_form prepared_form_of(const gemm_problem *problem, const gemm_tiling *tiling);

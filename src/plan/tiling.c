@@ -3,7 +3,7 @@
 #include "format/format.h"
 #include "plan/plan.h"
 
-enum { SM_REGISTERS = 65536, RING_BYTES = 16 * MAX_STAGES };
+enum { SM_REGISTERS = 65536, RING_BYTES = 16 * MAX_STAGES + 32 };
 
 static nib_status refuse(const gemm_tiling *t, const char *rule) {
     return nib_set_error(NIB_ERROR_UNSUPPORTED,
@@ -20,9 +20,9 @@ static nib_status check_registers(const gemm_tiling *t, int need, int limit) {
                          nib_kernel_name(t->kernel), t->block_m, t->block_n, need, limit);
 }
 
-static int table_bytes(const gemm_tiling *t) { return 12 * (t->block_m + t->block_n); }
+static int table_bytes(const gemm_tiling *t) { return 16 * t->block_m + 12 * t->block_n; }
 
-static int weight_bytes(const gemm_problem *p, const gemm_tiling *t) {
+int stage_weight_bytes(const gemm_problem *p, const gemm_tiling *t) {
     return t->block_n / 16 * (t->block_k / p->packing.chunk_k) * p->packing.chunk_bytes;
 }
 
@@ -56,16 +56,18 @@ static nib_status complete_mma(const gemm_problem *p, gemm_tiling *t) {
     t->warps_k = 1;
     while (2 * t->warps_k * t->warps_n <= most_warps && 128 * t->warps_k <= t->block_k)
         t->warps_k *= 2;
-    t->threads = 32 * (t->warps_n * t->warps_k + 2 * stream);
+    t->threads = 32 * (t->warps_n * t->warps_k + 4 * stream);
 
     /* Each of the four schedulers has a quarter of the registers. */
-    int need = warp_tiles * (t->block_m / 2 + 8 + packed_registers(p)) + (stream ? 24 : 48);
+    int need = warp_tiles * (t->block_m / 2 + 8 + packed_registers(p)) +
+               (stream ? t->block_m / 2 + 20 : 48);
     int limit = SM_REGISTERS / (int)round_up(t->threads, 128) / 8 * 8;
     NIB_TRY(check_registers(t, need, (int)min_i64(limit, 255)));
     t->most_ctas_per_sm = need <= limit / 16 * 8 ? 2 : 1;
 
     t->header_bytes = (int)round_up(table_bytes(t) + (stream ? RING_BYTES : 4 * t->block_m), 128);
-    t->stage_bytes = (int)round_up(weight_bytes(p, t) + t->block_m * (2 * t->block_k + 16), 128);
+    t->stage_bytes =
+        (int)round_up(stage_weight_bytes(p, t) + t->block_m * (2 * t->block_k + 16), 128);
     if (stream || t->warps_k > 1)
         t->partial_bytes = 4 * t->warps_k * t->block_m * t->block_n;
     return NIB_OK;
@@ -90,19 +92,20 @@ static nib_status complete_wgmma(const gemm_problem *p, gemm_tiling *t) {
     int need = tiles * (t->block_m / 2 * (bytes ? 2 : 1) + packed_registers(p)) + operands + 16 +
                (scaled ? 16 : 0);
     t->threads = 128 * (warpgroups + 1);
+    if (warpgroups == 1 && t->block_m > 192) /* one wgmma must fit the registers at launch */
+        return refuse(t, "block_m is at most 192 with this block_n");
     t->most_ctas_per_sm = warpgroups == 1 ? 2 : 1;
     t->producer_registers = warpgroups == 3 ? 32 : 40;
     t->consumer_registers = warpgroups == 1 ? 216 : warpgroups == 2 ? 232 : 160;
     NIB_TRY(check_registers(t, need, t->consumer_registers));
 
-    t->header_bytes = (int)round_up(table_bytes(t) + RING_BYTES + 16, 1024);
+    t->header_bytes = (int)round_up(table_bytes(t) + RING_BYTES, 1024);
     t->stage_bytes = (int)round_up(t->block_m * t->block_k * OPERAND_BYTES(t->operand) +
-                                       weight_bytes(p, t) + (x_scales ? 4 * t->block_m : 0),
+                                       stage_weight_bytes(p, t) + (x_scales ? 4 * t->block_m : 0),
                                    1024);
-    t->partial_bytes = 4 * t->block_m * t->block_n;
     int staging = 2 * t->block_m * t->block_n;
     if (t->block_m >= 128 && p->options->out_type != NIB_F32 &&
-        p->desc->halves == NIB_HALVES_NONE &&
+        p->options->activation == NIB_ACT_NONE &&
         t->header_bytes + staging + 3 * t->stage_bytes <= p->profile->smem_per_block)
         t->staging_bytes = staging;
     return NIB_OK;

@@ -194,6 +194,44 @@ static void other_targets(void **state) {
     check_added_specs();
 }
 
+static void add_every_tile(const nib_weights_desc *desc, nib_options options) {
+    options.out_type = NIB_BF16;
+    for (options.kernel = NIB_KERNEL_PORTABLE; options.kernel <= NIB_KERNEL_WGMMA;
+         options.kernel++) {
+        gemm_problem p = problem_of(desc, &options, profile_of(desc->target));
+        plan_list list;
+        kernel_spec spec;
+        assert_int_equal(plans_list(&p, &list), NIB_OK);
+        for (int i = 0; i < list.count; i++)
+            if (role_spec(&p, &list.plans[i], ROLE_MULTIPLY, &spec))
+                add_spec(spec);
+        free(list.plans);
+    }
+}
+
+/* Checks the planner's count of registers. It takes minutes, so it runs only when it is named. */
+static void every_tile(void **state) {
+    (void)state;
+    const nib_encoding cases[][2] = {
+        {plain(NIB_NVFP4), plain(NIB_BF16)},
+        {plain(NIB_MXFP4), plain(NIB_MXFP8)},
+        {plain(NIB_BF16), plain(NIB_BF16)},
+        {plain(NIB_MXFP8), plain(NIB_F16)},
+        {{NIB_FP8, 128, 128, NIB_F32, 0}, {NIB_FP8, 128, 1, NIB_F32, 0}},
+        {{NIB_INT4, 128, 1, NIB_F16, NIB_HAS_ZERO_POINTS}, plain(NIB_BF16)},
+        {plain(NIB_INT4), plain(NIB_FP8)},
+    };
+    for (int i = 0; i < NIB_COUNT(cases); i++) {
+        nib_weights_desc desc = layer(NIB_SM90, cases[i][0], cases[i][1]);
+        add_every_tile(&desc, (nib_options){0});
+    }
+    nib_weights_desc desc = layer(NIB_SM90, plain(NIB_MXFP4), plain(NIB_BF16));
+    desc.halves = NIB_HALVES_INTERLEAVED;
+    add_every_tile(&desc,
+                   (nib_options){.layout = NIB_INDEXED, .activation = NIB_ACT_SWIGLU_CLAMPED});
+    check_added_specs();
+}
+
 int main(int argc, char **argv) {
     int32_t version;
     if (cuda_compiler_version(&version) != NIB_OK) {
@@ -202,10 +240,12 @@ int main(int argc, char **argv) {
     }
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
+    else
+        cmocka_set_skip_filter("every_tile");
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_pair_and_layout), cmocka_unit_test(scales_and_zero_points),
         cmocka_unit_test(every_row_count),       cmocka_unit_test(epilogues),
-        cmocka_unit_test(other_targets),
+        cmocka_unit_test(other_targets),         cmocka_unit_test(every_tile),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

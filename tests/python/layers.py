@@ -68,7 +68,7 @@ class Backend:
             if full_size:
                 problem, m = dataclasses.replace(problem, n=8192), self.rows(2048, 16)
             held = max(weights.range, options.get("range", 0))
-            options |= self.plans(problem, m, **options | {"range": held})[0].constraints
+            options |= self.plans(problem, m, **options | {"range": held, "max_m": m})[0].constraints
         return Layer(nibble.prepare(weights, **options), experts, options.get("activation"))
 
     def plans(self, problem, m, **options):
