@@ -304,7 +304,8 @@ NIB_API nib_status nib_compile(const nib_weights_desc *desc, const nib_options *
 NIB_API nib_status nib_prepare(nib_weights *weights, const nib_options *options, nib_op **op);
 NIB_API void nib_op_destroy(nib_op *op);
 
-/* The plan that a run with this `m` and `expected_m` takes. */
+/* The plan that a run with this `m` and `expected_m` takes. An operation keeps only a few kernels,
+ * so it may differ from nib_plan_for's. */
 NIB_API nib_status nib_op_plan(const nib_op *op, int64_t m, int64_t expected_m, nib_plan *plan);
 
 /* Enough for every run of up to `m` rows. */

@@ -22,7 +22,7 @@ from .planning import (
 
 if TYPE_CHECKING:
     from ._tensors import target_of
-    from .checkpoint import Layer, load_layer
+    from .checkpoint import Layer, Model, load_layer
     from .matrix import Matrix, dequantize
     from .moe import MoE
     from .op import Op, Prepared, prepare
@@ -37,6 +37,7 @@ __all__ = [
     "Layer",
     "Matrix",
     "MoE",
+    "Model",
     "Op",
     "Options",
     "Plan",

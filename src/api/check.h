@@ -13,6 +13,7 @@
 
 enum { MAX_EXPERTS = 1024, VECTOR_ALIGNMENT = 16 };
 #define MAX_EXTENT ((int64_t)INT32_MAX)
+#define MAX_K ((int64_t)1 << 30) /* kernels round it up in 32 bits */
 /* Elements or bytes in one array. It keeps every size that follows from them within 64 bits. */
 #define MAX_AREA ((int64_t)1 << 48)
 

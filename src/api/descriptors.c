@@ -31,7 +31,7 @@ nib_status weights_desc_intake(const nib_weights_desc *given, nib_weights_desc *
     if (!desc->experts)
         desc->experts = 1;
     NIB_TRY(check_integer("desc->", "n", desc->n, 0, MAX_EXTENT));
-    NIB_TRY(check_integer("desc->", "k", desc->k, 1, MAX_EXTENT));
+    NIB_TRY(check_integer("desc->", "k", desc->k, 1, MAX_K));
     NIB_TRY(check_area("experts * n x k", desc->experts * desc->n, desc->k));
     NIB_TRY(check_whole_blocks("desc->", "k", desc->k, desc->weights.format));
     NIB_TRY(check_whole_blocks("desc->", "k", desc->k, desc->acts.format));

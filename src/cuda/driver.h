@@ -88,8 +88,6 @@ typedef struct launch_config {
     X(cuFuncSetAttribute, "", void *function, int attribute, int value)                            \
     X(cuLaunchKernelEx, "", const launch_config *config, void *function, void **arguments,         \
       void **extra)                                                                                \
-    X(cuOccupancyMaxActiveClusters, "", int *clusters, void *function,                             \
-      const launch_config *config)                                                                 \
     X(cuTensorMapEncodeTiled, "", void *map, int type, uint32_t rank, const void *base,            \
       const uint64_t *extents, const uint64_t *strides, const uint32_t *box,                       \
       const uint32_t *steps, int interleave, int swizzle, int promotion, int fill)

@@ -102,8 +102,8 @@ nib_status kernels_load(const gpu *device, const kernel_spec *specs, int count,
     return status;
 }
 
-static launch_config configure(const launch *how, int cluster, bool pdl,
-                               launch_attribute attributes[2]) {
+nib_status kernel_launch(const kernel *code, const launch *how, const void *args) {
+    launch_attribute attributes[2];
     launch_config config = {
         .grid = {how->grid[0], how->grid[1] ? how->grid[1] : 1, how->grid[2] ? how->grid[2] : 1},
         .block = {(unsigned)how->threads, 1, 1},
@@ -111,39 +111,16 @@ static launch_config configure(const launch *how, int cluster, bool pdl,
         .stream = how->stream,
         .attributes = attributes,
     };
-    if (cluster)
+    if (how->cluster > 1)
         attributes[config.attribute_count++] =
-            (launch_attribute){LAUNCH_CLUSTER_DIMENSION, {(unsigned)cluster, 1, 1}};
-    if (pdl)
+            (launch_attribute){LAUNCH_CLUSTER_DIMENSION, {(unsigned)how->cluster, 1, 1}};
+    if (how->pdl && code->target >= NIB_SM90)
         attributes[config.attribute_count++] =
             (launch_attribute){LAUNCH_PROGRAMMATIC_SERIALIZATION, {1}};
-    return config;
-}
-
-static nib_status check_launch(int result, const char *action, const kernel *code,
-                               const launch_config *config, int cluster) {
-    return driver_check(result,
-                        "%s %s (grid %u x %u x %u, %u threads, %u bytes of shared memory, "
-                        "cluster %d)",
-                        action, code->entry, config->grid[0], config->grid[1], config->grid[2],
-                        config->block[0], config->smem_bytes, cluster);
-}
-
-nib_status kernel_launch(const kernel *code, const launch *how, const void *args) {
-    launch_attribute attributes[2];
-    launch_config config = configure(how, how->cluster > 1 ? how->cluster : 0,
-                                     how->pdl && code->target >= NIB_SM90, attributes);
     void *arguments[] = {(void *)args};
-    return check_launch(driver.cuLaunchKernelEx(&config, code->function, arguments, NULL),
-                        "launching", code, &config, how->cluster);
-}
-
-nib_status kernel_max_clusters(const kernel *code, const launch *how, int *clusters) {
-    /* The driver wants a cluster size even if it is 1, and a grid that this divides. */
-    int cluster = (int)max_i64(how->cluster, 1);
-    launch_attribute attributes[2];
-    launch_config config = configure(how, cluster, false, attributes);
-    config.grid[0] = (unsigned)round_up(max_i64(config.grid[0], 1), cluster);
-    return check_launch(driver.cuOccupancyMaxActiveClusters(clusters, code->function, &config),
-                        "counting the clusters of", code, &config, cluster);
+    return driver_check(driver.cuLaunchKernelEx(&config, code->function, arguments, NULL),
+                        "launching %s (grid %u x %u x %u, %d threads, %d bytes of shared memory, "
+                        "cluster %d)",
+                        code->entry, config.grid[0], config.grid[1], config.grid[2], how->threads,
+                        how->smem_bytes, how->cluster);
 }

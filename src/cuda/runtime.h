@@ -71,9 +71,6 @@ typedef struct launch {
 
 nib_status kernel_launch(const kernel *kernel, const launch *how, const void *args);
 
-/* How many clusters of this launch's shape the GPU runs at once. */
-nib_status kernel_max_clusters(const kernel *kernel, const launch *how, int *clusters);
-
 /* ---- Tensor maps ---- */
 
 typedef struct tensor_map_desc {

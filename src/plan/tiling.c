@@ -30,7 +30,7 @@ int stage_weight_bytes(const gemm_problem *p, const gemm_tiling *t) {
 static int packed_registers(const gemm_problem *p) {
     const nib_encoding *w = &p->desc->weights;
     bool float_scales = w->group && format_get(w->format)->scale == SCALE_FLOAT;
-    return p->packing.bits + (float_scales ? 6 : w->group ? 3 : 0) + 3 * p->packing.zero_points;
+    return p->packing.bits + (float_scales ? 6 : 3) + 3 * p->packing.zero_points;
 }
 
 /* A warp takes several weight tiles where it can, to share its loads of activations. */
@@ -43,9 +43,9 @@ static int mma_warp_tiles(const gemm_tiling *t) {
 
 static nib_status complete_mma(const gemm_problem *p, gemm_tiling *t) {
     bool stream = t->kernel == NIB_KERNEL_STREAM;
-    if (t->block_m % 8 || t->block_m > (stream ? 32 : 128))
+    if (t->block_m % 8 || t->block_m > (stream ? 32 : 96))
         return refuse(t, stream ? "block_m is 8, 16, 24 or 32"
-                                : "block_m is a multiple of 8, up to 128");
+                                : "block_m is a multiple of 8, up to 96");
     if (t->block_n % 16 || t->block_n > 256)
         return refuse(t, "block_n is a multiple of 16, up to 256");
     if (t->block_k < 64 || t->block_k > 2048 || (t->block_k & (t->block_k - 1)))

@@ -60,6 +60,21 @@ def test_outliers(backend, weights, acts, exact):
         reference.Expected(want.values, want.slack + fold).check(y, f"{layer.plan} outlier")
 
 
+@pytest.mark.parametrize("exact", [False, True], ids=["fast", "exact"])
+def test_the_worst_case_of_the_fp8_route(backend, exact):
+    """Each 256 columns hold one large product, and others just too small to count beside it."""
+    m, k = backend.rows(), 1024
+    x = backend.full((m, k), 1.875 * 2**-6, torch.float32)
+    x[:, ::256] = 256
+    x = nibble.Matrix("fp8", x.to(torch.float8_e4m3fn).view(torch.uint8))
+    ones = nibble.Matrix("fp8", backend.full((64, k), 0x38, torch.uint8))
+    layer = backend.layer(ones, "fp8", m, exact=exact, out_dtype=torch.float32)
+    y = layer.run(x)
+    assert not (exact and layer.plan.route == "fp8")
+    eps = 264 * 2**-13 if layer.plan.route == "fp8" else 2**-12
+    reference.Expected.product(reference.decode(x), reference.decode(ones), eps).check(y)
+
+
 def spread_matrix(backend, name, rows, k, spread, top=127):
     """Block b of each row has an exponent that cycles from `top` down to `top - spread`."""
     matrix = backend.sample.matrix(name, rows, k)
