@@ -90,6 +90,7 @@ typedef struct route_args {
     tile_table table;
     int *order;
     int layout, wide_ids, expert_map_size, experts, m;
+    int beside_input_pass; /* the previous kernel is that, and all before it have ended */
 } route_args;
 
 /* Row p of `to` becomes row order[p] / top_k of `from`, for each routed row. */

@@ -67,10 +67,6 @@ DEVICE void fill_epilogue_table(epilogue_table &table, const gemm_args &args, co
     }
 }
 
-DEVICE bool has_token_factors(const gemm_args &args) {
-    return args.x_row_scales || args.x_tensor_scale || args.row_weights;
-}
-
 // A lane's two neighbouring channels.
 struct channel_pair {
     float2 factor, scale, bias;

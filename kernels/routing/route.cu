@@ -36,7 +36,8 @@ extern "C" __global__ void __launch_bounds__(ROUTE_MAX_THREADS)
     int expert = threadIdx.x, first = 0, count = 0;
     cursors[expert] = 0;
     let_next_kernel_start();
-    wait_for_previous_kernel();
+    if (!args.beside_input_pass)
+        wait_for_previous_kernel();
 
     if (args.layout == ROUTE_INDEXED) {
         __syncthreads();
@@ -63,4 +64,5 @@ extern "C" __global__ void __launch_bounds__(ROUTE_MAX_THREADS)
         for_each_row(args,
                      [&](u32 row, int owner) { args.order[atomicAdd(&cursors[owner], 1)] = row; });
     }
+    wait_for_previous_kernel(); // the next kernel waits only for this one
 }

@@ -30,7 +30,8 @@ constexpr int UNITS_AT_ONCE = ROOMY ? BLOCK_K / 64 : 1;
 // varied sizes then come out 0.55% low.
 constexpr bool W_GROUP_SCALES = OPERAND_BYTES(OPERAND) == 1 && W_FLOAT_SCALES;
 constexpr bool GROUP_SCALES = W_GROUP_SCALES || X_GROUP_SCALES;
-constexpr int INTERVAL_STAGES = GROUP_SCALES ? 1 : 256 / BLOCK_K;
+constexpr int INTERVAL = GROUP_SCALES ? 128 : 256;
+constexpr bool ONE_STAGE_INTERVAL = OPERAND_BYTES(OPERAND) == 1 && BLOCK_K == INTERVAL;
 
 struct wgmma_header {
     ring_barriers ring;
@@ -47,16 +48,16 @@ extern __shared__ __align__(1024) u8 shared[];
 DEVICE wgmma_header &header() { return *(wgmma_header *)shared; }
 DEVICE u8 *stage_at(int stage) { return shared + HEADER_BYTES + stage * STAGE_BYTES; }
 
-// Calls work(tile, first stage of K, number of stages) for each of this block's tiles.
+// Calls work(tile, first stage of K, columns) for each of this block's tiles.
 template <typename Work> DEVICE void for_each_tile(const gemm_args &args, Work work) {
     int row_tiles = row_tile_count(args);
     u32 first = args.split_k > 1 ? cluster_rank() * args.k_per_split : 0;
-    int count = divide_up(min(args.k_per_split, args.k - (int)first), BLOCK_K);
+    int columns = min(args.k_per_split, args.k - (int)first);
     for (int index = cluster_index(); index < row_tiles * args.column_tiles;
          index += cluster_count()) {
         int2 position = banded_position(args, index, row_tiles);
         int column = position.y * args.cluster_n + (args.cluster_n > 1 ? cluster_rank() : 0);
-        work(tile_at(args, position.x, column), first / BLOCK_K, count);
+        work(tile_at(args, position.x, column), first / BLOCK_K, columns);
     }
 }
 
@@ -64,8 +65,8 @@ DEVICE void load_weight_stages(const wgmma_args &all) {
     const gemm_args &args = all.gemm;
     ring_cursor cursor = {0, 1};
     u64 policy = cache_policy(args.read_once);
-    for_each_tile(args, [&](const tile &at, int first, int count) {
-        NO_UNROLL for (int index = first; index < first + count;
+    for_each_tile(args, [&](const tile &at, int first, int columns) {
+        NO_UNROLL for (int index = first; index < first + divide_up(columns, BLOCK_K);
                        index++, advance(cursor, args.stages)) {
             u64 *full = &header().ring.full[cursor.stage];
             barrier_wait(&header().ring.empty[cursor.stage], cursor.parity);
@@ -81,8 +82,8 @@ DEVICE void load_token_stages(const wgmma_args &all) {
     const gemm_args &args = all.gemm;
     ring_cursor cursor = {0, 1};
     int share = args.cluster_n > 1 ? cluster_rank() * (BLOCK_M / 2) : 0;
-    for_each_tile(args, [&](const tile &at, int first, int count) {
-        NO_UNROLL for (int index = first; index < first + count;
+    for_each_tile(args, [&](const tile &at, int first, int columns) {
+        NO_UNROLL for (int index = first; index < first + divide_up(columns, BLOCK_K);
                        index++, advance(cursor, args.stages)) {
             u64 *full = &header().ring.full[cursor.stage];
             barrier_wait(&header().ring.empty[cursor.stage], cursor.parity);
@@ -101,8 +102,8 @@ DEVICE void load_token_stages(const wgmma_args &all) {
 
 DEVICE void load_group_scales(const gemm_args &args, int lane) {
     ring_cursor cursor = {0, 1};
-    for_each_tile(args, [&](const tile &at, int first, int count) {
-        NO_UNROLL for (int index = first; index < first + count;
+    for_each_tile(args, [&](const tile &at, int first, int columns) {
+        NO_UNROLL for (int index = first; index < first + divide_up(columns, BLOCK_K);
                        index++, advance(cursor, args.stages)) {
             u32 to = shared_address(stage_at(cursor.stage) + LOADED_BYTES);
             barrier_wait(&header().ring.empty[cursor.stage], cursor.parity);
@@ -156,11 +157,12 @@ DEVICE lane_weights weights_in(const ring_reader &reader, int stage, int i, int 
     return load_weights(stage_at(stage) + 4 * i * TILE_BYTES, unit, reader.weights);
 }
 
-// Overwrites `sums` with the products of `count` stages. Returns the last, still to be released.
+// Overwrites `sums` with the products of `columns` columns. Returns the last stage, still to be
+// released.
 DEVICE int multiply_stages(wgmma_sum (&sums)[TILES][SUMS], const gemm_args &args,
-                           ring_reader &reader, int count) {
+                           ring_reader &reader, int columns) {
     ring_cursor &cursor = reader.cursor;
-    int held = 0;
+    int held = 0, count = ONE_STAGE_INTERVAL ? 1 : divide_up(columns, BLOCK_K);
     __builtin_assume(count > 0);
     NO_UNROLL for (int index = 0; index < count; index++) {
         u32 tokens = (shared_address(stage_at(cursor.stage)) & 0x3FFFF) / 16;
@@ -169,6 +171,8 @@ DEVICE int multiply_stages(wgmma_sum (&sums)[TILES][SUMS], const gemm_args &args
         UNROLL for (int batch = 0; batch < BATCHES; batch++) {
             constexpr int UNIT_STEPS = 64 / STEP_K;
             int first = batch * BATCH_STEPS, unit = first / UNIT_STEPS;
+            if (ONE_STAGE_INTERVAL && batch > 0 && first * STEP_K >= columns)
+                break; // the rest is zeros
             // No operand may be made before the last wait: until then, the wgmmas of the loop's
             // last turn can be reading its registers. 16-bit weights are operands as soon as they
             // load.
@@ -228,15 +232,14 @@ DEVICE void promote(float (&totals)[TILES][SUMS], const wgmma_sum (&sums)[TILES]
 }
 
 DEVICE void multiply_tile(float (&totals)[TILES][SUMS], const gemm_args &args, ring_reader &reader,
-                          int count, int lane) {
+                          int columns, int lane) {
 #if OPERAND_BYTES(OPERAND) == 2
-    release_stage(reader, multiply_stages(totals, args, reader, count));
+    release_stage(reader, multiply_stages(totals, args, reader, columns));
 #else
     wgmma_sum sums[TILES][SUMS];
     UNROLL for (int i = 0; i < TILES * SUMS; i++) totals[i / SUMS][i % SUMS] = 0.0f;
-    NO_UNROLL for (; count > 0; count -= INTERVAL_STAGES) {
-        int stages = GROUP_SCALES ? 1 : min(count, INTERVAL_STAGES);
-        int held = multiply_stages(sums, args, reader, stages);
+    NO_UNROLL for (; columns > 0; columns -= INTERVAL) {
+        int held = multiply_stages(sums, args, reader, min(columns, INTERVAL));
         if (!GROUP_SCALES)
             release_stage(reader, held);
         promote(totals, sums, reader, held, lane);
@@ -254,15 +257,14 @@ DEVICE float4 fragment_of(const float *sums, int group) {
 }
 
 // A box is [token][64 channels], swizzled like a slab.
-template <bool TOKEN_FACTORS>
+template <bool X_SCALES>
 DEVICE void fill_box(u8 *box, const tile &at, const float *sums, int weight_tile, int lane) {
     const epilogue_table &table = header().table;
     channel_pair c = channels_of(table, at, weight_tile, lane);
     UNROLL for (int j = 0; j < SUMS / 2; j++) {
         int row = lane % 4 * 2 + j % 2, token = j / 2 * 8 + row, first = j / 2 * 4 + j % 2;
         float2 v = finish_pair(c, make_float2(sums[first], sums[first + 2]),
-                               TOKEN_FACTORS ? table.x_scale[token] : 1.0f,
-                               TOKEN_FACTORS ? table.row_weight[token] : 1.0f);
+                               X_SCALES ? table.x_scale[token] : 1.0f, 1.0f);
         u8 *first_group = box + 128 * row + ((weight_tile % 4 * 32 + lane / 4 * 4) ^ 16 * row);
         ((u32 *)first_group)[j / 2 * 256] = round_pair(v);
     }
@@ -279,7 +281,7 @@ DEVICE void store_staged(const wgmma_args &all, const tile &at, const float (&to
     sync_threads(2 + warpgroup, 128);
     UNROLL for (int i = 0; i < TILES; i++) {
         u8 *box = boxes + i * SLAB_BYTES;
-        if (has_token_factors(all.gemm))
+        if (all.gemm.x_row_scales || all.gemm.x_tensor_scale)
             fill_box<true>(box, at, totals[i], weight_tile_of(warp, i), lane);
         else
             fill_box<false>(box, at, totals[i], weight_tile_of(warp, i), lane);
@@ -350,9 +352,9 @@ DEVICE void consume(const wgmma_args &all, int warp, int lane) {
     const gemm_args &args = all.gemm;
     ring_reader reader = start_reading(args, warp, lane);
     int parity = 0;
-    for_each_tile(args, [&](const tile &at, int, int count) {
+    for_each_tile(args, [&](const tile &at, int, int columns) {
         float totals[TILES][SUMS];
-        multiply_tile(totals, args, reader, count, lane);
+        multiply_tile(totals, args, reader, columns, lane);
         barrier_wait(&header().table_full, parity);
         parity ^= 1;
         if (STAGING_BYTES && args.staged_stores && (!GROUPED || at.count == BLOCK_M))

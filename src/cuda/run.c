@@ -145,6 +145,7 @@ static nib_status route(run *r, routing_state state) {
         .wide_ids = args->routing_int64,
         .expert_map_size = args->expert_map_size,
         .experts = r->op->desc.experts,
+        .beside_input_pass = r->pdl && !r->op->options.pdl,
         .m = (int)args->m,
     };
     r->gemm.tile_count = routing.table.count;
@@ -209,8 +210,8 @@ static nib_status launch_wgmma(run *r, launch how) {
         g->x = gather.to;
         g->x_stride = gather.row_bytes;
     }
-    g->staged_stores = p->tiling.staging_bytes && p->split_k == 1 && !g->order && g->n % 8 == 0 &&
-                       ((uintptr_t)g->y | (uintptr_t)g->y_stride) % 16 == 0;
+    g->staged_stores = p->tiling.staging_bytes && p->split_k == 1 && !g->order && !g->row_weights &&
+                       g->n % 8 == 0 && ((uintptr_t)g->y | (uintptr_t)g->y_stride) % 16 == 0;
     NIB_TRY(encode_maps(r, &all));
     int64_t clusters = r->row_tiles * g->column_tiles;
     if (p->split_k == 1)

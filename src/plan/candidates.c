@@ -21,7 +21,7 @@ static const family families[] = {
     {NIB_KERNEL_STREAM,
      {8, 16, 32},
      {16, 32, 64, 96, 128, 192, 224},
-     {128, 256, 512},
+     {256, 512},
      {1, 2, 3, 4},
      {1}},
     {NIB_KERNEL_WGMMA,

@@ -35,9 +35,9 @@ typedef struct loop_costs {
 } loop_costs;
 
 static loop_costs costs_of(const gemm_problem *p, const gemm_tiling *t) {
-    const loop_costs mma = {2.7, 3.7, 8.4, 0.06, 0.68, 0.6};
-    const loop_costs wgmma16 = {2.4, 0.907, 14, 0.096, 0.38, 0.44};
-    const loop_costs wgmma8 = {2.4, 0.55, 10, 0.096, 1.58, 1};
+    const loop_costs mma = {2.7, 4, 13, 0.048, 0.61, 0.59};
+    const loop_costs wgmma16 = {2.5, 0.936, 17, 0.083, 0.47, 0.63};
+    const loop_costs wgmma8 = {2.5, 0.63, 11, 0.083, 1.54, 1.23};
     loop_costs c = t->kernel != NIB_KERNEL_WGMMA    ? mma
                    : OPERAND_BYTES(t->operand) == 2 ? wgmma16
                                                     : wgmma8;
@@ -46,7 +46,7 @@ static loop_costs costs_of(const gemm_problem *p, const gemm_tiling *t) {
     if (p->packing.bits == 8 * OPERAND_BYTES(t->operand))
         c.decode /= 3;
     else if (OPERAND_BYTES(p->packing.placement) != OPERAND_BYTES(t->operand))
-        c.decode *= 1.49;
+        c.decode *= 1.19;
     if (t->kernel == NIB_KERNEL_GENERAL)
         c.decode *= 200;
     return c;
@@ -54,44 +54,50 @@ static loop_costs costs_of(const gemm_problem *p, const gemm_tiling *t) {
 
 /* Limits overlap imperfectly: the largest, and more where others come near it. */
 static double slowest(double a, double b, double c) {
-    return cbrt(a * a * a + b * b * b + c * c * c);
+    a *= a * a, b *= b * b, c *= c * c;
+    return cbrt(sqrt(a * a + b * b + c * c));
 }
 
 /* What the busiest multiprocessor does: so many tiles, in so many turns. */
 typedef struct share {
     double tiles, waves;
+    double early; /* the part of all the blocks that run before the last turn */
 } share;
 
-static share share_of(const gemm_problem *p, const gemm_plan *plan, double blocks) {
+static share share_of(const gemm_problem *p, const gemm_plan *plan, double row_tiles,
+                      double blocks) {
     /* Clusters of more than two cannot use every multiprocessor. */
     double load = blocks / (p->profile->multiprocessors * (plan->split_k > 2 ? 0.91 : 1));
-    double ctas = plan->ctas_per_sm;
-    bool uncertain = p->desc->experts > 1;
-    share s = {uncertain && load > 2 ? load + 0.27 : ceil(load), 0};
+    double ctas = plan->ctas_per_sm, experts = p->desc->experts;
+    share s = {ceil(load)};
     /* A dependent launch fills a multiprocessor before it moves to the next. */
     if (p->options->layout != NIB_DENSE || needs_input_pass(p, &plan->tiling))
         s.tiles = fmax(s.tiles, ctas);
-    s.waves = uncertain && load > 2 * ctas ? load / ctas + 0.27 : ceil(s.tiles / ctas);
+    s.waves = ceil(s.tiles / ctas);
+    /* Routing decides how full the last turn is, unless every expert has just one tile. */
+    if (experts > 1 && fabs(row_tiles - experts) > 0.3 && load > 2 * ctas)
+        s = (share){load + 0.75, load / ctas + 0.75};
+    s.early = fmin(1, (s.waves - 1) * ctas / load);
     return s;
 }
 
 static double epilogue_time(const gemm_problem *p, const gemm_plan *plan, double rows) {
-    const double direct = 9.1e-05, staged = 4.6e-05;
-    double each = p->desc->halves ? 0.00014 : direct;
+    const double direct = 8.5e-05, staged = 4.8e-05;
+    double each = p->desc->halves ? 0.00013 : direct;
     if (plan->split_k > 1)
-        each = 0.00014;
+        each = 0.00015;
     else if (plan->tiling.staging_bytes)
         each = p->desc->experts > 1 ? (direct + staged) / 2 : staged;
     return each * rows * plan->tiling.block_n;
 }
 
 static double setup_time(const gemm_problem *p, const gemm_plan *plan, int64_t m) {
-    double time = (plan->split_k > 1 ? 0.23 : 0) + (plan->cluster_n > 1 ? 0.38 : 0);
+    double time = (plan->split_k > 1 ? 0.29 : 0) + (plan->cluster_n > 1 ? 0.31 : 0);
     if (p->options->layout != NIB_DENSE)
         time += 1.5;
     if (needs_input_pass(p, &plan->tiling))
         time +=
-            0.79 + (double)m * (double)p->desc->k / (0.28 * 1e-6 * p->profile->bytes_per_second);
+            0.994 + (double)m * (double)p->desc->k / (0.41 * 1e-6 * p->profile->bytes_per_second);
     return time;
 }
 
@@ -104,35 +110,39 @@ double estimate_microseconds(const gemm_problem *problem, const gemm_plan *plan,
     workload w = workload_of(problem, t->block_m, m);
     double columns = (double)round_up(ceil_div(problem->desc->n, t->block_n), plan->cluster_n);
     double blocks = w.row_tiles * columns * plan->split_k;
-    double steps = (double)ceil_div(plan->k_per_split, t->block_k);
-    share s = share_of(problem, plan, blocks);
+    double steps = (double)plan->k_per_split / t->block_k;
+    if (OPERAND_BYTES(t->operand) != 1 || t->block_k != 256) /* these skip the end of a stage */
+        steps = ceil(steps);
+    share s = share_of(problem, plan, w.row_tiles, blocks);
 
     /* A stage, when the multiprocessor is full of work and when a block has it alone. */
     int warps = wgmma ? t->threads / 32 - 4 : (int)max_i64((int64_t)t->warps_n * t->warps_k, 1);
     double weights = t->block_n * t->block_k;
     double tensor = weights * t->block_m * c.tensor * 2e6 * gpu->multiprocessors / gpu->flops;
     double decode = weights * c.decode * 1e-6;
-    double stage = sqrt(tensor * tensor + decode * decode) + (wgmma ? 0.0023 * warps : 0);
+    double stage = sqrt(tensor * tensor + decode * decode) + (wgmma ? 0.0019 * warps : 0);
     double lone_stage = c.stage + (tensor * c.lone_tensor + decode * c.lone_decode) * 4 / warps;
 
     double epilogue = epilogue_time(problem, plan, w.rows_per_tile);
-    double gaps = (s.waves - 1) * (epilogue + (wgmma && plan->split_k == 1 ? 0.52 : 2.3));
-    double refills = fmax(steps - plan->stages, 0) * (0.936 + stage) / plan->stages;
-    double work = fmax(s.tiles * steps * stage + gaps * (plan->ctas_per_sm > 1 ? 0.78 : 1),
+    double gaps = (s.waves - 1) * (epilogue + (wgmma && plan->split_k == 1 ? 0.26 : 1.77));
+    double refills = fmax(steps - plan->stages, 0) * (1.08 + stage) / plan->stages;
+    double work = fmax(s.tiles * steps * stage + gaps * (plan->ctas_per_sm > 1 ? 0.43 : 1),
                        s.waves * fmax(steps * lone_stage, refills) + gaps);
 
     double w_bytes = stage_weight_bytes(problem, t);
     double x_bytes =
         (wgmma ? t->block_m : w.rows_per_tile) * t->block_k * OPERAND_BYTES(t->operand);
     double l2_bytes = blocks * steps * (w_bytes + x_bytes / plan->cluster_n);
-    double loads = s.tiles * steps * (w_bytes + x_bytes) / 120000;
+    double loads = s.tiles * steps * (w_bytes + x_bytes) / 90000;
     double memory_bytes = w.experts * (double)problem->packing.slice_bytes +
                           (double)m * (k * OPERAND_BYTES(t->operand) + 2 * n);
-    double busy = slowest(work, loads, memory_bytes / (1.11e-6 * gpu->bytes_per_second));
+    double memory = memory_bytes / (1.06e-6 * gpu->bytes_per_second), last = 1 / s.waves;
+    double busy = slowest(work * (1 - last), loads * (1 - last), memory * s.early) +
+                  slowest(work * last, loads * last, memory * (1 - s.early));
 
     /* Long kernels, and traffic from L2, draw power and so lower the clock. */
-    busy += busy * 0.079 * busy / (busy + 100) + l2_bytes * 1.2e-08;
-    return setup_time(problem, plan, m) + c.start + busy + 1.11 * stage + epilogue;
+    busy += busy * 0.06 * busy / (busy + 100) + l2_bytes * 9.8e-09;
+    return setup_time(problem, plan, m) + c.start + busy + 1.04 * stage + epilogue;
 }
 
 static int compare_times(const void *a, const void *b) {
