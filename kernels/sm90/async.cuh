@@ -29,7 +29,7 @@ DEVICE u32 address_in_block(const void *local, int rank) {
     return address;
 }
 
-// These order no memory. A wait lasts until every thread of the cluster has arrived or exited.
+// These order no memory. Every thread of the cluster calls both.
 DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void wait_in_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 

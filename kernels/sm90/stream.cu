@@ -146,20 +146,25 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     if (args.split_k > 1)
         arrive_in_cluster();
 
+    if (warp >= FIRST_MMA_WARP) {
+        if (args.split_k > 1)
+            wait_in_cluster();
+        wait_for_previous_kernel();
+        consume(args, at, columns, warp - FIRST_MMA_WARP, lane);
+        return;
+    }
     if (warp == WEIGHTS_WARP) {
         if (elect_one())
             load_weight_stages(args, at, first, columns);
-        return;
-    }
-    wait_for_previous_kernel();
-    if (warp < TABLE_WARP) {
+        __syncwarp();
+    } else if (warp < TABLE_WARP) {
+        wait_for_previous_kernel();
         load_token_stages(args, at, first, columns, warp - TOKENS_WARP, lane);
-    } else if (warp == TABLE_WARP) {
+    } else {
+        wait_for_previous_kernel();
         fill_epilogue_table<32>(header().table, args, at, true, 0, lane);
         signal_threads(MULTIPLIED, 32 * (MMA_WARPS + 1));
-    } else {
-        if (args.split_k > 1)
-            wait_in_cluster();
-        consume(args, at, columns, warp - FIRST_MMA_WARP, lane);
     }
+    if (args.split_k > 1)
+        wait_in_cluster();
 }

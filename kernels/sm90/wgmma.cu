@@ -365,7 +365,33 @@ DEVICE void consume(const wgmma_args &all, int warp, int lane) {
     });
     if (STAGING_BYTES && threadIdx.x % 128 == 0)
         wait_for_box_stores();
-    // The other block may still be releasing this one's stages.
+}
+
+// Weights go out first: they involve neither the other blocks nor the previous kernel.
+DEVICE void produce(const wgmma_args &all, bool clustered, int warp, int lane) {
+    if (warp == 0) {
+        if (elect_one())
+            load_weight_stages(all);
+        __syncwarp();
+    }
+    if (clustered)
+        wait_in_cluster();
+    if (warp == 0)
+        return;
+    wait_for_previous_kernel();
+    if (warp == 1) {
+        if (elect_one())
+            load_token_stages(all);
+        __syncwarp();
+    } else if (X_GROUP_SCALES && warp == 2) {
+        load_group_scales(all.gemm, lane);
+    } else {
+        load_tables(all.gemm, threadIdx.x % TABLE_THREADS);
+    }
+}
+
+// The other block may still be releasing this one's stages.
+DEVICE void outlive_neighbour(const gemm_args &args) {
     if (args.cluster_n > 1) {
         arrive_in_cluster();
         wait_in_cluster();
@@ -389,7 +415,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     publish_barriers();
     wait_for_tiles(args);
     __syncthreads();
-    // Weights go out first: they involve neither the other blocks nor the previous kernel.
     bool clustered = args.cluster_n * args.split_k > 1;
     if (clustered)
         arrive_in_cluster();
@@ -400,23 +425,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
             wait_in_cluster();
         wait_for_previous_kernel();
         consume(all, warp, lane);
+        outlive_neighbour(args);
     } else {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
-        if (warp != CONSUMER_WARPS) {
-            if (args.cluster_n > 1)
-                wait_in_cluster();
-            wait_for_previous_kernel();
-        }
-        if (warp == CONSUMER_WARPS) {
-            if (elect_one())
-                load_weight_stages(all);
-        } else if (warp == CONSUMER_WARPS + 1) {
-            if (elect_one())
-                load_token_stages(all);
-        } else if (X_GROUP_SCALES && warp == CONSUMER_WARPS + 2) {
-            load_group_scales(args, lane);
-        } else {
-            load_tables(args, threadIdx.x % TABLE_THREADS);
-        }
+        produce(all, clustered, warp - CONSUMER_WARPS, lane);
+        outlive_neighbour(args);
     }
 }

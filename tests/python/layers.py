@@ -68,7 +68,8 @@ class Backend:
             if full_size:
                 problem, m = dataclasses.replace(problem, n=8192), self.rows(2048, 16)
             held = max(weights.range, options.get("range", 0))
-            options |= self.plans(problem, m, **options | {"range": held, "max_m": m})[0].constraints
+            wanted = options | {"range": held, "max_m": m}
+            options |= self.plans(problem, m, **wanted)[0].constraints
         return Layer(nibble.prepare(weights, **options), experts, options.get("activation"))
 
     def plans(self, problem, m, **options):

@@ -68,7 +68,7 @@ def test_the_worst_case_of_the_fp8_route(backend, exact):
     x[:, ::256] = 256
     x = nibble.Matrix("fp8", x.to(torch.float8_e4m3fn).view(torch.uint8))
     ones = nibble.Matrix("fp8", backend.full((64, k), 0x38, torch.uint8))
-    layer = backend.layer(ones, "fp8", m, exact=exact, out_dtype=torch.float32)
+    layer = backend.layer(ones, "fp8", m, exact=exact, out_type="f32")
     y = layer.run(x)
     assert not (exact and layer.plan.route == "fp8")
     eps = 264 * 2**-13 if layer.plan.route == "fp8" else 2**-12
