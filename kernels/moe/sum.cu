@@ -3,20 +3,22 @@
 
 constexpr int BATCH = 4; // rows in flight
 
-DEVICE void add_batch(const moe_sum_args &args, u32 first, u32 end, i64 at, float2 (&sums)[4]) {
-    int positions[BATCH];
-    float weights[BATCH];
+// Of one token. A slot with no result has position -1 and weight 0.
+struct token_slots {
+    int position[32];
+    float weight[32];
+};
+
+DEVICE void add_batch(const moe_sum_args &args, const token_slots &slots, u32 first, i64 at,
+                      float2 (&sums)[4]) {
     piece rows[BATCH] = {};
     UNROLL for (int i = 0; i < BATCH; i++) {
-        positions[i] = first + i < end ? args.positions[first + i] : -1;
-        weights[i] = first + i < end && args.weights ? args.weights[first + i] : 1.0f;
+        int position = slots.position[first + i];
+        if (position >= 0)
+            rows[i] = load_aligned(args.results + position * args.results_stride + at);
     }
     UNROLL for (int i = 0; i < BATCH; i++) {
-        if (positions[i] >= 0)
-            rows[i] = load_aligned(args.results + positions[i] * args.results_stride + at);
-    }
-    UNROLL for (int i = 0; i < BATCH; i++) {
-        float weight = positions[i] >= 0 ? weights[i] : 0.0f; // an unused one may be NaN
+        float weight = slots.weight[first + i];
         UNROLL for (int word = 0; word < 4; word++) {
             float2 v = widen(rows[i].words[word], OUT_TYPE);
             sums[word].x = fmaf(weight, v.x, sums[word].x);
@@ -27,13 +29,24 @@ DEVICE void add_batch(const moe_sum_args &args, u32 first, u32 end, i64 at, floa
 
 extern "C" __global__ void __launch_bounds__(MOE_ROW_THREADS, 2)
     nibble_moe_sum(const __grid_constant__ moe_sum_args args) {
+    __shared__ token_slots slots;
+    u32 token = blockIdx.x;
     let_next_kernel_start();
+    // The routing was complete before the multiplications let this kernel start.
+    if (threadIdx.x < 32) {
+        u32 slot = token * args.top_k + threadIdx.x;
+        bool used = threadIdx.x < args.top_k;
+        int position = used ? args.positions[slot] : -1;
+        float weight = used && args.weights ? args.weights[slot] : 1.0f;
+        slots.position[threadIdx.x] = position;
+        slots.weight[threadIdx.x] = position >= 0 ? weight : 0.0f; // an unused one may be NaN
+    }
+    __syncthreads();
     wait_for_previous_kernel();
-    u32 token = blockIdx.x, end = (token + 1) * args.top_k;
     NO_UNROLL for (i64 at = 16 * threadIdx.x; at < args.y.bytes; at += 16 * blockDim.x) {
         float2 sums[4] = {};
-        NO_UNROLL for (u32 first = token * args.top_k; first < end; first += BATCH) {
-            add_batch(args, first, end, at, sums);
+        NO_UNROLL for (u32 first = 0; first < args.top_k; first += BATCH) {
+            add_batch(args, slots, first, at, sums);
         }
         piece total;
         UNROLL for (int word = 0; word < 4; word++) {

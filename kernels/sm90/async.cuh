@@ -29,7 +29,8 @@ DEVICE u32 address_in_block(const void *local, int rank) {
     return address;
 }
 
-// These order no memory. Every thread of the cluster calls both.
+// These order no memory. Every thread of the cluster calls both. Racecheck holds a wait until all
+// threads have reached theirs, so no thread's way there may depend on one that has passed it.
 DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void wait_in_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 

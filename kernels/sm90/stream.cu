@@ -78,6 +78,7 @@ DEVICE void load_token_stages(const gemm_args &args, const tile &at, u32 first, 
 DEVICE void store_split(const gemm_args &args, const tile &at, const float4 *partials, int warp,
                         int lane) {
     u64 *full = &header().inbox_full;
+    wait_in_cluster(); // the other blocks have set up their barriers
     NO_UNROLL for (int other = 0; other < args.split_k - 1; other++) {
         parcel to = outgoing(args, at, shared, full, other);
         NO_UNROLL for (int f = to.first + MMA_WARPS - 1 - warp; f < to.end; f += MMA_WARPS) {
@@ -147,8 +148,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
         arrive_in_cluster();
 
     if (warp >= FIRST_MMA_WARP) {
-        if (args.split_k > 1)
-            wait_in_cluster();
         wait_for_previous_kernel();
         consume(args, at, columns, warp - FIRST_MMA_WARP, lane);
         return;

@@ -310,6 +310,7 @@ DEVICE void for_each_fragment(const parcel &of, float (&totals)[TILES][SUMS], in
 DEVICE int2 exchange_partials(const gemm_args &args, const tile &at, float (&totals)[TILES][SUMS],
                               int warp) {
     u64 *full = &header().inbox_full;
+    wait_in_cluster(); // the other blocks have set up their barriers
     NO_UNROLL for (int other = 0; other < args.split_k - 1; other++) {
         parcel to = outgoing(args, at, shared, full, other);
         for_each_fragment(to, totals, warp,
@@ -367,31 +368,28 @@ DEVICE void consume(const wgmma_args &all, int warp, int lane) {
         wait_for_box_stores();
 }
 
-// Weights go out first: they involve neither the other blocks nor the previous kernel.
-DEVICE void produce(const wgmma_args &all, bool clustered, int warp, int lane) {
+// Weights do not wait for the previous kernel.
+DEVICE void produce(const wgmma_args &all, int warp, int lane) {
+    if (warp != 0)
+        wait_for_previous_kernel();
     if (warp == 0) {
         if (elect_one())
             load_weight_stages(all);
-        __syncwarp();
-    }
-    if (clustered)
-        wait_in_cluster();
-    if (warp == 0)
-        return;
-    wait_for_previous_kernel();
-    if (warp == 1) {
+    } else if (warp == 1) {
         if (elect_one())
             load_token_stages(all);
-        __syncwarp();
     } else if (X_GROUP_SCALES && warp == 2) {
         load_group_scales(all.gemm, lane);
     } else {
         load_tables(all.gemm, threadIdx.x % TABLE_THREADS);
     }
+    __syncwarp();
+    if (all.gemm.split_k > 1)
+        wait_in_cluster();
 }
 
-// The other block may still be releasing this one's stages.
-DEVICE void outlive_neighbour(const gemm_args &args) {
+// Blocks that share loads must each be alive, with barriers set up, for as long as the other works.
+DEVICE void meet_neighbour(const gemm_args &args) {
     if (args.cluster_n > 1) {
         arrive_in_cluster();
         wait_in_cluster();
@@ -415,20 +413,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     publish_barriers();
     wait_for_tiles(args);
     __syncthreads();
-    bool clustered = args.cluster_n * args.split_k > 1;
-    if (clustered)
+    meet_neighbour(args);
+    if (args.split_k > 1)
         arrive_in_cluster();
 
     if (warp < CONSUMER_WARPS) {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
-        if (clustered)
-            wait_in_cluster();
         wait_for_previous_kernel();
         consume(all, warp, lane);
-        outlive_neighbour(args);
+        meet_neighbour(args);
     } else {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
-        produce(all, clustered, warp - CONSUMER_WARPS, lane);
-        outlive_neighbour(args);
+        produce(all, warp - CONSUMER_WARPS, lane);
+        meet_neighbour(args);
     }
 }

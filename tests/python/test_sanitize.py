@@ -47,7 +47,8 @@ def test_blocks_that_cooperate(backend, field):
     plan = next((plan for plan in plans if getattr(plan, field) > 1), None)
     if plan is None:
         pytest.skip(f"no plan of this kernel has {field} above 1")
-    layer = backend.layer(backend.sample.weights("mxfp4", n, k), "bf16", m, **plan.constraints)
+    constraints = plan.constraints | {"stages": 2}  # so that the ring goes round
+    layer = backend.layer(backend.sample.weights("mxfp4", n, k), "bf16", m, **constraints)
     run_exactly(layer, backend.sample.matrix("bf16", m, k))
 
 
