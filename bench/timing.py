@@ -1,5 +1,6 @@
 """Times graphs of back-to-back calls that rotate over more data than the L2 cache holds."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -23,6 +24,11 @@ class Work:
     def verify(self) -> None:
         self.call(self.copies - 1)
         self.check()
+
+
+@functools.cache
+def _filler() -> torch.Tensor:
+    return torch.zeros(2 * torch.cuda.get_device_properties().L2_cache_size // 4, device="cuda")
 
 
 class Replay:
@@ -60,6 +66,8 @@ class Replay:
             self._run()
             return (time.perf_counter() - started) * 1e6 / self.calls
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        # Or this contender would pay for writing back what the last one left in L2.
+        _filler().sum()
         # The GPU spins while the host queues the graph, so that launching it is not timed.
         torch.cuda._sleep(400_000)
         start.record()

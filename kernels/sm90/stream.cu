@@ -105,9 +105,7 @@ DEVICE void consume(const gemm_args &args, const tile &at, int columns, int warp
     NO_UNROLL for (; columns >= BLOCK_K; columns -= BLOCK_K, advance(cursor, args.stages)) {
         barrier_wait(&header().ring.full[cursor.stage], cursor.parity);
         multiply_units<true>(sums, reader, cursor.stage, columns);
-        __syncwarp();
-        if (elect_one())
-            barrier_arrive(&header().ring.empty[cursor.stage]);
+        barrier_arrive(&header().ring.empty[cursor.stage]);
     }
     if (columns > 0) {
         barrier_wait(&header().ring.full[cursor.stage], cursor.parity);
@@ -128,7 +126,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     nibble_stream(const __grid_constant__ gemm_args args) {
     int warp = uniform_warp(), lane = threadIdx.x % 32;
     if (warp != WEIGHTS_WARP)
-        start_ring(header().ring, 1 + 32 * TOKEN_WARPS, MMA_WARPS, warp - 1, THREADS / 32 - 1);
+        start_ring(header().ring, 1 + 32 * TOKEN_WARPS, 32 * MMA_WARPS, warp - 1, THREADS / 32 - 1);
     else if (elect_one())
         barrier_init(&header().inbox_full, 1);
     publish_barriers();

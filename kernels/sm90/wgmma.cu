@@ -21,8 +21,10 @@ constexpr int BATCH_STEPS = TILES == 1 && SLABS % 2 == 0 && STEP_K == 16 ? 4 : 2
 constexpr int BATCHES = 4 * SLABS / BATCH_STEPS;
 
 // Short tiles cannot hide a load's latency, and have the registers to load a whole stage at once.
+constexpr int SUM_REGISTERS = TILES * SUMS * (STEP_K / 16);
+constexpr bool SHORT = STEP_K == 16 ? BLOCK_M <= 64 : BLOCK_M <= (TILES == 1 ? 128 : 32);
 constexpr bool ROOMY =
-    BLOCK_M <= 64 && TILES * SUMS * (STEP_K / 16) <= 64 && W_BITS <= 4 && !W_FLOAT_SCALES;
+    SHORT && SUM_REGISTERS + 88 <= CONSUMER_REGISTERS && W_BITS <= 4 && !W_FLOAT_SCALES;
 constexpr int UNITS_AT_ONCE = ROOMY ? BLOCK_K / 64 : 1;
 
 // The 8-bit tensor cores keep few bits, so their sums are added into FP32 at intervals, which is
@@ -159,6 +161,7 @@ DEVICE lane_weights weights_in(const ring_reader &reader, int stage, int i, int 
 
 // Overwrites `sums` with the products of `columns` columns. Returns the last stage, still to be
 // released.
+template <bool ENDS_EARLY>
 DEVICE int multiply_stages(wgmma_sum (&sums)[TILES][SUMS], const gemm_args &args,
                            ring_reader &reader, int columns) {
     ring_cursor &cursor = reader.cursor;
@@ -171,7 +174,7 @@ DEVICE int multiply_stages(wgmma_sum (&sums)[TILES][SUMS], const gemm_args &args
         UNROLL for (int batch = 0; batch < BATCHES; batch++) {
             constexpr int UNIT_STEPS = 64 / STEP_K;
             int first = batch * BATCH_STEPS, unit = first / UNIT_STEPS;
-            if (ONE_STAGE_INTERVAL && batch > 0 && first * STEP_K >= columns)
+            if (ENDS_EARLY && batch > 0 && first * STEP_K >= columns)
                 break; // the rest is zeros
             // No operand may be made before the last wait: until then, the wgmmas of the loop's
             // last turn can be reading its registers. 16-bit weights are operands as soon as they
@@ -234,20 +237,26 @@ DEVICE void promote(float (&totals)[TILES][SUMS], const wgmma_sum (&sums)[TILES]
 DEVICE void multiply_tile(float (&totals)[TILES][SUMS], const gemm_args &args, ring_reader &reader,
                           int columns, int lane) {
 #if OPERAND_BYTES(OPERAND) == 2
-    release_stage(reader, multiply_stages(totals, args, reader, columns));
+    release_stage(reader, multiply_stages<false>(totals, args, reader, columns));
 #else
     wgmma_sum sums[TILES][SUMS];
     UNROLL for (int i = 0; i < TILES * SUMS; i++) totals[i / SUMS][i % SUMS] = 0.0f;
-    NO_UNROLL for (; columns > 0; columns -= INTERVAL) {
-        int held = multiply_stages(sums, args, reader, min(columns, INTERVAL));
+    auto add_products = [&](int held) {
         if (!GROUP_SCALES)
             release_stage(reader, held);
         promote(totals, sums, reader, held, lane);
         if (GROUP_SCALES) {
-            __syncwarp();
+            sync_threads(2 + threadIdx.x / 128, 128); // every lane has read its scales
             release_stage(reader, held);
         }
+    };
+    // A long stage that K leaves mostly empty has its own code: branches would slow the others.
+    constexpr int SHORT_END = BLOCK_K == 256 ? 192 : 0;
+    NO_UNROLL for (; columns > SHORT_END; columns -= INTERVAL) {
+        add_products(multiply_stages<false>(sums, args, reader, min(columns, INTERVAL)));
     }
+    if (SHORT_END && columns > 0)
+        add_products(multiply_stages<true>(sums, args, reader, columns));
 #endif
 }
 

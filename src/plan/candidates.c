@@ -172,10 +172,10 @@ static nib_status fit_stages(const gemm_problem *p, gemm_plan *c) {
         c->ctas_per_sm--;
     /* A ring deep enough for a whole multiprocessor claims it. Under a dependent launch two blocks
      * would otherwise share one while another stood idle. */
-    if (is_hopper(t) && c->ctas_per_sm == 2 && c->stages > useful_stages(p, c, 2)) {
+    if (is_hopper(t) && c->stages > useful_stages(p, c, 2))
         c->ctas_per_sm = 1;
-        c->smem_bytes = smem_for_ctas(p->profile, 2) + SMEM_RESERVED;
-    }
+    if (is_hopper(t) && c->ctas_per_sm == 1)
+        c->smem_bytes = (int)max_i64(c->smem_bytes, smem_for_ctas(p->profile, 2) + SMEM_RESERVED);
     return NIB_OK;
 }
 

@@ -140,6 +140,9 @@ double estimate_microseconds(const gemm_problem *problem, const gemm_plan *plan,
     double busy = slowest(work * (1 - last), loads * (1 - last), memory * s.early) +
                   slowest(work * last, loads * last, memory * (1 - s.early));
 
+    if (wgmma && plan->stages == 2) /* one is held until the next has begun */
+        busy *= 1.03;
+
     /* Long kernels, and traffic from L2, draw power and so lower the clock. */
     busy += busy * 0.06 * busy / (busy + 100) + l2_bytes * 9.8e-09;
     return setup_time(problem, plan, m) + c.start + busy + 1.04 * stage + epilogue;

@@ -57,15 +57,19 @@ static int find_contenders(const gemm_problem *problem, const plan_list *list, i
     return count;
 }
 
-/* Every doubling of M counts alike. */
+/* Every doubling of M counts alike, and powers of two, which engines favour, a little more. */
+static double weight_of(int bucket) {
+    int64_t rows = bucket_rows(bucket);
+    double width = bucket ? 1 - (double)bucket_rows(bucket - 1) / (double)rows : 1;
+    return rows & (rows - 1) ? width : width + 0.2;
+}
+
 static double gain_of(const contender *c, const plan_schedule *s) {
     double gain = 0;
     for (int bucket = 0; bucket < s->bucket_count; bucket++) {
         double ratio = s->plans[bucket].microseconds / c->microseconds[bucket];
         if (ratio > 1)
-            gain +=
-                log(ratio) *
-                (bucket ? 1 - (double)bucket_rows(bucket - 1) / (double)bucket_rows(bucket) : 1);
+            gain += log(ratio) * weight_of(bucket);
     }
     return gain;
 }

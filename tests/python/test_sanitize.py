@@ -22,7 +22,13 @@ def run_exactly(layer, x, **arguments):
     assert_same_bits(layer.op(x, **arguments)[written], want[written], layer.plan)
 
 
-@with_pairs(("mxfp4", "bf16"), ("mxfp4", "mxfp8"), ("int8", "int8"), (ACT_ORDER, "f16"))
+@with_pairs(
+    ("mxfp4", "bf16"),
+    ("mxfp4", "mxfp8"),
+    ("int8", "int8"),
+    (ACT_ORDER, "f16"),
+    (Encoding("fp8", 128, 128), Encoding("fp8", 128)),
+)
 def test_routes(backend, weights, acts):
     m = backend.rows(70)
     matrix = backend.sample.weights(weights, N, K)
