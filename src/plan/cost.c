@@ -91,8 +91,10 @@ static double epilogue_time(const gemm_problem *p, const gemm_plan *plan, double
     return each * rows * plan->tiling.block_n;
 }
 
+static const double split_time = 0.29;
+
 static double setup_time(const gemm_problem *p, const gemm_plan *plan, int64_t m) {
-    double time = (plan->split_k > 1 ? 0.29 : 0) + (plan->cluster_n > 1 ? 0.31 : 0);
+    double time = (plan->split_k > 1 ? split_time : 0) + (plan->cluster_n > 1 ? 0.31 : 0);
     if (p->options->layout != NIB_DENSE)
         time += 1.5;
     if (needs_input_pass(p, &plan->tiling))
@@ -124,7 +126,8 @@ double estimate_microseconds(const gemm_problem *problem, const gemm_plan *plan,
     double lone_stage = c.stage + (tensor * c.lone_tensor + decode * c.lone_decode) * 4 / warps;
 
     double epilogue = epilogue_time(problem, plan, w.rows_per_tile);
-    double gaps = (s.waves - 1) * (epilogue + (wgmma && plan->split_k == 1 ? 0.26 : 1.77));
+    double restart = wgmma && plan->split_k == 1 ? 0.26 : 1.77;
+    double gaps = (s.waves - 1) * (epilogue + restart + (plan->split_k > 1 ? split_time : 0));
     double refills = fmax(steps - plan->stages, 0) * (1.08 + stage) / plan->stages;
     double work = fmax(s.tiles * steps * stage + gaps * (plan->ctas_per_sm > 1 ? 0.43 : 1),
                        s.waves * fmax(steps * lone_stage, refills) + gaps);
