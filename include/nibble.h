@@ -60,6 +60,18 @@ typedef enum nib_format {
     NIB_INT3 = 9,
     NIB_INT4 = 10,
     NIB_INT8 = 11, /* two's complement, default zero point 0 */
+
+    /* GGUF's types. A row is ggml's blocks as a file stores them, so there is no `scales` array. */
+    NIB_Q8_1 = 12, /* activations only */
+    NIB_Q2_0 = 13,
+    NIB_Q4_0 = 14,
+    NIB_Q5_0 = 15,
+    NIB_Q8_0 = 16,
+    NIB_Q4_K = 17,
+    NIB_Q5_K = 18,
+    NIB_Q6_K = 19,
+    NIB_IQ4_NL = 20,
+    NIB_IQ4_XS = 21,
 } nib_format;
 
 typedef enum nib_target {
@@ -92,17 +104,32 @@ typedef enum nib_kernel {
     NIB_KERNEL_PORTABLE = 3, /* mma.sync, sm75 and later */
     NIB_KERNEL_STREAM = 4,   /* Hopper, few rows, bound by memory bandwidth */
     NIB_KERNEL_WGMMA = 5,    /* Hopper, many rows */
+    NIB_KERNEL_TCGEN05 = 6,  /* sm100 and sm103, through tensor memory */
+    NIB_KERNEL_SCALED = 7,   /* sm120 and sm121, block-scaled mma.sync */
+    NIB_KERNEL_DOT = 8,      /* integer dot products on Q8_1 activations, up to 8 rows a tile */
+    NIB_KERNEL_DOT_TILED = 9,
 } nib_kernel;
+
+/* The instructions that the CPU back end may use. */
+typedef enum nib_cpu_level {
+    NIB_CPU_LEVEL_AUTO = 0, /* the best that the processor has */
+    NIB_CPU_LEVEL_PORTABLE = 1,
+    NIB_CPU_LEVEL_AVX2 = 2,        /* with FMA and F16C */
+    NIB_CPU_LEVEL_AVX512 = 3,      /* F, BW, DQ, VL and VNNI */
+    NIB_CPU_LEVEL_AVX512_BF16 = 4, /* those and BF16 */
+} nib_cpu_level;
 
 /* Lower-case names, such as "mxfp4", "sm90", "dense" and "wgmma"; NULL for an unknown value. */
 NIB_API const char *nib_format_name(nib_format format);
 NIB_API const char *nib_target_name(nib_target target);
 NIB_API const char *nib_layout_name(nib_layout layout);
 NIB_API const char *nib_kernel_name(nib_kernel kernel);
+NIB_API const char *nib_cpu_level_name(nib_cpu_level level);
 NIB_API nib_status nib_format_parse(const char *name, nib_format *format);
 NIB_API nib_status nib_target_parse(const char *name, nib_target *target);
 NIB_API nib_status nib_layout_parse(const char *name, nib_layout *layout);
 NIB_API nib_status nib_kernel_parse(const char *name, nib_kernel *kernel);
+NIB_API nib_status nib_cpu_level_parse(const char *name, nib_cpu_level *level);
 
 /* ---- Matrices in standard form ---- */
 
@@ -263,12 +290,15 @@ typedef struct nib_options {
     bool batch_invariant;  /* a row's bits depend on neither M, its position nor its neighbours */
     bool exact;            /* keep off the FP8 tensor cores */
     bool pdl;              /* start under the previous kernel's tail (sm90 and later) */
+    bool no_native;        /* keep off Blackwell's own kernels, which are only model-checked */
     int64_t max_m;         /* compile only what M up to this needs; 0 for every M */
 
     /* Constraints on the plan: each is kept exactly, or refused. */
     nib_kernel kernel;
     int32_t block_m, block_n, block_k, stages, split_k, cluster_n;
 
+    nib_cpu_level cpu_level;
+    int32_t cpu_threads;           /* at most this many; 0 for one to each core */
     nib_parallel_for parallel_for; /* CPU: replaces Nibble's own threads */
     void *parallel_context;
 } nib_options;
@@ -282,6 +312,8 @@ typedef struct nib_plan {
     int32_t threads, ctas_per_sm, smem_bytes, tmem_columns;
     int32_t range;   /* the widest that this route holds */
     bool input_pass; /* standard-form input is converted by a kernel of its own first */
+    bool fell_back;  /* a native Blackwell kernel failed its check, so this one stands in */
+    nib_cpu_level cpu_level;
     double estimated_us;
 } nib_plan;
 

@@ -80,9 +80,10 @@ class WeightsDesc(Descriptor):
 class Options(Descriptor):
     _fields_ = [
         *fields(i32, "out_type layout activation rounding range"),
-        *fields(c_bool, "batch_invariant exact pdl"),
+        *fields(c_bool, "batch_invariant exact pdl no_native"),
         ("max_m", i64),
         *fields(i32, "kernel block_m block_n block_k stages split_k cluster_n"),
+        *fields(i32, "cpu_level cpu_threads"),
         *fields(pointer, "parallel_for parallel_context"),
     ]
 
@@ -93,7 +94,8 @@ class Plan(Descriptor):
         ("route", c_char * 16),
         *fields(i32, "block_m block_n block_k stages split_k cluster_n"),
         *fields(i32, "threads ctas_per_sm smem_bytes tmem_columns range"),
-        ("input_pass", c_bool),
+        *fields(c_bool, "input_pass fell_back"),
+        ("cpu_level", i32),
         ("estimated_us", c_double),
     ]
 
@@ -161,7 +163,7 @@ _matrix, _desc, _options, _plan = map(POINTER, (Matrix, WeightsDesc, Options, Pl
 _size_out, _i32_out, _handle_out = map(POINTER, (c_size_t, i32, pointer))
 
 declare(lib.nib_version, result=c_char_p)
-for _kind in ("format", "target", "layout", "kernel"):
+for _kind in ("format", "target", "layout", "kernel", "cpu_level"):
     declare(getattr(lib, f"nib_{_kind}_name"), i32, result=c_char_p)
     declare(getattr(lib, f"nib_{_kind}_parse"), c_char_p, _i32_out)
 for _kind in ("weights", "op", "moe", "quantizer"):

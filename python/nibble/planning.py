@@ -47,6 +47,7 @@ class Options(TypedDict, total=False):
     batch_invariant: bool
     exact: bool
     pdl: bool
+    no_native: bool
     max_m: int
     kernel: str | None
     block_m: int
@@ -55,10 +56,12 @@ class Options(TypedDict, total=False):
     stages: int
     split_k: int
     cluster_n: int
+    cpu_level: str | None
+    cpu_threads: int
 
 
 _ENUM_OPTIONS = {"out_type": "format"} | {
-    name: name for name in ("layout", "activation", "rounding", "kernel")
+    name: name for name in ("layout", "activation", "rounding", "kernel", "cpu_level")
 }
 
 
@@ -88,12 +91,15 @@ class Plan:
     tmem_columns: int
     range: int
     input_pass: bool
+    fell_back: bool
+    cpu_level: str
     estimated_us: float
 
     @staticmethod
     def from_struct(struct: _abi.Plan) -> "Plan":
         values = {field.name: getattr(struct, field.name) for field in dataclasses.fields(Plan)}
-        values.update(kernel=_abi.name_of("kernel", struct.kernel), route=struct.route.decode())
+        values.update({kind: _abi.name_of(kind, values[kind]) for kind in ("kernel", "cpu_level")})
+        values.update(route=struct.route.decode())
         return Plan(**values)
 
     def __str__(self) -> str:

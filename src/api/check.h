@@ -78,6 +78,7 @@ typedef enum name_kind {
     NAME_TARGET,
     NAME_LAYOUT,
     NAME_KERNEL,
+    NAME_CPU_LEVEL,
     NAME_SCALE_LAYOUT,
     NAME_HALVES,
     NAME_ACTIVATION,

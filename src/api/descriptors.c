@@ -54,6 +54,8 @@ nib_status options_intake(const nib_weights_desc *desc, const nib_options *given
     NIB_TRY(check_enum(owner, "activation", NAME_ACTIVATION, options->activation));
     NIB_TRY(check_enum(owner, "rounding", NAME_ROUNDING, options->rounding));
     NIB_TRY(check_enum(owner, "kernel", NAME_KERNEL, options->kernel));
+    NIB_TRY(check_enum(owner, "cpu_level", NAME_CPU_LEVEL, options->cpu_level));
+    NIB_TRY(check_integer(owner, "cpu_threads", options->cpu_threads, 0, MAX_EXTENT));
     NIB_TRY(check_gating(options->activation, desc->halves));
     NIB_TRY(check_integer(owner, "range", options->range, 0, NIB_RANGE_ANY));
     NIB_TRY(check_integer(owner, "max_m", options->max_m, 0, MAX_EXTENT));

@@ -10,7 +10,9 @@ static const char *const targets[] = {
     [NIB_SM100] = "sm100", [NIB_SM103] = "sm103", [NIB_SM120] = "sm120", [NIB_SM121] = "sm121",
 };
 static const char *const layouts[] = {"dense", "indexed", "contiguous", "masked"};
-static const char *const kernels[] = {"auto", "cpu", "general", "portable", "stream", "wgmma"};
+static const char *const kernels[] = {"auto",  "cpu",     "general", "portable", "stream",
+                                      "wgmma", "tcgen05", "scaled",  "dot",      "dot_tiled"};
+static const char *const cpu_levels[] = {"auto", "portable", "avx2", "avx512", "avx512_bf16"};
 static const char *const scale_layouts[] = {"row_major", "128x4"};
 static const char *const halves[] = {"none", "split", "interleaved"};
 static const char *const activations[] = {"none",  "silu",   "gelu",
@@ -25,6 +27,7 @@ static const struct {
     [NAME_TARGET] = {targets, NIB_COUNT(targets)},
     [NAME_LAYOUT] = {layouts, NIB_COUNT(layouts)},
     [NAME_KERNEL] = {kernels, NIB_COUNT(kernels)},
+    [NAME_CPU_LEVEL] = {cpu_levels, NIB_COUNT(cpu_levels)},
     [NAME_SCALE_LAYOUT] = {scale_layouts, NIB_COUNT(scale_layouts)},
     [NAME_HALVES] = {halves, NIB_COUNT(halves)},
     [NAME_ACTIVATION] = {activations, NIB_COUNT(activations)},
@@ -85,6 +88,7 @@ const char *nib_format_name(nib_format format) { return enum_name(NAME_FORMAT, f
 const char *nib_target_name(nib_target target) { return enum_name(NAME_TARGET, target); }
 const char *nib_layout_name(nib_layout layout) { return enum_name(NAME_LAYOUT, layout); }
 const char *nib_kernel_name(nib_kernel kernel) { return enum_name(NAME_KERNEL, kernel); }
+const char *nib_cpu_level_name(nib_cpu_level level) { return enum_name(NAME_CPU_LEVEL, level); }
 
 nib_status nib_format_parse(const char *name, nib_format *format) {
     return parse(NAME_FORMAT, "format", name, format);
@@ -100,4 +104,8 @@ nib_status nib_layout_parse(const char *name, nib_layout *layout) {
 
 nib_status nib_kernel_parse(const char *name, nib_kernel *kernel) {
     return parse(NAME_KERNEL, "kernel", name, kernel);
+}
+
+nib_status nib_cpu_level_parse(const char *name, nib_cpu_level *level) {
+    return parse(NAME_CPU_LEVEL, "cpu_level", name, level);
 }

@@ -23,8 +23,12 @@ static bool is_precise(const input_config *config) {
     return config->from_float && config->precise && config->activation != NIB_ACT_NONE;
 }
 
+static bool writes_operands(const input_config *config) {
+    return config->to_prepared && !config->form.standard;
+}
+
 static bool has_column_order(const input_config *config) {
-    return config->to_prepared && config->form.column_order;
+    return writes_operands(config) && config->form.column_order;
 }
 
 static bool needs_outer_scale(const input_config *config) {
@@ -36,7 +40,7 @@ static bool needs_outer_scale(const input_config *config) {
 /* The kernel's NORMALISES. */
 static bool normalises(const input_config *config) {
     bool is_mx = format_get(config->acts.format)->scale == SCALE_E8M0;
-    if (!config->to_prepared)
+    if (!writes_operands(config))
         return false;
     if (config->form.operand == OPERAND_F16)
         return is_mx || is_grouped(config);
@@ -53,7 +57,7 @@ static int most_thread_chunks(const input_config *config) {
 void input_kernel_spec(const input_config *config, kernel_spec *spec) {
     *spec =
         (kernel_spec){.source = "input/input.cu", .entry = "nib_input", .target = config->target};
-    int operand = config->to_prepared ? config->form.operand : OPERAND_F32;
+    int operand = writes_operands(config) ? config->form.operand : OPERAND_F32;
     kernel_define(spec, "ACTS", (int)config->acts.format);
     kernel_define(spec, "GROUPED", is_grouped(config));
     kernel_define(spec, "FROM_FLOAT", config->from_float);
@@ -61,7 +65,7 @@ void input_kernel_spec(const input_config *config, kernel_spec *spec) {
     kernel_define(spec, "INTERLEAVED",
                   is_gated(config) && config->halves == NIB_HALVES_INTERLEAVED);
     kernel_define(spec, "PRECISE", is_precise(config));
-    kernel_define(spec, "TO_PREPARED", config->to_prepared);
+    kernel_define(spec, "TO_PREPARED", writes_operands(config));
     kernel_define(spec, "OPERAND", operand);
     kernel_define(spec, "QUAD_ORDER", OPERAND_BYTES(operand) == 2 && config->form.quad_order);
     kernel_define(spec, "COLUMN_ORDER", has_column_order(config));
@@ -144,6 +148,14 @@ static void describe_standard_sink(const input_config *config, const nib_matrix 
 
 static void describe_prepared_sink(const input_config *config, const input_job *job,
                                    input_args *args) {
+    if (config->form.standard) {
+        int64_t bytes;
+        nib_matrix to =
+            prepared_matrix_of(&config->acts, args->rows, args->cols, job->prepared, &bytes);
+        describe_standard_sink(config, &to, args);
+        args->tensor_scale = needs_outer_scale(config) ? job->x->tensor_scales : NULL;
+        return;
+    }
     prepared_layout layout = prepared_layout_of(config->form.operand, args->rows, args->cols);
     args->to = job->prepared;
     args->to_stride = layout.row_bytes;

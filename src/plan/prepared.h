@@ -7,12 +7,14 @@
 
 #include "base/base.h"
 #include "common/types.h"
+#include "format/matrix.h"
 
 typedef struct prepared_form {
     int operand; /* OPERAND_* */
     /* 16-bit operands: in each 16 columns, column 4t + i lies at 2t + {0, 8, 1, 9}[i]. */
     bool quad_order;
     bool column_order; /* position j holds column column_order[j]; applied before quad_order */
+    bool standard;     /* none of those: the main loop reads prepared_matrix_of instead */
 } prepared_form;
 
 /* Byte offsets. The operands come first, each row zero-filled to a multiple of 64 columns. */
@@ -33,5 +35,10 @@ static inline prepared_layout prepared_layout_of(int operand, int64_t rows, int6
     layout.bytes = layout.group_scales + round_up(4 * rows * ceil_div(k, 128), 16);
     return layout;
 }
+
+/* The prepared form of a main loop that reads the standard form, in `bytes` of `memory`. Rows are
+ * aligned to 16 bytes, and any outer scale is a row scale. `memory` may be NULL. */
+nib_matrix prepared_matrix_of(const nib_encoding *acts, int64_t rows, int64_t k, const void *memory,
+                              int64_t *bytes);
 
 #endif
