@@ -73,6 +73,13 @@ nib_matrix random_matrix(arena *host, nib_encoding encoding, int64_t rows, int64
 
 /* ---- The float64 reference (reference.c) ---- */
 
+typedef struct gguf_block {
+    int cols, bytes;
+} gguf_block;
+
+/* NULL for a format that is not one of GGUF's block types. */
+const gguf_block *gguf_block_of(nib_format format);
+
 /* Writes the values of one row. Strides must be filled in. */
 void reference_row(const nib_matrix *matrix, int64_t row, double *values);
 

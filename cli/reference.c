@@ -40,8 +40,66 @@ static double integer_at(const nib_matrix *matrix, int bits, int64_t row, int64_
     return (bits == 8 && code > 127 ? code - 256 : code) - zero;
 }
 
+const gguf_block *gguf_block_of(nib_format format) {
+    static const gguf_block blocks[] = {
+        [NIB_Q8_1] = {32, 36},     [NIB_Q2_0] = {64, 18},   [NIB_Q4_0] = {32, 18},
+        [NIB_Q5_0] = {32, 22},     [NIB_Q8_0] = {32, 34},   [NIB_Q4_K] = {256, 144},
+        [NIB_Q5_K] = {256, 176},   [NIB_Q6_K] = {256, 210}, [NIB_IQ4_NL] = {32, 18},
+        [NIB_IQ4_XS] = {256, 136},
+    };
+    return (int)format < COUNT(blocks) && blocks[format].cols ? &blocks[format] : NULL;
+}
+
+/* In each run of `span` elements, the first half are the low nibbles. */
+static int split_nibble(const uint8_t *bytes, int span, int i) {
+    return bytes[i / span * (span / 2) + i % (span / 2)] >> (i % span < span / 2 ? 0 : 4) & 15;
+}
+
+static double k_quant_at(const uint8_t *block, int code, int j) {
+    const uint8_t *s = block + 4;
+    int scale = j < 4 ? s[j] % 64 : s[j + 4] % 16 + 16 * (s[j - 4] / 64);
+    int minimum = j < 4 ? s[j + 4] % 64 : s[j + 4] / 16 + 16 * (s[j] / 64);
+    return float_at(block, NIB_F16, 0) * scale * code - float_at(block, NIB_F16, 1) * minimum;
+}
+
+/* Element `i` of a block, with its scales. */
+static double gguf_value_at(nib_format format, const uint8_t *block, int i) {
+    static const int levels[] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                 1,    13,   25,  38,  53,  69,  89,  113};
+    double d = float_at(block, NIB_F16, format == NIB_Q6_K ? 104 : 0);
+    int j = i / 32;
+    switch (format) {
+    case NIB_Q2_0:
+        return d * ((int)bits_at(block + 2, 2, i) - 1);
+    case NIB_Q4_0:
+        return d * (split_nibble(block + 2, 32, i) - 8);
+    case NIB_Q5_0:
+        return d * (split_nibble(block + 6, 32, i) + 16 * (int)bits_at(block + 2, 1, i) - 16);
+    case NIB_Q4_K:
+        return k_quant_at(block, split_nibble(block + 16, 64, i), j);
+    case NIB_Q5_K:
+        return k_quant_at(block,
+                          split_nibble(block + 48, 64, i) + 16 * (block[16 + i % 32] >> j & 1), j);
+    case NIB_Q6_K:
+        return d * (int8_t)block[192 + i / 16] *
+               (split_nibble(block, 128, i) +
+                16 * (block[128 + i / 128 * 32 + i % 32] >> j % 4 * 2 & 3) - 32);
+    case NIB_IQ4_NL:
+        return d * levels[split_nibble(block + 2, 32, i)];
+    case NIB_IQ4_XS:
+        return d * ((int)(bits_at(block + 4, 4, j) + 16 * bits_at(block + 2, 2, j)) - 32) *
+               levels[split_nibble(block + 8, 32, i)];
+    default:
+        return d * (int8_t)block[(format == NIB_Q8_0 ? 2 : 4) + i];
+    }
+}
+
 static double element_at(const nib_matrix *matrix, int64_t row, int64_t col) {
     const uint8_t *codes = (const uint8_t *)matrix->data + row * matrix->data_stride;
+    const gguf_block *block = gguf_block_of(matrix->encoding.format);
+    if (block)
+        return gguf_value_at(matrix->encoding.format, codes + col / block->cols * block->bytes,
+                             (int)(col % block->cols));
     switch (matrix->encoding.format) {
     case NIB_MXFP4:
     case NIB_NVFP4:
@@ -64,7 +122,8 @@ static double element_at(const nib_matrix *matrix, int64_t row, int64_t col) {
 
 static bool has_float_scales(const nib_matrix *matrix) {
     nib_format format = matrix->encoding.format;
-    return matrix->scales && format != NIB_MXFP4 && format != NIB_MXFP8 && format != NIB_NVFP4;
+    return gguf_block_of(format) ||
+           (matrix->scales && format != NIB_MXFP4 && format != NIB_MXFP8 && format != NIB_NVFP4);
 }
 
 static double block_scale_at(const nib_matrix *matrix, int64_t row, int64_t col) {

@@ -68,6 +68,15 @@ static void fill_block_scales(const nib_matrix *matrix) {
             (uint8_t)(least + random_bits() % (encoding->format == NIB_NVFP4 ? 32 : 4));
 }
 
+/* Whatever the other bytes are, values stay near 1. */
+static void fill_gguf_scales(const nib_matrix *matrix, const gguf_block *block) {
+    nib_format format = matrix->encoding.format;
+    int least = block->cols == 256 ? -13 : -9;
+    for (int64_t at = 0; at < matrix->rows * matrix->data_stride; at += block->bytes)
+        fill_floats((char *)matrix->data + at + (format == NIB_Q6_K ? 208 : 0), NIB_F16,
+                    format == NIB_Q4_K || format == NIB_Q5_K ? 2 : 1, least, format != NIB_Q8_1);
+}
+
 static void add_zero_points(arena *host, nib_matrix *matrix) {
     nib_format format = matrix->encoding.format;
     int codes = format == NIB_INT8 ? 256 : format == NIB_INT4 ? 16 : format == NIB_INT3 ? 8 : 4;
@@ -92,6 +101,10 @@ nib_matrix random_matrix(arena *host, nib_encoding encoding, int64_t rows, int64
     nib_matrix matrix = {.encoding = encoding, .rows = rows, .cols = cols};
     allocate_matrix(host, &matrix);
     fill_codes(&matrix);
+    if (gguf_block_of(encoding.format)) {
+        fill_gguf_scales(&matrix, gguf_block_of(encoding.format));
+        return matrix;
+    }
     if (matrix.scales)
         fill_block_scales(&matrix);
     bool floats = matrix.data_stride >= 2 * cols;

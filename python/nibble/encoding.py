@@ -59,7 +59,12 @@ class Encoding:
 
     @property
     def bits(self) -> int:
-        return self.bytes(1, 128)[0] * 8 // 128
+        """Of `data` for each element, rounded down. That includes a GGUF block's scales."""
+        return self.bytes(1, 256)[0] * 8 // 256
+
+    def cols_in(self, row_bytes: int) -> int:
+        """How many elements a row of `data` holds."""
+        return row_bytes * 256 // self.bytes(1, 256)[0]
 
     def bytes(self, rows: int, cols: int, scale_layout: str = "row_major") -> tuple[int, int]:
         """Bytes of elements and of block scales in a matrix with adjacent rows."""

@@ -61,6 +61,7 @@ class Matrix:
 
     `data`, `scales` and `zero_points` are two-dimensional, and may be views of wider rows. Scales
     in the "128x4" layout are a contiguous [rows padded to 128, columns padded to 4 or more].
+    A GGUF type has only `data`: rows of ggml's blocks, as bytes.
     """
 
     encoding: Encoding
@@ -79,7 +80,7 @@ class Matrix:
     def __post_init__(self) -> None:
         object.__setattr__(self, "encoding", Encoding.of(self.encoding))
         width = matrix_shape("data", self.data)[1] * self.data.itemsize
-        object.__setattr__(self, "cols", self.cols or width * 8 // self.encoding.bits)
+        object.__setattr__(self, "cols", self.cols or self.encoding.cols_in(width))
         struct = _abi.Matrix(
             encoding=self.encoding.struct,
             scale_layout=_abi.parse("scale_layout", self.scale_layout),

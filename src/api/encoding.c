@@ -9,10 +9,11 @@ static bool is_group_size(int32_t size) { return size == 32 || size == 64 || siz
 static nib_status complete_groups(const char *owner, const format_info *info,
                                   nib_encoding *encoding) {
     if (info->scale != SCALE_FLOAT) {
-        if (encoding->group && encoding->group != info->block)
+        int group = info->scale == SCALE_INLINE ? 0 : info->block;
+        if (encoding->group && encoding->group != group)
             return BAD_ARGUMENT("%sgroup is %d; %s fixes it at %d", owner, encoding->group,
-                                info->name, info->block);
-        encoding->group = info->block;
+                                info->name, group);
+        encoding->group = group;
     } else if (encoding->group && !is_group_size(encoding->group)) {
         return BAD_ARGUMENT("%sgroup is %d; it must be 0, 32, 64 or 128", owner, encoding->group);
     }

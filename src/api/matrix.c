@@ -13,7 +13,8 @@ nib_status matrix_shape_intake(const matrix_name *name, const nib_matrix *given,
     NIB_TRY(check_whole_blocks(owner, "cols", matrix->cols, matrix->encoding.format));
     if (matrix->scale_layout != NIB_SCALES_ROW_MAJOR) {
         NIB_TRY(check_enum(owner, "scale_layout", NAME_SCALE_LAYOUT, matrix->scale_layout));
-        if (!format_get(matrix->encoding.format)->block)
+        scale_kind scale = format_get(matrix->encoding.format)->scale;
+        if (scale != SCALE_E8M0 && scale != SCALE_E4M3)
             return BAD_ARGUMENT(
                 "%sscale_layout is 128x4 with format %s; that layout is only for MX "
                 "and NVFP4 scales",
@@ -68,7 +69,11 @@ nib_status matrix_intake(const matrix_name *name, nib_target target, const nib_m
     /* The CPU reads untyped arrays at any address, as a mapped file may hold them. */
     int element_bytes = 1, scale_bytes = 1;
     if (target != NIB_CPU) {
-        element_bytes = (int)ceil_div(format_get(encoding->format)->bits, 8);
+        const format_info *info = format_get(encoding->format);
+        /* Every GGUF block holds F16 fields, and Q8_1's is read in words. */
+        element_bytes = encoding->format == NIB_Q8_1 ? 4
+                        : info->block_bytes          ? 2
+                                                     : (int)ceil_div(info->bits, 8);
         scale_bytes = (int)max_i64(matrix_scale_bytes(matrix), 1);
     }
     NIB_TRY(check_array(owner, "data", matrix, matrix->data, true, element_bytes));
@@ -92,7 +97,7 @@ nib_status check_matrix_shape(const matrix_name *name, const nib_matrix *matrix,
 
 nib_status check_vector_access(const matrix_name *name, nib_target target,
                                const nib_matrix *matrix) {
-    if (target == NIB_CPU)
+    if (target == NIB_CPU || format_is_gguf(matrix->encoding.format))
         return NIB_OK;
     NIB_TRY(check_aligned(name->fields, "data", matrix->data, VECTOR_ALIGNMENT));
     if (matrix->rows <= 1 || matrix->cols % 32 != 0)

@@ -14,6 +14,16 @@ static const format_info formats[] = {
     [NIB_INT3] = {"int3", ELEMENT_INT, 3, SCALE_FLOAT, 0},
     [NIB_INT4] = {"int4", ELEMENT_INT, 4, SCALE_FLOAT, 0},
     [NIB_INT8] = {"int8", ELEMENT_INT, 8, SCALE_FLOAT, 0},
+    [NIB_Q8_1] = {"q8_1", ELEMENT_GGUF, 8, SCALE_INLINE, 32, 36},
+    [NIB_Q2_0] = {"q2_0", ELEMENT_GGUF, 2, SCALE_INLINE, 64, 18},
+    [NIB_Q4_0] = {"q4_0", ELEMENT_GGUF, 4, SCALE_INLINE, 32, 18},
+    [NIB_Q5_0] = {"q5_0", ELEMENT_GGUF, 5, SCALE_INLINE, 32, 22},
+    [NIB_Q8_0] = {"q8_0", ELEMENT_GGUF, 8, SCALE_INLINE, 32, 34},
+    [NIB_Q4_K] = {"q4_k", ELEMENT_GGUF, 4, SCALE_INLINE, 256, 144},
+    [NIB_Q5_K] = {"q5_k", ELEMENT_GGUF, 5, SCALE_INLINE, 256, 176},
+    [NIB_Q6_K] = {"q6_k", ELEMENT_GGUF, 6, SCALE_INLINE, 256, 210},
+    [NIB_IQ4_NL] = {"iq4_nl", ELEMENT_GGUF, 4, SCALE_INLINE, 32, 18},
+    [NIB_IQ4_XS] = {"iq4_xs", ELEMENT_GGUF, 4, SCALE_INLINE, 256, 136},
 };
 
 const format_info *format_get(nib_format format) {

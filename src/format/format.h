@@ -4,17 +4,31 @@
 
 #include "nibble.h"
 
-typedef enum element_kind { ELEMENT_FLOAT, ELEMENT_E2M1, ELEMENT_E4M3, ELEMENT_INT } element_kind;
+typedef enum element_kind {
+    ELEMENT_FLOAT,
+    ELEMENT_E2M1,
+    ELEMENT_E4M3,
+    ELEMENT_INT,
+    ELEMENT_GGUF,
+} element_kind;
 
-/* SCALE_FLOAT formats take their group and scale type from the encoding, and may have neither. */
-typedef enum scale_kind { SCALE_NONE, SCALE_E8M0, SCALE_E4M3, SCALE_FLOAT } scale_kind;
+/* SCALE_FLOAT formats take their group and scale type from the encoding, and may have neither.
+ * SCALE_INLINE scales lie among the elements, so the encoding's group is 0. */
+typedef enum scale_kind {
+    SCALE_NONE,
+    SCALE_E8M0,
+    SCALE_E4M3,
+    SCALE_FLOAT,
+    SCALE_INLINE
+} scale_kind;
 
 typedef struct format_info {
     const char *name;
     element_kind element;
     int bits;
     scale_kind scale;
-    int block; /* columns per scale where the format fixes it, else 0 */
+    int block;       /* columns in a block where the format fixes them, else 0 */
+    int block_bytes; /* of a GGUF block, else 0 */
 } format_info;
 
 /* NULL for an unknown format. */
@@ -22,6 +36,10 @@ const format_info *format_get(nib_format format);
 
 static inline bool format_is_float(nib_format format) {
     return format == NIB_F32 || format == NIB_BF16 || format == NIB_F16;
+}
+
+static inline bool format_is_gguf(nib_format format) {
+    return format_get(format)->element == ELEMENT_GGUF;
 }
 
 /* The code of the value zero in a matrix with no zero points. */

@@ -2,12 +2,16 @@
 
 #include "base/base.h"
 #include "format/codec.h"
+#include "format/gguf.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 
 int64_t matrix_row_bytes(const nib_matrix *matrix) {
-    return ceil_div(matrix->cols * format_get(matrix->encoding.format)->bits, 8);
+    const format_info *info = format_get(matrix->encoding.format);
+    if (info->block_bytes)
+        return matrix->cols / info->block * info->block_bytes;
+    return ceil_div(matrix->cols * info->bits, 8);
 }
 
 int matrix_scale_bytes(const nib_matrix *matrix) {
@@ -133,6 +137,10 @@ static void read_block(const uint8_t *data, nib_format format, int64_t col, int 
 void matrix_read(const nib_matrix *matrix, int64_t row, int64_t col, int count, double *values) {
     nib_format format = matrix->encoding.format;
     scale_kind kind = format_get(format)->scale;
+    if (kind == SCALE_INLINE) {
+        gguf_decode(format, matrix_row(matrix, row), col, count, values);
+        return;
+    }
     int default_zero = format_zero_code(format);
     int64_t group = matrix->encoding.group ? matrix->encoding.group : matrix->cols;
     int64_t end = col + count;

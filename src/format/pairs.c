@@ -9,19 +9,24 @@
 enum {
     ACTS_16_BIT = ONLY(NIB_BF16) | ONLY(NIB_F16),
     ACTS_FP4 = ONLY(NIB_MXFP4) | ONLY(NIB_NVFP4),
+    ACTS_GGUF = ACTS_16_BIT | ONLY(NIB_Q8_1),
 };
 
 static const unsigned acts_of[] = {
     [NIB_BF16] = ONLY(NIB_BF16) | ACTS_FP4,
     [NIB_F16] = ONLY(NIB_F16) | ACTS_FP4,
-    [NIB_MXFP4] = ACTS_16_BIT | ONLY(NIB_MXFP4) | ONLY(NIB_MXFP8) | ONLY(NIB_FP8),
-    [NIB_NVFP4] = ACTS_16_BIT | ONLY(NIB_NVFP4),
+    [NIB_MXFP4] = ACTS_GGUF | ONLY(NIB_MXFP4) | ONLY(NIB_MXFP8) | ONLY(NIB_FP8),
+    [NIB_NVFP4] = ACTS_GGUF | ONLY(NIB_NVFP4),
     [NIB_MXFP8] = ACTS_16_BIT | ONLY(NIB_MXFP8),
     [NIB_FP8] = ACTS_16_BIT | ONLY(NIB_FP8),
-    [NIB_INT2] = ACTS_16_BIT | ACTS_FP4,
-    [NIB_INT3] = ACTS_16_BIT | ACTS_FP4,
-    [NIB_INT4] = ACTS_16_BIT | ONLY(NIB_FP8) | ONLY(NIB_INT4) | ONLY(NIB_INT8),
-    [NIB_INT8] = ACTS_16_BIT | ONLY(NIB_INT8),
+    [NIB_INT2] = ACTS_GGUF | ACTS_FP4,
+    [NIB_INT3] = ACTS_GGUF | ACTS_FP4,
+    [NIB_INT4] = ACTS_GGUF | ONLY(NIB_FP8) | ONLY(NIB_INT4) | ONLY(NIB_INT8),
+    [NIB_INT8] = ACTS_GGUF | ONLY(NIB_INT8),
+    [NIB_Q4_0] = ACTS_GGUF,
+    [NIB_Q5_0] = ACTS_GGUF,
+    [NIB_Q8_0] = ACTS_GGUF,
+    [NIB_IQ4_NL] = ACTS_GGUF,
 };
 
 bool format_is_activation(nib_format format) {
@@ -37,6 +42,10 @@ static const char *refusal_reason(nib_format weights, nib_format acts) {
         return "that is not an activation format";
     if (w->element == ELEMENT_FLOAT && x->element == ELEMENT_FLOAT)
         return "neither 16-bit type holds the other's values";
+    if (acts == NIB_Q8_1)
+        return "integer dot products need weights that are small integers";
+    if (w->element == ELEMENT_GGUF)
+        return "GGUF weights have their own quantised activations";
     if (w->element != ELEMENT_INT && x->element == ELEMENT_INT)
         return "integer activations need integer weights";
     if (w->block && x->block && w->block != x->block)
@@ -51,6 +60,8 @@ nib_status pair_check(nib_format weights, nib_format acts) {
     if (allowed & ONLY(acts))
         return NIB_OK;
     const char *name = format_get(weights)->name;
+    if (weights == NIB_Q8_1)
+        return nib_set_error(NIB_ERROR_UNSUPPORTED, "q8_1 is for activations; weights use q8_0");
     if (!allowed)
         return nib_set_error(NIB_ERROR_UNSUPPORTED,
                              "%s weights are not supported: quantise them, or use bf16 or f16",

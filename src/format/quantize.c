@@ -2,6 +2,7 @@
 
 #include "base/base.h"
 #include "format/codec.h"
+#include "format/gguf.h"
 
 #include <float.h>
 
@@ -134,9 +135,19 @@ static void quantize_whole_row(const value_source *source, const nib_matrix *to,
     }
 }
 
+static void quantize_q8_1(const value_source *source, const nib_matrix *to, int64_t row) {
+    float values[GGUF_RUN];
+    for (int64_t block = 0; block < to->cols / GGUF_RUN; block++) {
+        source->read(source->context, row, block * GGUF_RUN, GGUF_RUN, values);
+        q8_1_encode(values, matrix_row(to, row) + block * format_get(NIB_Q8_1)->block_bytes);
+    }
+}
+
 void quantize_rows(const value_source *source, const nib_matrix *to, nib_rounding rounding,
                    int64_t row) {
-    if (format_get(to->encoding.format)->block)
+    if (to->encoding.format == NIB_Q8_1)
+        quantize_q8_1(source, to, row);
+    else if (format_get(to->encoding.format)->block)
         quantize_microscaled(source, to, rounding, row);
     else if (to->encoding.group)
         quantize_grouped(source, to, row);

@@ -10,7 +10,8 @@ typedef struct value_source {
     const void *context;
 } value_source;
 
-/* Writes the rows of `to` that share block scales with `row`, which is the first of them. */
+/* Writes the rows of `to` that share block scales with `row`, which is the first of them. Of the
+ * GGUF types, only Q8_1 has a quantiser. */
 void quantize_rows(const value_source *source, const nib_matrix *to, nib_rounding rounding,
                    int64_t row);
 

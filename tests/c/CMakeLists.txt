@@ -19,7 +19,9 @@ set_tests_properties(example_moe PROPERTIES PASS_REGULAR_EXPRESSION "^y = 1[.]5 
 set_tests_properties(example_linear PROPERTIES PASS_REGULAR_EXPRESSION "^y = 64 128 256 512\n$")
 
 # The scalar codecs over arrays, for the Python tests.
-add_library(codec_arrays SHARED codec_arrays.c)
+add_library(codec_arrays SHARED codec_arrays.c ${PROJECT_SOURCE_DIR}/src/format/format.c
+                                ${PROJECT_SOURCE_DIR}/src/format/gguf.c)
+target_link_libraries(codec_arrays PRIVATE m)
 target_include_directories(codec_arrays PRIVATE ${PROJECT_SOURCE_DIR}/include
                                                 ${PROJECT_SOURCE_DIR}/src)
 

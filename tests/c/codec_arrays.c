@@ -1,5 +1,7 @@
-/* Exports the scalar codecs over arrays, for tests/python/test_codecs.py. */
+/* Exports the scalar codecs over arrays, for tests/python/test_codecs.py and test_gguf_blocks.py.
+ */
 #include "format/codec.h"
+#include "format/gguf.h"
 
 #define DECODER(type)                                                                              \
     NIB_API void decode_##type(const uint32_t *codes, float *values, int count) {                  \
@@ -20,6 +22,13 @@ CODEC(e5m2)
 CODEC(bf16)
 CODEC(f16)
 DECODER(e8m0)
+
+NIB_API void copy_gguf_runs(const uint8_t *from, uint8_t *to, int runs, int format) {
+    for (int i = 0; i < runs; i++) {
+        gguf_run run = gguf_read_run(format, from, i);
+        gguf_write_run(format, to, i, &run);
+    }
+}
 
 NIB_API void encode_e8m0(const float *amax, uint32_t *codes, int count, int limit, int rounding) {
     for (int i = 0; i < count; i++)

@@ -126,7 +126,7 @@ static void every_pair_and_layout(void **state) {
     (void)state;
     for (nib_format weights = NIB_F32; format_get(weights); weights++) {
         for (nib_format acts = NIB_F32; format_get(acts); acts++) {
-            if (pair_check(weights, acts) != NIB_OK)
+            if (nib_supports(NIB_SM90, weights, acts, NIB_DENSE) != NIB_OK)
                 continue;
             nib_weights_desc desc = layer(NIB_SM90, plain(weights), plain(acts));
             add_spec(pack_spec(&desc));

@@ -7,7 +7,7 @@ import nibble
 from layers import GPU_KERNELS, LAYOUTS, assert_same_bits, with_pairs
 from nibble import Encoding
 from nibble.testing import reference
-from nibble.testing.samples import PAIRS, Sampler
+from nibble.testing.samples import GGUF_PAIRS, PAIRS, Sampler
 
 FP8_G128 = Encoding("fp8", 128)
 INT8_G128 = Encoding("int8", 128)
@@ -38,21 +38,33 @@ ENCODED_PAIRS = [
     (Encoding("int4", 128, scale_type="f16"), "int8"),
     (ACT_ORDER, INT8_G128),
     (Encoding("int4", 32, scale_type="bf16"), "int4"),
+    (Encoding("int2", 32, scale_type="f16", zero_points=True), "q8_1"),
+    (Encoding("int4", 128, scale_type="bf16"), "q8_1"),
+    (Encoding("int8", 64, zero_points=True), "q8_1"),
 ]
-ALL_PAIRS = PAIRS + ENCODED_PAIRS
+ALL_PAIRS = PAIRS + GGUF_PAIRS + ENCODED_PAIRS
 N = 200
 
 
 def depth(weights, acts):
     """A K that no tile divides, and that ends in a partial group where formats allow one."""
-    formats = {Encoding.of(weights).format, Encoding.of(acts).format}
-    return 736 if formats & set(reference.FIXED_BLOCKS) else 715
+    return {1: 715, 16: 736, 32: 736, 64: 704, 256: 768}[reference.k_multiple(weights, acts)]
+
+
+@pytest.fixture(autouse=True)
+def pair_has_kernels(request):
+    """Skips GGUF types on a GPU that refuses them."""
+    given = getattr(request.node, "callspec", None)
+    if request.node.get_closest_marker("gpu") and "acts" in given.params:
+        pair = tuple(Encoding.of(given.params[name]).format for name in ("weights", "acts"))
+        if pair in GGUF_PAIRS and not nibble.supports(nibble.target_of("cuda"), *pair):
+            pytest.skip("the pair has no GPU kernels")
 
 
 @with_pairs(*ALL_PAIRS)
 def test_dense(backend, weights, acts):
     m = backend.rows(270)
-    for k in {depth(weights, acts), 736}:
+    for k in {depth(weights, acts), depth(weights, "mxfp4")}:
         layer = backend.layer(backend.sample.weights(weights, 264, k), acts, m, full_size=True)
         for rows in (m, 1):
             layer.check(backend.sample.matrix(acts, rows, k))
@@ -113,6 +125,8 @@ def test_dequantize(encoding):
     (FP8_BLOCKS, FP8_G128),
     (ACT_ORDER, INT8_G128),
     ("int4", "int4"),
+    ("q4_0", "q8_1"),
+    ("nvfp4", "q8_1"),
 )
 def test_float_standard_and_prepared_input_give_the_same_bits(backend, weights, acts):
     m, k = backend.rows(), 736

@@ -9,10 +9,17 @@ from torch import Tensor
 
 from ..encoding import Encoding
 from ..matrix import Matrix
+from . import gguf_blocks
 
 FLOATS = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 INTEGER_BITS = {"int2": 2, "int3": 3, "int4": 4, "int8": 8}
 FIXED_BLOCKS = {"mxfp4": 32, "mxfp8": 32, "nvfp4": 16}
+
+
+def k_multiple(*encodings: Encoding | str) -> int:
+    """What K must be a multiple of."""
+    lengths = FIXED_BLOCKS | {name: block.cols for name, block in gguf_blocks.BLOCKS.items()}
+    return max(lengths.get(Encoding.of(encoding).format, 1) for encoding in encodings)
 
 
 def _minifloats(exponent_bits: int, mantissa_bits: int) -> list[float]:
@@ -42,11 +49,16 @@ def _bit_fields(data: Tensor, bits: int, cols: int) -> Tensor:
 
 
 def elements(matrix: Matrix) -> Tensor:
-    """Stored elements, less the default zero point if the matrix has none of its own."""
+    """Stored elements, less the default zero point if the matrix has none of its own.
+
+    Those of a GGUF type come with their block scales applied.
+    """
     name = matrix.encoding.format
     if name in FLOATS:
         return matrix.data.double()
     data = matrix.data.view(torch.uint8)
+    if name in gguf_blocks.BLOCKS:
+        return gguf_blocks.decode(name, data)
     if name in ("mxfp4", "nvfp4"):
         return look_up(E2M1, _bit_fields(data, 4, matrix.cols))
     if name in ("mxfp8", "fp8"):
@@ -107,7 +119,10 @@ def tolerance(route: str, weights: Encoding, acts: Encoding) -> float:
     """The allowed error of a sum, as a share of the sum of its terms' magnitudes."""
     if route == "fp8":
         return 2**-8
-    rounded = sum(e.group > 0 and e.format not in FIXED_BLOCKS for e in (weights, acts))
+    rounded = sum(
+        e.format in gguf_blocks.BLOCKS or (e.group > 0 and e.format not in FIXED_BLOCKS)
+        for e in (weights, acts)
+    )
     return 2**-12 + rounded * {"bf16": 2**-8, "f16": 2**-11}.get(route, 0.0)
 
 

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from ..encoding import Encoding
 from ..matrix import Matrix
+from . import gguf_blocks
 from .reference import FIXED_BLOCKS, FLOATS, INTEGER_BITS
 
 _QUANTISED_WEIGHTS = ("mxfp4", "nvfp4", "mxfp8", "fp8", "int2", "int3", "int4", "int8")
 _FP4 = ("mxfp4", "nvfp4")
 
-# Every supported (weights, activations).
+# Every supported (weights, activations) with no GGUF type.
 PAIRS = [
     *((weights, acts) for weights in _QUANTISED_WEIGHTS for acts in ("bf16", "f16")),
     *((name, name) for name in ("bf16", "f16", "mxfp4", "nvfp4", "mxfp8", "int8", "int4")),
@@ -20,6 +21,15 @@ PAIRS = [
     ("int4", "int8"),
     *((weights, "fp8") for weights in ("mxfp4", "fp8", "int4")),
     *((weights, acts) for weights in ("int2", "int3", "bf16", "f16") for acts in _FP4),
+]
+GGUF_WEIGHTS = [name for name in gguf_blocks.BLOCKS if name != "q8_1"]
+GGUF_PAIRS = [
+    *(
+        (weights, acts)
+        for weights in ("q4_0", "q5_0", "q8_0", "iq4_nl")
+        for acts in ("bf16", "f16", "q8_1")
+    ),
+    *((weights, "q8_1") for weights in (*_FP4, *INTEGER_BITS)),
 ]
 
 
@@ -58,6 +68,8 @@ class Sampler:
         name = encoding.format
         if name in FLOATS:
             return Matrix(encoding, self.floats(rows, cols, FLOATS[name], size))
+        if name in gguf_blocks.BLOCKS:
+            return Matrix(encoding, self._gguf_rows(name, rows, cols, size))
         data, element_size = self._elements(name, rows, cols)
         scale = size / element_size
         width = FIXED_BLOCKS.get(name) or encoding.group or cols
@@ -90,6 +102,18 @@ class Sampler:
             row_scales=row_scales,
             tensor_scales=tensor_scales,
         )
+
+    def _gguf_rows(self, name: str, rows: int, cols: int, size: float) -> Tensor:
+        """Random bytes around F16 scales of either sign. Q8_1's stored sum is left wrong."""
+        block = gguf_blocks.BLOCKS[name]
+        count = cols // block.cols
+        data = self.integers(0, 256, rows, count, block.size, dtype=torch.uint8)
+        for offset, factor_size in block.scales.items():
+            scales = self.scales(rows, count, 1) * self.scales(rows, 1, 1) * 4 * size / factor_size
+            if name != "q8_1":
+                scales *= self.normal(rows, count, 1).sign()
+            data[..., offset : offset + 2] = scales.half().view(torch.uint8)
+        return data.flatten(1)
 
     def _elements(self, name: str, rows: int, cols: int) -> tuple[Tensor, float]:
         """Also their typical magnitude."""

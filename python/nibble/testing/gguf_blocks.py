@@ -1,0 +1,78 @@
+"""ggml's block types, decoded in float64 PyTorch."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Block(NamedTuple):
+    cols: int
+    size: int  # in bytes
+    scales: dict[int, float]  # the offset of each F16 scale, and the typical size of its factor
+
+
+BLOCKS = {
+    "q8_1": Block(32, 36, {0: 74}),
+    "q2_0": Block(64, 18, {0: 1.2}),
+    "q4_0": Block(32, 18, {0: 4.6}),
+    "q5_0": Block(32, 22, {0: 9.2}),
+    "q8_0": Block(32, 34, {0: 74}),
+    "q4_k": Block(256, 144, {0: 400, 2: 50}),
+    "q5_k": Block(256, 176, {0: 800, 2: 50}),
+    "q6_k": Block(256, 210, {208: 1400}),
+    "iq4_nl": Block(32, 18, {0: 67}),
+    "iq4_xs": Block(256, 136, {0: 1200}),
+}
+LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+
+def _fields(data: Tensor, bits: int, span: int = 1) -> Tensor:
+    """From each `span` bytes, all their lowest fields, then all the next, and so on."""
+    shifts = torch.arange(0, 8, bits, device=data.device, dtype=torch.int16)[:, None]
+    spans = data.short().unflatten(-1, (-1, 1, span))
+    return torch.flatten((spans >> shifts) & (2**bits - 1), -3)
+
+
+def _f16(blocks: Tensor, offset: int) -> Tensor:
+    return blocks[..., offset : offset + 2].flatten().clone().view(torch.float16).double()[:, None]
+
+
+def _level(codes: Tensor) -> Tensor:
+    return torch.tensor(LEVELS, device=codes.device)[codes.int()]
+
+
+def _k_quant(blocks: Tensor, codes: Tensor) -> Tensor:
+    first, second, rest = blocks[:, 4:16].int().split(4, dim=1)
+    scales = torch.cat([first % 64, rest % 16 + first // 64 * 16], 1).repeat_interleave(32, 1)
+    minima = torch.cat([second % 64, rest // 16 + second // 64 * 16], 1).repeat_interleave(32, 1)
+    return _f16(blocks, 0) * scales * codes - _f16(blocks, 2) * minima
+
+
+def _values(name: str, b: Tensor) -> Tensor:
+    if name == "q4_k":
+        return _k_quant(b, _fields(b[:, 16:], 4, 32))
+    if name == "q5_k":
+        return _k_quant(b, _fields(b[:, 48:], 4, 32) + 16 * _fields(b[:, 16:48], 1, 32))
+    if name == "q6_k":
+        codes = _fields(b[:, :128], 4, 64) + 16 * _fields(b[:, 128:192], 2, 32)
+        return _f16(b, 208) * b[:, 192:208].view(torch.int8).repeat_interleave(16, 1) * (codes - 32)
+    d = _f16(b, 0)
+    if name == "iq4_xs":
+        scales = _fields(b[:, 4:8], 4) + 16 * _fields(b[:, 2:4], 2) - 32
+        return d * scales.repeat_interleave(32, 1) * _level(_fields(b[:, 8:], 4, 16))
+    if name == "q2_0":
+        return d * (_fields(b[:, 2:], 2) - 1)
+    if name in ("q8_0", "q8_1"):
+        return d * b[:, -32:].view(torch.int8)
+    nibbles = _fields(b[:, -16:], 4, 16)
+    if name == "q5_0":
+        return d * (nibbles + 16 * _fields(b[:, 2:6], 1) - 16)
+    return d * (nibbles - 8 if name == "q4_0" else _level(nibbles))
+
+
+def decode(name: str, data: Tensor) -> Tensor:
+    """The values in rows of blocks."""
+    block = BLOCKS[name]
+    rows, count = len(data), data.shape[1] // block.size
+    return _values(name, data.reshape(rows * count, block.size)).view(rows, count * block.cols)
