@@ -49,16 +49,20 @@ typedef struct gemm_args {
     const float *row_weights;
     int bias_type;
     int split_halves; /* packed row p is source row p / 2 + p % 2 * n / 2 */
+
+    const unsigned char *x_scales; /* block-scaled operands */
+    long long x_scale_stride;
+    int x_scales_tiled, x_scales_aligned; /* 128 x 4; every row, to four bytes */
 } gemm_args;
 
 typedef struct __attribute__((aligned(128))) tensor_map {
     unsigned long long opaque[16];
 } tensor_map;
 
-typedef struct wgmma_args {
+typedef struct tma_args {
     tensor_map x, weights, y;
     gemm_args gemm;
-} wgmma_args;
+} tma_args;
 
 /* The words that packing reports: a zero point that it cannot hold, and a byte per range seen. */
 enum { PACK_BAD_ZERO_POINT, PACK_RANGE_FLAGS, PACK_FINDINGS = PACK_RANGE_FLAGS + 64 };

@@ -19,7 +19,9 @@ DEVICE u32 mask_or(u32 x, u32 mask, u32 other) {
 
 DEVICE u32 twice(u32 half) { return half * 0x10001; }
 
-#if OPERAND_BYTES(OPERAND) == 2
+#if OPERAND_IS_SCALED(OPERAND)
+#include "common/decode_scaled.cuh"
+#elif OPERAND_BYTES(OPERAND) == 2
 #include "common/decode16.cuh"
 #else
 #include "common/decode8.cuh"

@@ -45,7 +45,9 @@ DEVICE void widen_e2m1(u32 x, u32 a[4]) {
         UNROLL for (int row = 0; row < 2; row++) {
             u32 selectors = magnitudes >> 16 * row;
             u32 low = permute(0xC0804000, 0xC0804000, selectors);
-            u32 high = mask_or(x << 4 * row, 0x80808080, permute(0, 0x01010101, selectors));
+            u32 signs =
+                FP4_PLACEMENT ? permute(0x80808080, 0x80808080, x >> 16 * row) << 1 : x << 4 * row;
+            u32 high = mask_or(signs, 0x80808080, permute(0, 0x01010101, selectors));
             a[row] = permute(low, high, 0x6240);
             a[row + 2] = permute(low, high, 0x7351);
         }

@@ -1,24 +1,7 @@
-// Multiplies one shared-memory stage with mma.sync. WARPS_N warps divide the weight tiles, and
-// WARPS_K take the stage's units in turn.
-//
-// A stage is [weight tile][chunks], then [token][BLOCK_K] with rows padded against bank conflicts.
+// Multiplies one shared-memory stage of 16-bit operands with mma.sync, a unit at a time.
 #pragma once
 
-#include "common/decode.cuh"
-#include "common/epilogue.cuh"
-
-constexpr int MMA_WARPS = WARPS_N * WARPS_K;
-constexpr int WARP_TILES = WEIGHT_TILES / WARPS_N;
-constexpr int TILE_BYTES = BLOCK_K / CHUNK_K * CHUNK_BYTES;
-constexpr int X_OFFSET = WEIGHT_TILES * TILE_BYTES;
-constexpr int X_ROW_BYTES = 2 * BLOCK_K + 16;
-static_assert(X_OFFSET + BLOCK_M * X_ROW_BYTES <= STAGE_BYTES, "the planner's stage is too small");
-static_assert(WARP_TILES * WARPS_N == WEIGHT_TILES && BLOCK_K % (64 * WARPS_K) == 0,
-              "the warps must divide the tile");
-
-struct warp_sums {
-    float4 of[WARP_TILES][TOKEN_GROUPS];
-};
+#include "common/warp_tile.cuh"
 
 DEVICE void mma(float4 &c, const u32 a[4], const u32 b[2]) {
 #if __CUDA_ARCH__ < 800
@@ -37,14 +20,6 @@ DEVICE void mma(float4 &c, const u32 a[4], const u32 b[2]) {
         : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 #endif
-}
-
-// Eight tokens by 32 columns.
-DEVICE void load_tokens(u32 b[4], u32 address) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
-                 : "r"(address)
-                 : "memory");
 }
 
 // Where a lane finds its warp's first unit of a stage.
@@ -91,32 +66,5 @@ DEVICE void multiply_units(warp_sums &sums, const stage_reader &reader, int stag
                 }
             }
         }
-    }
-}
-
-// The warps' partial sums are float4 [WARPS_K][fragment][lane] in shared memory.
-constexpr int FRAGMENTS = WEIGHT_TILES * TOKEN_GROUPS;
-
-DEVICE void write_partials(float4 *partials, const warp_sums &sums, u32 warp, int lane) {
-    partials += (warp / WARPS_N * FRAGMENTS + warp % WARPS_N * WARP_TILES) * 32 + lane;
-    UNROLL for (int i = 0; i < WARP_TILES * TOKEN_GROUPS; i++) {
-        int weight_tile = i % WARP_TILES, group = i / WARP_TILES;
-        partials[(group * WEIGHT_TILES + weight_tile) * 32] = sums.of[weight_tile][group];
-    }
-}
-
-DEVICE float4 add_partials(const float4 *partials, int fragment, int lane) {
-    partials += fragment * 32 + lane;
-    float4 sum = *partials;
-    UNROLL for (int part = 1; part < WARPS_K; part++) {
-        add_to(sum, partials[part * FRAGMENTS * 32]);
-    }
-    return sum;
-}
-
-DEVICE void store_partials(const gemm_args &args, const epilogue_table &table, const tile &at,
-                           const float4 *partials, int warp, int lane) {
-    NO_UNROLL for (u32 f = warp; f < live_fragments(at); f += MMA_WARPS) {
-        store_fragment(args, table, at, f, lane, add_partials(partials, f, lane));
     }
 }

@@ -18,6 +18,7 @@
 #define W_IS_INT (W_FORMAT >= FORMAT_INT2 && W_FORMAT <= FORMAT_INT8)
 #define W_FLOAT_SCALES (W_SCALE_TYPE != 0)
 #define BYTE_PLACEMENT (OPERAND_BYTES(PLACEMENT) == 1)
+#define FP4_PLACEMENT (PLACEMENT == OPERAND_FP4 && W_IS_E2M1)
 
 constexpr int UNIT_BYTES = 128 * W_BITS;
 constexpr int CHUNK_UNITS = CHUNK_K / 64;
@@ -42,8 +43,11 @@ DEVICE int column_in_unit(int t, int step, int i) {
     return 16 * step + (BYTE_PLACEMENT ? 4 * t + i : 2 * t + (i >> 1) + 8 * (i & 1));
 }
 
-// Words lie in planes, so that a warp's vector loads have no bank conflicts.
+// Words lie in planes, so that a warp's vector loads have no bank conflicts. An FP4 tensor core's
+// lane takes eight neighbouring columns, so there the words that it needs lie together instead.
 DEVICE int word_offset(int lane, int word) {
+    if (FP4_PLACEMENT)
+        return lane / 4 * 64 + word % 2 * 32 + lane % 4 / 2 * 16 + word / 2 * 8 + lane % 2 * 4;
     if (W_BITS >= 4)
         return word / 4 * 512 + lane * 16 + word % 4 * 4;
     return word < 2 ? lane * 8 + word * 4 : 256 + lane * 4;
@@ -57,7 +61,7 @@ DEVICE int zero_offset(int g) { return ZEROS_OFFSET + g * LANE_ZERO_BYTES; }
 DEVICE int e2m1_bit_position(int row, int i, int bit) {
     int pair = row + 2 * (i & 1), half = 16 * (i >> 1);
     if (BYTE_PLACEMENT)
-        return bit == 3 ? 8 * i + 7 - 4 * row : 16 * row + 4 * i + bit;
+        return bit == 3 && !FP4_PLACEMENT ? 8 * i + 7 - 4 * row : 16 * row + 4 * i + bit;
     if (PLACEMENT == OPERAND_F16)
         return 8 * i + (bit == 3 ? 7 - 7 * row : 1 + 3 * row + bit);
     if (pair == 3)
@@ -123,9 +127,9 @@ DEVICE lane_weights load_weights(const u8 *chunks, u32 unit, const lane_offsets 
     const u8 *chunk = chunks + (u64)(unit / CHUNK_UNITS) * CHUNK_BYTES;
     const u8 *words = chunk + unit % CHUNK_UNITS * UNIT_BYTES;
     lane_weights w;
-    UNROLL for (int word = 0; word < W_BITS; word += 4) {
-        load_vector<(W_BITS >= 4 ? 16 : 8)>(w.words + word,
-                                            words + word_offset(0, word) + at.words);
+    constexpr int AT_ONCE = FP4_PLACEMENT ? 1 : W_BITS >= 4 ? 4 : 2;
+    UNROLL for (int word = 0; word + AT_ONCE <= W_BITS; word += AT_ONCE) {
+        load_vector<4 * AT_ONCE>(w.words + word, words + word_offset(0, word) + at.words);
     }
     if constexpr (W_BITS == 3)
         load_vector<4>(w.words + 2, words + at.third_word);

@@ -9,7 +9,11 @@
 #define OPERAND_E4M3 3
 #define OPERAND_E5M2 4
 #define OPERAND_S8 5
+#define OPERAND_FP4 6 /* these two keep their block scales, which the multiplier applies */
+#define OPERAND_MXFP8 7
+#define OPERAND_IS_SCALED(operand) ((operand) == OPERAND_FP4 || (operand) == OPERAND_MXFP8)
 #define OPERAND_BYTES(operand) ((operand) == OPERAND_F32 ? 4 : (operand) <= OPERAND_F16 ? 2 : 1)
+#define OPERAND_BITS(operand) ((operand) == OPERAND_FP4 ? 4 : 8 * OPERAND_BYTES(operand))
 
 /* nib_format's values; the host asserts that they agree. */
 #define FORMAT_F32 1

@@ -3,18 +3,15 @@
 // Blocks are persistent. A cluster either shares each load of activations between neighbouring
 // column tiles (cluster_n), or splits the K of a single tile (split_k).
 //
-// Shared memory is [header][ring][output staging or inbox]. A stage is [slabs of tokens by 128
-// swizzled bytes][weight tile][chunks][a group scale per token].
+// Shared memory is [header][ring][output staging or inbox]. A stage ends with a group scale per
+// token.
+#include "sm90/ring_loads.cuh"
 #include "sm90/split.cuh"
 #include "sm90/wgmma_instruction.cuh"
 
 constexpr int WARPGROUPS = THREADS / 128 - 1, CONSUMER_WARPS = 4 * WARPGROUPS;
 constexpr int TILES = BLOCK_N / 64 / WARPGROUPS; // of 64 channels, for each warpgroup
 constexpr int SUMS = BLOCK_M / 2;
-constexpr int SLAB_K = 4 * STEP_K, SLAB_BYTES = 128 * BLOCK_M, SLABS = BLOCK_K / SLAB_K;
-constexpr int TILE_BYTES = BLOCK_K / CHUNK_K * CHUNK_BYTES;
-constexpr int WEIGHTS_OFFSET = SLABS * SLAB_BYTES;
-constexpr int LOADED_BYTES = WEIGHTS_OFFSET + WEIGHT_TILES * TILE_BYTES;
 
 // Decoding alternates between two sets of registers, each feeding one batch of wgmmas.
 constexpr int BATCH_STEPS = TILES == 1 && SLABS % 2 == 0 && STEP_K == 16 ? 4 : 2;
@@ -45,62 +42,7 @@ static_assert(LOADED_BYTES + X_GROUP_SCALES * 4 * BLOCK_M <= STAGE_BYTES, "stage
 static_assert(STAGE_BYTES % 1024 == 0 && BATCHES % 2 == 0, "stage shape");
 static_assert(!GROUP_SCALES || BLOCK_K == 128, "a stage is one scale group");
 
-extern __shared__ __align__(1024) u8 shared[];
-
 DEVICE wgmma_header &header() { return *(wgmma_header *)shared; }
-DEVICE u8 *stage_at(int stage) { return shared + HEADER_BYTES + stage * STAGE_BYTES; }
-
-// Calls work(tile, first stage of K, columns) for each of this block's tiles.
-template <typename Work> DEVICE void for_each_tile(const gemm_args &args, Work work) {
-    int row_tiles = row_tile_count(args);
-    u32 first = args.split_k > 1 ? cluster_rank() * args.k_per_split : 0;
-    int columns = min(args.k_per_split, args.k - (int)first);
-    for (int index = cluster_index(); index < row_tiles * args.column_tiles;
-         index += cluster_count()) {
-        int2 position = banded_position(args, index, row_tiles);
-        int column = position.y * args.cluster_n + (args.cluster_n > 1 ? cluster_rank() : 0);
-        work(tile_at(args, position.x, column), first / BLOCK_K, columns);
-    }
-}
-
-DEVICE void load_weight_stages(const wgmma_args &all) {
-    const gemm_args &args = all.gemm;
-    ring_cursor cursor = {0, 1};
-    u64 policy = cache_policy(args.read_once);
-    for_each_tile(args, [&](const tile &at, int first, int columns) {
-        NO_UNROLL for (int index = first; index < first + divide_up(columns, BLOCK_K);
-                       index++, advance(cursor, args.stages)) {
-            u64 *full = &header().ring.full[cursor.stage];
-            barrier_wait(&header().ring.empty[cursor.stage], cursor.parity);
-            barrier_expect(full, LOADED_BYTES - WEIGHTS_OFFSET);
-            load_box_4d(stage_at(cursor.stage) + WEIGHTS_OFFSET, all.weights,
-                        index * (TILE_BYTES / PIECE_BYTES), at.channel / 16, at.expert, full,
-                        policy);
-        }
-    });
-}
-
-DEVICE void load_token_stages(const wgmma_args &all) {
-    const gemm_args &args = all.gemm;
-    ring_cursor cursor = {0, 1};
-    int share = args.cluster_n > 1 ? cluster_rank() * (BLOCK_M / 2) : 0;
-    for_each_tile(args, [&](const tile &at, int first, int columns) {
-        NO_UNROLL for (int index = first; index < first + divide_up(columns, BLOCK_K);
-                       index++, advance(cursor, args.stages)) {
-            u64 *full = &header().ring.full[cursor.stage];
-            barrier_wait(&header().ring.empty[cursor.stage], cursor.parity);
-            barrier_expect(full, WEIGHTS_OFFSET);
-            UNROLL for (int slab = 0; slab < SLABS; slab++) {
-                u8 *to = stage_at(cursor.stage) + slab * SLAB_BYTES + 128 * share;
-                int column = index * BLOCK_K + slab * SLAB_K;
-                if (args.cluster_n > 1)
-                    multicast_box(to, all.x, column, at.first + share, full, args.cluster_n);
-                else
-                    load_box(to, all.x, column, at.first, full);
-            }
-        }
-    });
-}
 
 DEVICE void load_group_scales(const gemm_args &args, int lane) {
     ring_cursor cursor = {0, 1};
@@ -280,7 +222,7 @@ DEVICE void fill_box(u8 *box, const tile &at, const float *sums, int weight_tile
 }
 
 // Through shared memory, so that the next tile starts while the copy engine writes this one.
-DEVICE void store_staged(const wgmma_args &all, const tile &at, const float (&totals)[TILES][SUMS],
+DEVICE void store_staged(const tma_args &all, const tile &at, const float (&totals)[TILES][SUMS],
                          int warp, int lane) {
     int warpgroup = warp / 4;
     bool leader = threadIdx.x % 128 == 0;
@@ -358,7 +300,7 @@ DEVICE void store_direct(const gemm_args &args, const tile &at, float (&totals)[
     }
 }
 
-DEVICE void consume(const wgmma_args &all, int warp, int lane) {
+DEVICE void consume(const tma_args &all, int warp, int lane) {
     const gemm_args &args = all.gemm;
     ring_reader reader = start_reading(args, warp, lane);
     int parity = 0;
@@ -378,15 +320,15 @@ DEVICE void consume(const wgmma_args &all, int warp, int lane) {
 }
 
 // Weights do not wait for the previous kernel.
-DEVICE void produce(const wgmma_args &all, int warp, int lane) {
+DEVICE void produce(const tma_args &all, int warp, int lane) {
     if (warp != 0)
         wait_for_previous_kernel();
     if (warp == 0) {
         if (elect_one())
-            load_weight_stages(all);
+            load_weight_stages(all, header().ring.full, header().ring.empty);
     } else if (warp == 1) {
         if (elect_one())
-            load_token_stages(all);
+            load_token_stages(all, header().ring.full, header().ring.empty);
     } else if (X_GROUP_SCALES && warp == 2) {
         load_group_scales(all.gemm, lane);
     } else {
@@ -406,7 +348,7 @@ DEVICE void meet_neighbour(const gemm_args &args) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
-    nibble_wgmma(const __grid_constant__ wgmma_args all) {
+    nibble_wgmma(const __grid_constant__ tma_args all) {
     const gemm_args &args = all.gemm;
     int warp = uniform_warp(), lane = threadIdx.x % 32;
     if (warp == CONSUMER_WARPS && elect_one()) {

@@ -15,6 +15,7 @@ struct kernel {
     void *function;
     nib_target target;
     char entry[64];
+    _Atomic verdict verdict;
 };
 
 /* The list only grows at its head, so it is read with no lock. Loading is serialised. */
@@ -101,6 +102,10 @@ nib_status kernels_load(const gpu *device, const kernel_spec *specs, int count,
         kernels[i] = find_loaded(context_id, kernel_key(&specs[i]));
     return status;
 }
+
+verdict kernel_verdict(const kernel *code) { return code->verdict; }
+
+void kernel_judge(const kernel *code, verdict result) { ((kernel *)code)->verdict = result; }
 
 nib_status kernel_launch(const kernel *code, const launch *how, const void *args) {
     launch_attribute attributes[2];

@@ -16,6 +16,7 @@ typedef struct cuda_op {
     const void *packed;
     plan_schedule schedule;
     const kernel *kernels[MAX_VARIANTS][ROLES]; /* NULL for a role that is not needed */
+    bool fell_back;
 } cuda_op;
 
 static inline const int32_t *op_column_order(const cuda_op *op) {
@@ -41,6 +42,9 @@ nib_status cuda_compile(const nib_weights_desc *desc, const nib_options *options
 nib_status cuda_prepare(const nib_weights_desc *desc, const nib_options *options,
                         const void *packed, void **op, int32_t *limit);
 void cuda_op_plan(const void *op, int64_t m, int64_t expected_m, nib_plan *plan);
+
+/* Runs the kernels of `op` that have no verdict yet beside `portable`'s, and gives them one. */
+nib_status native_check(const cuda_op *op, const cuda_op *portable);
 
 /* Where the schedule has the plan for a run. The hint never changes the form of prepared input. */
 int op_bucket(const cuda_op *op, int64_t m, int64_t expected_m);

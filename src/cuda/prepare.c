@@ -7,7 +7,7 @@
 /* Ranges at which some pair changes route; see operand_range. */
 static const int range_steps[] = {0, 12, 17, 23, 25, 27, 61, NIB_RANGE_ANY};
 
-enum { MAX_OP_SPECS = MAX_VARIANTS * ROLES, MAX_BUNDLE_SPECS = 2 + 8 * MAX_OP_SPECS };
+enum { MAX_OP_SPECS = MAX_VARIANTS * ROLES, MAX_BUNDLE_SPECS = 2 + 8 * 3 * MAX_OP_SPECS };
 
 static nib_status reference_problem(const nib_weights_desc *desc, const nib_options *options,
                                     gemm_problem *result) {
@@ -41,8 +41,7 @@ static int add_specs(const gemm_problem *p, const gemm_plan *plans, int count, k
     return added;
 }
 
-static nib_status add_bundle_specs(const gemm_problem *p, int64_t m, kernel_spec *specs,
-                                   int *count) {
+static nib_status add_plan_specs(const gemm_problem *p, int64_t m, kernel_spec *specs, int *count) {
     plan_list list;
     NIB_TRY(plans_list(p, &list));
     nib_status status = NIB_OK;
@@ -57,6 +56,32 @@ static nib_status add_bundle_specs(const gemm_problem *p, int64_t m, kernel_spec
     }
     free(list.plans);
     return status;
+}
+
+/* For the portable kernel that native ones are checked against. */
+static nib_options yardstick_options(const nib_options *o) {
+    return (nib_options){.out_type = o->out_type,
+                         .layout = o->layout,
+                         .activation = o->activation,
+                         .rounding = o->rounding,
+                         .range = o->range,
+                         .no_native = true,
+                         .max_m = 1};
+}
+
+/* Native kernels come with the one that checks them, and with those that would stand in. */
+static nib_status add_bundle_specs(const gemm_problem *p, int64_t m, kernel_spec *specs,
+                                   int *count) {
+    NIB_TRY(add_plan_specs(p, m, specs, count));
+    if (p->desc->target < NIB_SM100 || p->options->no_native)
+        return NIB_OK;
+    nib_options options = yardstick_options(p->options);
+    gemm_problem portable = problem_of(p->desc, &options, p->profile);
+    NIB_TRY(add_plan_specs(&portable, -1, specs, count));
+    options = *p->options;
+    options.no_native = true;
+    nib_status status = add_plan_specs(&portable, m, specs, count);
+    return status == NIB_ERROR_UNSUPPORTED ? NIB_OK : status;
 }
 
 nib_status cuda_compile(const nib_weights_desc *desc, const nib_options *options, int64_t m,
@@ -130,13 +155,48 @@ static nib_status load_op(cuda_op *op) {
     return status;
 }
 
+static bool has_verdict(const cuda_op *op, verdict wanted) {
+    for (int i = 0; i < op->schedule.variant_count; i++)
+        if (is_native(op->desc.target, op->schedule.variants[i].tiling.kernel) &&
+            kernel_verdict(op->kernels[i][ROLE_MULTIPLY]) == wanted)
+            return true;
+    return false;
+}
+
+static nib_status check_new_kernels(const cuda_op *op) {
+    cuda_op *portable = malloc(sizeof *portable);
+    if (!portable)
+        return nib_set_error(NIB_ERROR_MEMORY, "out of memory for an operation");
+    *portable = (cuda_op){
+        .desc = op->desc, .options = yardstick_options(&op->options), .packed = op->packed};
+    nib_status status = load_op(portable);
+    if (status == NIB_OK)
+        status = native_check(op, portable);
+    free(portable);
+    return status;
+}
+
+static nib_status load_checked_op(cuda_op *op) {
+    NIB_TRY(load_op(op));
+    if (op->desc.n > 0 && has_verdict(op, VERDICT_NONE))
+        NIB_TRY(check_new_kernels(op));
+    if (!has_verdict(op, VERDICT_WRONG))
+        return NIB_OK;
+    op->fell_back = op->options.no_native = true;
+    nib_status status = load_op(op);
+    if (status != NIB_ERROR_UNSUPPORTED)
+        return status;
+    return nib_set_error(status, "a native kernel gave wrong results on this GPU, and the portable "
+                                 "kernel cannot keep the options' constraints");
+}
+
 nib_status cuda_prepare(const nib_weights_desc *desc, const nib_options *options,
                         const void *packed, void **op, int32_t *limit) {
     cuda_op *made = malloc(sizeof *made);
     if (!made)
         return nib_set_error(NIB_ERROR_MEMORY, "out of memory for an operation");
     *made = (cuda_op){.desc = *desc, .options = *options, .packed = packed};
-    nib_status status = load_op(made);
+    nib_status status = load_checked_op(made);
     if (status != NIB_OK) {
         free(made);
         return status;
@@ -165,4 +225,5 @@ void cuda_op_plan(const void *handle, int64_t m, int64_t expected_m, nib_plan *d
     gemm_plan chosen = op->schedule.plans[op_bucket(op, m, expected_m)];
     chosen.microseconds = estimate_microseconds(&op->problem, &chosen, expected_m);
     plan_describe(&op->problem, &chosen, described);
+    described->fell_back = op->fell_back;
 }

@@ -33,7 +33,10 @@ static int64_t most_row_tiles(const cuda_op *op, int64_t m, int block_m) {
 }
 
 static int64_t prepared_bytes(const cuda_op *op, const gemm_tiling *t, int64_t m) {
-    return prepared_layout_of(t->operand, y_rows(op, m), op->desc.k).bytes;
+    int64_t bytes = prepared_layout_of(t->operand, y_rows(op, m), op->desc.k).bytes;
+    if (prepared_form_of(&op->problem, t).standard)
+        prepared_matrix_of(&op->desc.acts, y_rows(op, m), op->desc.k, NULL, &bytes);
+    return bytes;
 }
 
 static workspace_layout workspace_of(const cuda_op *op, int variant, int64_t m) {
@@ -90,10 +93,20 @@ static void use_standard(run *r, const nib_matrix *x) {
     g->x_tensor_scale = x->tensor_scales;
     g->x_group_scales = x->scales;
     g->x_group_stride = x->scale_stride / (int64_t)sizeof(float);
+    g->x_scales = x->scales;
+    g->x_scale_stride = x->scale_stride;
+    g->x_scales_tiled = x->scale_layout == NIB_SCALES_128X4;
+    g->x_scales_aligned = ((uintptr_t)x->scales | (uintptr_t)x->scale_stride) % 4 == 0;
 }
 
 static void use_prepared(run *r, const unsigned char *prepared) {
     gemm_args *g = &r->gemm;
+    if (prepared_form_of(&r->op->problem, &r->plan->tiling).standard) {
+        int64_t bytes;
+        nib_matrix x = prepared_matrix_of(&r->op->desc.acts, r->x_rows, g->k, prepared, &bytes);
+        use_standard(r, &x);
+        return;
+    }
     prepared_layout layout = prepared_layout_of(r->plan->tiling.operand, r->x_rows, g->k);
     g->x = prepared;
     g->x_stride = layout.row_bytes;
@@ -160,20 +173,35 @@ static nib_status route(run *r, routing_state state) {
                        &routing);
 }
 
-static nib_status encode_maps(const run *r, wgmma_args *all) {
+static int64_t x_row_bytes(const run *r) {
+    return (int64_t)r->gemm.x_cols * OPERAND_BITS(r->plan->tiling.operand) / 8;
+}
+
+/* Staged output leaves in pieces of 16 bytes: by TMA from wgmma, and by vector stores otherwise. */
+static bool can_stage_stores(const run *r) {
+    const gemm_args *g = &r->gemm;
+    bool by_tma = r->plan->tiling.kernel == NIB_KERNEL_WGMMA;
+    if (!r->plan->tiling.staging_bytes ||
+        (by_tma && (g->split_k > 1 || g->order || g->row_weights)))
+        return false;
+    uintptr_t row_bytes = output_cols(&r->op->desc) * format_get(r->op->options.out_type)->bits / 8;
+    return ((uintptr_t)g->y | (uintptr_t)g->y_stride | row_bytes) % 16 == 0;
+}
+
+static nib_status encode_maps(const run *r, tma_args *all) {
     const gemm_tiling *t = &r->plan->tiling;
     const packed_layout *p = &r->op->problem.packing;
     const gemm_args *g = &all->gemm;
     int element = OPERAND_BYTES(t->operand), piece = piece_bytes(p),
-        pieces = p->chunk_bytes / piece;
+        pieces = p->chunk_bytes / piece, slab_bytes = (int)min_i64(stage_row_bytes(t), 128);
     tensor_map_desc x = {
         .base = g->x,
         .element_bytes = element,
         .rank = 2,
-        .extent = {g->x_cols, g->order ? g->m : r->x_rows},
+        .extent = {x_row_bytes(r) / element, g->order ? g->m : r->x_rows},
         .stride = {0, g->x_stride},
-        .box = {128 / element, t->block_m / g->cluster_n},
-        .swizzle_bytes = 128,
+        .box = {slab_bytes / element, t->block_m / g->cluster_n},
+        .swizzle_bytes = slab_bytes,
     };
     tensor_map_desc weights = {
         .base = g->weights,
@@ -194,24 +222,24 @@ static nib_status encode_maps(const run *r, wgmma_args *all) {
     };
     NIB_TRY(tensor_map_encode(&x, &all->x));
     NIB_TRY(tensor_map_encode(&weights, &all->weights));
-    return g->staged_stores ? tensor_map_encode(&y, &all->y) : NIB_OK;
+    return g->staged_stores && t->kernel == NIB_KERNEL_WGMMA ? tensor_map_encode(&y, &all->y)
+                                                             : NIB_OK;
 }
 
-static nib_status launch_wgmma(run *r, launch how) {
+static nib_status launch_persistent(run *r, launch how) {
     const gemm_plan *p = r->plan;
-    wgmma_args all = {.gemm = r->gemm};
+    tma_args all = {.gemm = r->gemm};
     gemm_args *g = &all.gemm;
     if (r->kernels[ROLE_GATHER]) {
         gather_args gather = {g->x,        in_workspace(r, r->workspace.gathered),
                               g->order,    g->tile_count + 1,
-                              g->x_stride, (int64_t)g->x_cols * OPERAND_BYTES(p->tiling.operand),
+                              g->x_stride, x_row_bytes(r),
                               g->top_k};
         NIB_TRY(launch_role(r, ROLE_GATHER, (launch){{g->m}, .threads = GATHER_THREADS}, &gather));
         g->x = gather.to;
         g->x_stride = gather.row_bytes;
     }
-    g->staged_stores = p->tiling.staging_bytes && p->split_k == 1 && !g->order && !g->row_weights &&
-                       g->n % 8 == 0 && ((uintptr_t)g->y | (uintptr_t)g->y_stride) % 16 == 0;
+    g->staged_stores = can_stage_stores(r);
     NIB_TRY(encode_maps(r, &all));
     int64_t clusters = r->row_tiles * g->column_tiles;
     if (p->split_k == 1)
@@ -240,11 +268,11 @@ static nib_status multiply(run *r) {
         .smem_bytes = p->smem_bytes,
         .cluster = p->split_k * p->cluster_n,
     };
-    if (p->tiling.kernel == NIB_KERNEL_WGMMA) {
+    if (uses_tma(&p->tiling)) {
         how.grid[1] = 1;
-        return launch_wgmma(r, how);
+        return launch_persistent(r, how);
     }
-    if (p->tiling.kernel == NIB_KERNEL_PORTABLE) {
+    if (uses_pipeline(&p->tiling)) {
         how.grid[0] = (unsigned)(r->row_tiles * column_tiles);
         how.grid[1] = 1;
     }

@@ -52,6 +52,11 @@ typedef struct kernel kernel;
 nib_status kernels_load(const gpu *device, const kernel_spec *specs, int count,
                         const kernel **kernels);
 
+/* How a loaded kernel did in its check against another. */
+typedef enum verdict { VERDICT_NONE, VERDICT_RIGHT, VERDICT_WRONG } verdict;
+verdict kernel_verdict(const kernel *code);
+void kernel_judge(const kernel *code, verdict result);
+
 /* Whether kernels_load can get it: NVRTC is present, or a bundle or the cache holds it. */
 bool kernel_available(const kernel_spec *spec);
 

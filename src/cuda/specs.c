@@ -29,7 +29,7 @@ static kernel_spec weights_spec(const nib_weights_desc *desc, const char *source
     kernel_define(&spec, "W_SCALE_TYPE", float_scales ? (int)w->scale_type : 0);
     kernel_define(&spec, "W_SHARED_SCALES", p.shared_scales);
     kernel_define(&spec, "W_ZEROS", p.zero_points);
-    kernel_define(&spec, "PLACEMENT", OPERAND_BYTES(p.placement) == 1 ? OPERAND_E4M3 : p.placement);
+    kernel_define(&spec, "PLACEMENT", OPERAND_BITS(p.placement) == 8 ? OPERAND_E4M3 : p.placement);
     kernel_define(&spec, "CHUNK_K", p.chunk_k);
     kernel_define(&spec, "CHUNK_BYTES", p.chunk_bytes);
     return spec;
@@ -54,6 +54,8 @@ static kernel_spec multiply_spec(const gemm_problem *problem, const gemm_tiling 
         [NIB_KERNEL_PORTABLE] = {"sm80/portable.cu", "nibble_portable"},
         [NIB_KERNEL_STREAM] = {"sm90/stream.cu", "nibble_stream"},
         [NIB_KERNEL_WGMMA] = {"sm90/wgmma.cu", "nibble_wgmma"},
+        [NIB_KERNEL_TCGEN05] = {"sm100/tcgen05.cu", "nibble_tcgen05"},
+        [NIB_KERNEL_SCALED] = {"sm120/scaled.cu", "nibble_scaled"},
     };
     kernel_spec spec = weights_spec(problem->desc, names[t->kernel][0], names[t->kernel][1]);
     kernel_define(&spec, "OPERAND", t->operand);
@@ -67,19 +69,29 @@ static kernel_spec multiply_spec(const gemm_problem *problem, const gemm_tiling 
     kernel_define(&spec, "CTAS_PER_SM", t->most_ctas_per_sm);
     kernel_define(&spec, "HEADER_BYTES", t->header_bytes);
     kernel_define(&spec, "STAGE_BYTES", t->stage_bytes);
-    if (t->kernel == NIB_KERNEL_PORTABLE)
+    if (uses_pipeline(t))
         kernel_define(&spec, "STAGES", stages);
     else
         kernel_define(&spec, "MAX_STAGES", MAX_STAGES);
-    if (t->kernel == NIB_KERNEL_WGMMA) {
+    if (uses_tma(t)) {
         kernel_define(&spec, "STAGING_BYTES", t->staging_bytes);
         kernel_define(&spec, "PIECE_BYTES", piece_bytes(&problem->packing));
-        kernel_define(&spec, "X_GROUP_SCALES", has_x_group_scales(problem, t));
-        kernel_define(&spec, "CONSUMER_REGISTERS", t->consumer_registers);
-        kernel_define(&spec, "PRODUCER_REGISTERS", t->producer_registers);
     } else {
         kernel_define(&spec, "WARPS_N", t->warps_n);
         kernel_define(&spec, "WARPS_K", t->warps_k);
+    }
+    if (t->kernel == NIB_KERNEL_TCGEN05 || t->kernel == NIB_KERNEL_SCALED)
+        kernel_define(&spec, "X_GROUP",
+                      OPERAND_IS_SCALED(t->operand) ? problem->desc->acts.group : 0);
+    if (t->kernel == NIB_KERNEL_TCGEN05) {
+        kernel_define(&spec, "TMEM_COLUMNS", t->tmem_columns);
+        kernel_define(&spec, "ACCUMULATORS", t->accumulators);
+        kernel_define(&spec, "BUFFERS", t->buffers);
+    }
+    if (t->kernel == NIB_KERNEL_WGMMA) {
+        kernel_define(&spec, "X_GROUP_SCALES", has_x_group_scales(problem, t));
+        kernel_define(&spec, "CONSUMER_REGISTERS", t->consumer_registers);
+        kernel_define(&spec, "PRODUCER_REGISTERS", t->producer_registers);
     }
     return spec;
 }
@@ -111,7 +123,7 @@ static bool has_role(const gemm_problem *problem, const gemm_tiling *t, kernel_r
     case ROLE_ROUTE:
         return problem->options->layout != NIB_DENSE;
     case ROLE_GATHER:
-        return problem->options->layout == NIB_INDEXED && t->kernel == NIB_KERNEL_WGMMA;
+        return problem->options->layout == NIB_INDEXED && uses_tma(t);
     case ROLE_WIDE_ROWS:
         return has_wide_rows(problem, t);
     default:

@@ -30,6 +30,8 @@ static const family families[] = {
      {64, 128, 256},
      {1, 2, 3, 4, 6, 8},
      {1, 2}},
+    {NIB_KERNEL_TCGEN05, {16, 32, 64, 96, 128, 192, 256}, {128, 256}, {64, 128, 256}, {1}, {1}},
+    {NIB_KERNEL_SCALED, {8, 16, 32, 64, 128}, {32, 64, 128, 256}, {128, 256, 1024}, {1}, {1}},
     {NIB_KERNEL_PORTABLE, {8, 16, 32, 64, 96}, {32, 64, 128, 256}, {64, 128, 512}, {1}, {1}},
     {NIB_KERNEL_GENERAL, {8}, {64}, {64}, {1}, {1}},
 };
@@ -56,8 +58,38 @@ static int choice(const int *usual, int constraint, int index) {
 }
 
 static const char *route_name(int operand) {
-    static const char *const names[] = {"f32", "bf16", "f16", "fp8", "fp8", "int8"};
+    static const char *const names[] = {"f32", "bf16", "f16", "fp8", "fp8", "int8", "fp4", "mxfp8"};
     return names[operand];
+}
+
+/* The targets that have the kernel's instructions, or NULL if this is one. */
+static const char *missing_target(nib_kernel kernel, nib_target target) {
+    switch (kernel) {
+    case NIB_KERNEL_STREAM:
+        return target == NIB_SM90 || has_tensor_memory(target) ? NULL : "sm90, sm100 or sm103";
+    case NIB_KERNEL_WGMMA:
+        return target == NIB_SM90 ? NULL : "sm90";
+    case NIB_KERNEL_TCGEN05:
+        return has_tensor_memory(target) ? NULL : "sm100 or sm103";
+    case NIB_KERNEL_SCALED:
+        return target >= NIB_SM120 ? NULL : "sm120 or sm121";
+    default:
+        return NULL;
+    }
+}
+
+static nib_status check_native(const gemm_problem *p, nib_kernel kernel, int operand) {
+    const char *reason = NULL;
+    if (p->options->no_native)
+        reason = "no_native is set";
+    else if (p->desc->acts.format == NIB_INT8 || p->desc->acts.format == NIB_INT4)
+        reason = "integer activations keep to the portable kernel";
+    else if (kernel == NIB_KERNEL_SCALED && !OPERAND_IS_SCALED(operand))
+        reason = "it takes only block-scaled pairs, with K a multiple of 32 and a range up to 60";
+    if (!reason)
+        return NIB_OK;
+    return nib_set_error(NIB_ERROR_UNSUPPORTED, "the %s kernel cannot be used on %s: %s",
+                         nib_kernel_name(kernel), nib_target_name(p->desc->target), reason);
 }
 
 static nib_status check_route(const gemm_problem *p, nib_kernel kernel, int operand) {
@@ -65,9 +97,11 @@ static nib_status check_route(const gemm_problem *p, nib_kernel kernel, int oper
     nib_target target = p->desc->target;
     if (kernel == NIB_KERNEL_GENERAL)
         return NIB_OK;
-    if (kernel != NIB_KERNEL_PORTABLE && target != NIB_SM90)
-        return nib_set_error(NIB_ERROR_UNSUPPORTED, "the %s kernel needs sm90, not %s", name,
-                             nib_target_name(target));
+    if (missing_target(kernel, target))
+        return nib_set_error(NIB_ERROR_UNSUPPORTED, "the %s kernel needs %s, not %s", name,
+                             missing_target(kernel, target), nib_target_name(target));
+    if (is_native(target, kernel))
+        NIB_TRY(check_native(p, kernel, operand));
     if (operand == OPERAND_BF16 && target < NIB_SM80)
         return nib_set_error(NIB_ERROR_UNSUPPORTED, "%s has no bf16 tensor cores; use f16",
                              nib_target_name(target));
@@ -86,9 +120,10 @@ static int operand_for(const gemm_problem *p, nib_kernel kernel) {
     int main = p->packing.placement;
     if (kernel == NIB_KERNEL_GENERAL)
         return format_is_float(p->desc->acts.format) ? wide_operand(p->desc) : OPERAND_F32;
-    bool allowed = (!p->options->exact || main == OPERAND_S8) &&
+    bool allowed = (!p->options->exact || main == OPERAND_S8 || OPERAND_IS_SCALED(main)) &&
                    p->options->range <= operand_range(p->desc, main);
-    return kernel == NIB_KERNEL_WGMMA && allowed ? main : wide_operand(p->desc);
+    bool wide_only = kernel == NIB_KERNEL_STREAM || kernel == NIB_KERNEL_PORTABLE;
+    return allowed && !wide_only ? main : wide_operand(p->desc);
 }
 
 static bool is_hopper(const gemm_tiling *t) {
@@ -142,8 +177,11 @@ static int spare_bytes(const gemm_plan *c) {
 /* For each of `ctas` blocks on a multiprocessor. */
 static int useful_stages(const gemm_problem *p, const gemm_plan *c, int ctas) {
     const gemm_tiling *t = &c->tiling;
-    if (t->kernel == NIB_KERNEL_PORTABLE)
+    if (uses_pipeline(t))
         return p->desc->target < NIB_SM80 ? 2 : 4;
+    if (t->kernel ==
+        NIB_KERNEL_TCGEN05) /* a stage is held while it is decoded, and then multiplied */
+        return MAX_STAGES;
     int64_t useful = max_i64(3, ceil_div(WEIGHT_BYTES_IN_FLIGHT / ctas, stage_weight_bytes(p, t)));
     if (t->kernel == NIB_KERNEL_STREAM)
         useful = min_i64(useful, max_i64(2, ceil_div(c->k_per_split, t->block_k)));
@@ -174,7 +212,7 @@ static nib_status fit_stages(const gemm_problem *p, gemm_plan *c) {
      * would otherwise share one while another stood idle. */
     if (is_hopper(t) && c->stages > useful_stages(p, c, 2))
         c->ctas_per_sm = 1;
-    if (is_hopper(t) && c->ctas_per_sm == 1)
+    if ((is_hopper(t) || t->tmem_columns) && c->ctas_per_sm == 1)
         c->smem_bytes = (int)max_i64(c->smem_bytes, smem_for_ctas(p->profile, 2) + SMEM_RESERVED);
     return NIB_OK;
 }
@@ -192,7 +230,7 @@ static void add_stages(search *s, gemm_plan candidate) {
     int previous = 0, wanted = s->problem->options->stages;
     for (int ctas = 1; ctas <= candidate.tiling.most_ctas_per_sm; ctas++) {
         candidate.stages = wanted ? wanted : usual_stages(s->problem, &candidate, ctas);
-        if (candidate.stages != previous && passes(s, 4, fit_stages(s->problem, &candidate)) &&
+        if (candidate.stages != previous && passes(s, 5, fit_stages(s->problem, &candidate)) &&
             candidate.ctas_per_sm >= ctas && s->list->count < MAX_PLANS)
             s->list->plans[s->list->count++] = candidate;
         previous = candidate.stages;
@@ -203,7 +241,7 @@ static void add_clusters(search *s, const family *f, const gemm_tiling *t, const
     gemm_plan c = {.tiling = *t};
     for (int i = 0; (c.split_k = choice(f->split_k, o->split_k, i)); i++)
         for (int j = 0; (c.cluster_n = choice(f->cluster_n, o->cluster_n, j)); j++)
-            if (passes(s, 3, check_cluster(s->problem, &c)))
+            if (passes(s, 4, check_cluster(s->problem, &c)))
                 add_stages(s, c);
 }
 
@@ -228,18 +266,19 @@ static void add_family(search *s, const family *f) {
         for (int j = 0; (shape.block_n = choice(f->block_n, o.block_n, j)); j++)
             for (int l = 0; (shape.block_k = choice(f->block_k, o.block_k, l)); l++) {
                 gemm_tiling t = shape;
-                if (passes(s, 2, tiling_complete(p, &t)))
+                nib_status status = tiling_complete(p, &t);
+                if (passes(s, t.threads ? 3 : 2, status)) /* it has threads if its shape exists */
                     add_clusters(s, f, &t, &o);
             }
 }
 
-/* Keeps the plans that sum in one order: wgmma's if there are any, and else the first kernel's. */
+/* Keeps the plans that sum in one order: those for many rows if there are any, and else the first
+ * kernel's. */
 static void keep_one_order(plan_list *list) {
     gemm_tiling chosen = list->plans[0].tiling;
     for (int i = 0; i < list->count; i++) {
         const gemm_tiling *t = &list->plans[i].tiling;
-        if (t->kernel == NIB_KERNEL_WGMMA ||
-            (t->kernel == chosen.kernel && t->warps_k < chosen.warps_k))
+        if (uses_tma(t) || (t->kernel == chosen.kernel && t->warps_k < chosen.warps_k))
             chosen = *t;
     }
     int kept = 0;
@@ -259,9 +298,7 @@ nib_status plans_list(const gemm_problem *problem, plan_list *list) {
     nib_kernel wanted = problem->options->kernel;
     for (int i = 0; i < NIB_COUNT(families); i++) {
         nib_kernel kernel = families[i].kernel;
-        /* The last two are fallbacks: never faster than those before them. */
-        bool fallback = kernel == NIB_KERNEL_PORTABLE || kernel == NIB_KERNEL_GENERAL;
-        if (wanted ? kernel == wanted : !fallback || list->count == 0)
+        if (wanted ? kernel == wanted : !is_fallback(kernel) || list->count == 0)
             add_family(&s, &families[i]);
     }
     if (list->count == 0) {
@@ -289,6 +326,7 @@ void plan_describe(const gemm_problem *problem, const gemm_plan *plan, nib_plan 
         .threads = t->threads,
         .ctas_per_sm = plan->ctas_per_sm,
         .smem_bytes = plan->smem_bytes,
+        .tmem_columns = t->tmem_columns,
         .range = operand_range(problem->desc, operand),
         .input_pass = needs_input_pass(problem, t),
         .estimated_us = plan->microseconds,

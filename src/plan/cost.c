@@ -42,8 +42,14 @@ static loop_costs costs_of(const gemm_problem *p, const gemm_tiling *t) {
                    : OPERAND_BYTES(t->operand) == 2 ? wgmma16
                                                     : wgmma8;
     if (t->kernel == NIB_KERNEL_PORTABLE)
-        c.tensor = 1.5; /* not fitted */
-    if (p->packing.bits == 8 * OPERAND_BYTES(t->operand))
+        c.tensor = 1.5;                 /* not fitted, nor are the next two */
+    if (t->kernel == NIB_KERNEL_SCALED) /* these GPUs add 16-bit products at half rate */
+        c = (loop_costs){mma.start, OPERAND_BITS(t->operand) / 24.0, 6, mma.stage, 1, 0.6};
+    if (t->kernel == NIB_KERNEL_TCGEN05)
+        c = (loop_costs){
+            3, OPERAND_BITS(t->operand) / 16.0, OPERAND_BYTES(t->operand) == 2 ? 17 : 8, 0.15, 0,
+            1};
+    if (p->packing.bits == OPERAND_BITS(t->operand))
         c.decode /= 3;
     else if (OPERAND_BYTES(p->packing.placement) != OPERAND_BYTES(t->operand))
         c.decode *= 1.19;
@@ -107,7 +113,7 @@ double estimate_microseconds(const gemm_problem *problem, const gemm_plan *plan,
     const gemm_tiling *t = &plan->tiling;
     const profile *gpu = problem->profile;
     double n = (double)problem->desc->n, k = (double)problem->desc->k;
-    bool wgmma = t->kernel == NIB_KERNEL_WGMMA;
+    bool tma = uses_tma(t);
     loop_costs c = costs_of(problem, t);
     workload w = workload_of(problem, t->block_m, m);
     double columns = (double)round_up(ceil_div(problem->desc->n, t->block_n), plan->cluster_n);
@@ -118,32 +124,35 @@ double estimate_microseconds(const gemm_problem *problem, const gemm_plan *plan,
     share s = share_of(problem, plan, w.row_tiles, blocks);
 
     /* A stage, when the multiprocessor is full of work and when a block has it alone. */
-    int warps = wgmma ? t->threads / 32 - 4 : (int)max_i64((int64_t)t->warps_n * t->warps_k, 1);
+    int warps = t->accumulators ? 8
+                : tma           ? t->threads / 32 - 4
+                                : (int)max_i64((int64_t)t->warps_n * t->warps_k, 1);
     double weights = t->block_n * t->block_k;
     double tensor = weights * t->block_m * c.tensor * 2e6 * gpu->multiprocessors / gpu->flops;
     double decode = weights * c.decode * 1e-6;
-    double stage = sqrt(tensor * tensor + decode * decode) + (wgmma ? 0.0019 * warps : 0);
+    double stage = sqrt(tensor * tensor + decode * decode) + (tma ? 0.0019 * warps : 0);
     double lone_stage = c.stage + (tensor * c.lone_tensor + decode * c.lone_decode) * 4 / warps;
 
     double epilogue = epilogue_time(problem, plan, w.rows_per_tile);
-    double restart = wgmma && plan->split_k == 1 ? 0.26 : 1.77;
+    double restart = tma && plan->split_k == 1 ? 0.26 : 1.77;
     double gaps = (s.waves - 1) * (epilogue + restart + (plan->split_k > 1 ? split_time : 0));
+    if (t->accumulators > 1) /* the next tile starts at once */
+        gaps = (s.waves - 1) * fmax(epilogue - steps * stage, 0);
     double refills = fmax(steps - plan->stages, 0) * (1.08 + stage) / plan->stages;
     double work = fmax(s.tiles * steps * stage + gaps * (plan->ctas_per_sm > 1 ? 0.43 : 1),
                        s.waves * fmax(steps * lone_stage, refills) + gaps);
 
     double w_bytes = stage_weight_bytes(problem, t);
-    double x_bytes =
-        (wgmma ? t->block_m : w.rows_per_tile) * t->block_k * OPERAND_BYTES(t->operand);
+    double x_bytes = (tma ? t->block_m : w.rows_per_tile) * stage_row_bytes(t);
     double l2_bytes = blocks * steps * (w_bytes + x_bytes / plan->cluster_n);
     double loads = s.tiles * steps * (w_bytes + x_bytes) / 90000;
     double memory_bytes = w.experts * (double)problem->packing.slice_bytes +
-                          (double)m * (k * OPERAND_BYTES(t->operand) + 2 * n);
+                          (double)m * (k * OPERAND_BITS(t->operand) / 8 + 2 * n);
     double memory = memory_bytes / (1.06e-6 * gpu->bytes_per_second), last = 1 / s.waves;
     double busy = slowest(work * (1 - last), loads * (1 - last), memory * s.early) +
                   slowest(work * last, loads * last, memory * (1 - s.early));
 
-    if (wgmma && plan->stages == 2) /* one is held until the next has begun */
+    if (tma && plan->stages == 2) /* one is held until the next has begun */
         busy *= 1.03;
 
     /* Long kernels, and traffic from L2, draw power and so lower the clock. */

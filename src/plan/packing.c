@@ -14,9 +14,25 @@ int wide_operand(const nib_weights_desc *desc) {
     return f16 ? OPERAND_F16 : OPERAND_BF16;
 }
 
+/* Block-scaled operands are read as they are, in whole pieces of 16 bytes. */
+static int blackwell_operand(const nib_weights_desc *desc) {
+    const nib_encoding *w = &desc->weights, *x = &desc->acts;
+    if (format_get(x->format)->element == ELEMENT_E2M1 && !format_is_float(w->format) &&
+        desc->k % 32 == 0)
+        return OPERAND_FP4;
+    if (x->format == NIB_MXFP8)
+        return OPERAND_MXFP8;
+    bool float_scales = x->group || (w->group && w->format != NIB_MXFP4);
+    return x->format == NIB_FP8 && !float_scales && has_tensor_memory(desc->target)
+               ? OPERAND_E4M3
+               : wide_operand(desc);
+}
+
 static int main_operand(const nib_weights_desc *desc) {
     const nib_encoding *w = &desc->weights;
     nib_format acts = desc->acts.format;
+    if (desc->target >= NIB_SM100 && !w->flags)
+        return blackwell_operand(desc);
     if (desc->target != NIB_SM90 || w->flags)
         return wide_operand(desc);
     if (w->format == NIB_MXFP4 && !format_is_float(acts))
@@ -72,7 +88,7 @@ int operand_range(const nib_weights_desc *desc, int operand) {
     if (format_get(format)->scale == SCALE_E8M0) {
         if (operand == OPERAND_F16)
             return format == NIB_MXFP4 ? 24 : 22;
-        return operand == OPERAND_BF16 ? 60 : 26;
+        return operand == OPERAND_BF16 || OPERAND_IS_SCALED(operand) ? 60 : 26;
     }
     if (operand == OPERAND_F16 && format != NIB_NVFP4 && desc->weights.group != 0)
         return format == NIB_FP8 ? 11 : 16;

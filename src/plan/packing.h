@@ -15,6 +15,10 @@ typedef struct packed_layout {
     int64_t row_info_offset, column_order_offset, slice_bytes;
 } packed_layout;
 
+static inline bool has_tensor_memory(nib_target target) {
+    return target == NIB_SM100 || target == NIB_SM103;
+}
+
 packed_layout packing_of(const nib_weights_desc *desc);
 
 /* The operand type of the pair's 16-bit route. */

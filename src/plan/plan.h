@@ -22,6 +22,7 @@ typedef struct gemm_tiling {
     int block_m, block_n, block_k;
     int warps_n, warps_k;                       /* mma.sync kernels */
     int consumer_registers, producer_registers; /* wgmma */
+    int tmem_columns, accumulators, buffers;    /* tcgen05 */
     int threads, most_ctas_per_sm;              /* as registers allow */
     int header_bytes, staging_bytes, stage_bytes;
     int partial_bytes; /* the sums of warps that split K, which reuse the stages */
@@ -54,6 +55,31 @@ gemm_problem problem_of(const nib_weights_desc *desc, const nib_options *options
 nib_status tiling_complete(const gemm_problem *problem, gemm_tiling *tiling);
 
 int stage_weight_bytes(const gemm_problem *problem, const gemm_tiling *tiling);
+
+/* Of one token's operands. */
+static inline int stage_row_bytes(const gemm_tiling *tiling) {
+    return tiling->block_k * OPERAND_BITS(tiling->operand) / 8;
+}
+
+/* Persistent kernels, whose activations come by TMA. */
+static inline bool uses_tma(const gemm_tiling *tiling) {
+    return tiling->kernel == NIB_KERNEL_WGMMA || tiling->kernel == NIB_KERNEL_TCGEN05;
+}
+
+/* Kernels with a block to each tile, and a pipeline whose depth is compiled in. */
+static inline bool uses_pipeline(const gemm_tiling *tiling) {
+    return tiling->kernel == NIB_KERNEL_PORTABLE || tiling->kernel == NIB_KERNEL_SCALED;
+}
+
+/* Kernels that serve where no other does. */
+static inline bool is_fallback(nib_kernel family) {
+    return family == NIB_KERNEL_PORTABLE || family == NIB_KERNEL_GENERAL;
+}
+
+/* Those that the no_native option turns off, and that are checked before their first use. */
+static inline bool is_native(nib_target target, nib_kernel family) {
+    return target >= NIB_SM100 && !is_fallback(family);
+}
 
 /* How a plan reads its activations. */
 prepared_form prepared_form_of(const gemm_problem *problem, const gemm_tiling *tiling);

@@ -1,17 +1,18 @@
 /* What each kernel's tiles cost in threads, registers and shared memory. The kernels assert these
  * sizes. */
+#include "plan/tiling.h"
+
 #include "format/format.h"
-#include "plan/plan.h"
 
 enum { SM_REGISTERS = 65536, RING_BYTES = 16 * MAX_STAGES + 32 };
 
-static nib_status refuse(const gemm_tiling *t, const char *rule) {
+nib_status refuse_tile(const gemm_tiling *t, const char *rule) {
     return nib_set_error(NIB_ERROR_UNSUPPORTED,
                          "the %s kernel has no tile with block_m %d, block_n %d and block_k %d: %s",
                          nib_kernel_name(t->kernel), t->block_m, t->block_n, t->block_k, rule);
 }
 
-static nib_status check_registers(const gemm_tiling *t, int need, int limit) {
+nib_status check_registers(const gemm_tiling *t, int need, int limit) {
     if (need <= limit)
         return NIB_OK;
     return nib_set_error(NIB_ERROR_UNSUPPORTED,
@@ -20,14 +21,13 @@ static nib_status check_registers(const gemm_tiling *t, int need, int limit) {
                          nib_kernel_name(t->kernel), t->block_m, t->block_n, need, limit);
 }
 
-static int table_bytes(const gemm_tiling *t) { return 16 * t->block_m + 12 * t->block_n; }
+int table_bytes(const gemm_tiling *t) { return 16 * t->block_m + 12 * t->block_n; }
 
 int stage_weight_bytes(const gemm_problem *p, const gemm_tiling *t) {
     return t->block_n / 16 * (t->block_k / p->packing.chunk_k) * p->packing.chunk_bytes;
 }
 
-/* For one tile's packed words, and its scales before and after decoding. */
-static int packed_registers(const gemm_problem *p) {
+int packed_registers(const gemm_problem *p) {
     const nib_encoding *w = &p->desc->weights;
     bool float_scales = w->group && format_get(w->format)->scale == SCALE_FLOAT;
     return p->packing.bits + (float_scales ? 6 : 3) + 3 * p->packing.zero_points;
@@ -42,32 +42,38 @@ static int mma_warp_tiles(const gemm_tiling *t) {
 }
 
 static nib_status complete_mma(const gemm_problem *p, gemm_tiling *t) {
-    bool stream = t->kernel == NIB_KERNEL_STREAM;
-    if (t->block_m % 8 || t->block_m > (stream ? 32 : 96))
-        return refuse(t, stream ? "block_m is 8, 16, 24 or 32"
-                                : "block_m is a multiple of 8, up to 96");
+    bool stream = t->kernel == NIB_KERNEL_STREAM, scaled = t->kernel == NIB_KERNEL_SCALED;
+    int warp_k = scaled ? 128 : 64; /* the least part of a stage that a warp takes */
+    if (t->block_m % 8 || t->block_m > (stream ? 32 : scaled ? 128 : 96))
+        return refuse_tile(t, stream   ? "block_m is 8, 16, 24 or 32"
+                              : scaled ? "block_m is a multiple of 8, up to 128"
+                                       : "block_m is a multiple of 8, up to 96");
     if (t->block_n % 16 || t->block_n > 256)
-        return refuse(t, "block_n is a multiple of 16, up to 256");
-    if (t->block_k < 64 || t->block_k > 2048 || (t->block_k & (t->block_k - 1)))
-        return refuse(t, "block_k is a power of two from 64 to 2048");
+        return refuse_tile(t, "block_n is a multiple of 16, up to 256");
+    if (t->block_k < warp_k || t->block_k > 2048 || (t->block_k & (t->block_k - 1)))
+        return refuse_tile(t, scaled ? "block_k is a power of two from 128 to 2048"
+                                     : "block_k is a power of two from 64 to 2048");
 
     int warp_tiles = mma_warp_tiles(t), most_warps = stream ? 16 : t->block_m > 32 ? 4 : 8;
     t->warps_n = t->block_n / 16 / warp_tiles;
     t->warps_k = 1;
-    while (2 * t->warps_k * t->warps_n <= most_warps && 128 * t->warps_k <= t->block_k)
+    while (2 * t->warps_k * t->warps_n <= most_warps && 2 * warp_k * t->warps_k <= t->block_k)
         t->warps_k *= 2;
     t->threads = 32 * (t->warps_n * t->warps_k + 4 * stream);
 
     /* Each of the four schedulers has a quarter of the registers. */
-    int need = warp_tiles * (t->block_m / 2 + 8 + packed_registers(p)) +
-               (stream ? t->block_m / 2 + 20 : 48);
+    int need =
+        warp_tiles * (t->block_m / 2 + 8 + packed_registers(p)) + (stream   ? t->block_m / 2 + 20
+                                                                   : scaled ? 72
+                                                                            : 48);
     int limit = SM_REGISTERS / (int)round_up(t->threads, 128) / 8 * 8;
     NIB_TRY(check_registers(t, need, (int)min_i64(limit, 255)));
     t->most_ctas_per_sm = need <= limit / 16 * 8 ? 2 : 1;
 
     t->header_bytes = (int)round_up(table_bytes(t) + (stream ? RING_BYTES : 4 * t->block_m), 128);
-    t->stage_bytes =
-        (int)round_up(stage_weight_bytes(p, t) + t->block_m * (2 * t->block_k + 16), 128);
+    t->stage_bytes = (int)round_up(
+        stage_weight_bytes(p, t) + t->block_m * (stage_row_bytes(t) + 16) + token_scale_bytes(p, t),
+        128);
     if (stream || t->warps_k > 1)
         t->partial_bytes = 4 * t->warps_k * t->block_m * t->block_n;
     return NIB_OK;
@@ -78,13 +84,13 @@ static nib_status complete_wgmma(const gemm_problem *p, gemm_tiling *t) {
     bool x_scales = has_x_group_scales(p, t);
     bool scaled = x_scales || (bytes && p->desc->weights.group == 128);
     if (t->block_m % 16 || t->block_m > 256)
-        return refuse(t, "block_m is a multiple of 16, up to 256");
+        return refuse_tile(t, "block_m is a multiple of 16, up to 256");
     if (t->block_n % 64 || t->block_n > 256)
-        return refuse(t, "block_n is 64, 128, 192 or 256");
+        return refuse_tile(t, "block_n is 64, 128, 192 or 256");
     if (t->block_k != 128 && (scaled || (t->block_k != 256 && (bytes || t->block_k != 64))))
-        return refuse(t, scaled  ? "block_k is 128 with these scales"
-                         : bytes ? "block_k is 128 or 256"
-                                 : "block_k is 64, 128 or 256");
+        return refuse_tile(t, scaled  ? "block_k is 128 with these scales"
+                              : bytes ? "block_k is 128 or 256"
+                                      : "block_k is 64, 128 or 256");
 
     /* The warpgroups that multiply take the registers that the one that copies gives up. */
     int warpgroups = t->block_n == 256 ? 2 : t->block_n / 64, tiles = t->block_n / 64 / warpgroups;
@@ -96,15 +102,15 @@ static nib_status complete_wgmma(const gemm_problem *p, gemm_tiling *t) {
                             : 0);
     t->threads = 128 * (warpgroups + 1);
     if (warpgroups == 1 && t->block_m > 192) /* one wgmma must fit the registers at launch */
-        return refuse(t, "block_m is at most 192 with this block_n");
+        return refuse_tile(t, "block_m is at most 192 with this block_n");
     t->most_ctas_per_sm = warpgroups == 1 ? 2 : 1;
     t->producer_registers = warpgroups == 3 ? 32 : 40;
     t->consumer_registers = warpgroups == 1 ? 216 : warpgroups == 2 ? 232 : 160;
     NIB_TRY(check_registers(t, need, t->consumer_registers));
 
     t->header_bytes = (int)round_up(table_bytes(t) + RING_BYTES, 1024);
-    t->stage_bytes = (int)round_up(t->block_m * t->block_k * OPERAND_BYTES(t->operand) +
-                                       stage_weight_bytes(p, t) + (x_scales ? 4 * t->block_m : 0),
+    t->stage_bytes = (int)round_up(t->block_m * stage_row_bytes(t) + stage_weight_bytes(p, t) +
+                                       (x_scales ? 4 * t->block_m : 0),
                                    1024);
     int staging = 2 * t->block_m * t->block_n;
     if (t->block_m >= 128 && p->options->out_type != NIB_F32 &&
@@ -117,15 +123,17 @@ static nib_status complete_wgmma(const gemm_problem *p, gemm_tiling *t) {
 nib_status tiling_complete(const gemm_problem *problem, gemm_tiling *tiling) {
     if (tiling->kernel == NIB_KERNEL_GENERAL) {
         if (tiling->block_m != 8 || tiling->block_n != 64 || tiling->block_k != 64)
-            return refuse(tiling, "it has only block_m 8, block_n 64 and block_k 64");
+            return refuse_tile(tiling, "it has only block_m 8, block_n 64 and block_k 64");
         tiling->threads = 128;
         tiling->most_ctas_per_sm = 2;
         return NIB_OK;
     }
     if (tiling->block_k % problem->packing.chunk_k)
-        return refuse(tiling, problem->packing.chunk_k == 64
-                                  ? "block_k is a multiple of 64"
-                                  : "block_k is a multiple of 128 with these scales");
+        return refuse_tile(tiling, problem->packing.chunk_k == 64
+                                       ? "block_k is a multiple of 64"
+                                       : "block_k is a multiple of 128 with these scales");
+    if (tiling->kernel == NIB_KERNEL_TCGEN05)
+        return complete_tcgen05(problem, tiling);
     return tiling->kernel == NIB_KERNEL_WGMMA ? complete_wgmma(problem, tiling)
                                               : complete_mma(problem, tiling);
 }
@@ -137,6 +145,7 @@ prepared_form prepared_form_of(const gemm_problem *problem, const gemm_tiling *t
         .quad_order = tensor_cores && OPERAND_BYTES(problem->packing.placement) == 1 &&
                       OPERAND_BYTES(tiling->operand) == 2,
         .column_order = tensor_cores && problem->packing.column_order_offset != 0,
+        .standard = OPERAND_IS_SCALED(tiling->operand),
     };
 }
 
@@ -144,6 +153,8 @@ bool needs_input_pass(const gemm_problem *problem, const gemm_tiling *tiling) {
     nib_format acts = problem->desc->acts.format;
     bool native = format_is_float(acts) ||
                   (OPERAND_BYTES(tiling->operand) == 1 && (acts == NIB_FP8 || acts == NIB_INT8));
+    if (prepared_form_of(problem, tiling).standard)
+        return false;
     if (tiling->kernel == NIB_KERNEL_GENERAL)
         return !native;
     return !native || problem->desc->k % 32 != 0 || prepared_form_of(problem, tiling).column_order;

@@ -1,0 +1,71 @@
+// A persistent block's tiles, and the two threads that fill its ring with TMA.
+//
+// A stage starts with [slab][token][swizzled bytes], and then [weight tile][chunks].
+#pragma once
+
+#include "sm90/async.cuh"
+
+constexpr int STAGE_ROW_BYTES = BLOCK_K * OPERAND_BITS(OPERAND) / 8;
+constexpr int SLAB_ROW_BYTES = STAGE_ROW_BYTES < 128 ? STAGE_ROW_BYTES : 128;
+constexpr int SLABS = STAGE_ROW_BYTES / SLAB_ROW_BYTES, SLAB_K = BLOCK_K / SLABS;
+constexpr int SLAB_BYTES = SLAB_ROW_BYTES * BLOCK_M;
+constexpr int TILE_BYTES = BLOCK_K / CHUNK_K * CHUNK_BYTES;
+constexpr int WEIGHTS_OFFSET = SLABS * SLAB_BYTES;
+constexpr int LOADED_BYTES = WEIGHTS_OFFSET + WEIGHT_TILES * TILE_BYTES;
+
+extern __shared__ __align__(1024) u8 shared[];
+
+DEVICE u8 *stage_at(int stage) { return shared + HEADER_BYTES + stage * STAGE_BYTES; }
+
+// Calls work(tile, first stage of K, columns) for each of this block's tiles.
+template <typename Work> DEVICE void for_each_tile(const gemm_args &args, Work work) {
+    int row_tiles = row_tile_count(args);
+    u32 first = args.split_k > 1 ? cluster_rank() * args.k_per_split : 0;
+    int columns = min(args.k_per_split, args.k - (int)first);
+    for (int index = cluster_index(); index < row_tiles * args.column_tiles;
+         index += cluster_count()) {
+        int2 position = banded_position(args, index, row_tiles);
+        int column = position.y * args.cluster_n + (args.cluster_n > 1 ? cluster_rank() : 0);
+        work(tile_at(args, position.x, column), first / BLOCK_K, columns);
+    }
+}
+
+DEVICE void load_weight_stages(const tma_args &all, u64 *fulls, u64 *empties) {
+    const gemm_args &args = all.gemm;
+    ring_cursor cursor = {0, 1};
+    u64 policy = cache_policy(args.read_once);
+    for_each_tile(args, [&](const tile &at, int first, int columns) {
+        NO_UNROLL for (int index = first; index < first + divide_up(columns, BLOCK_K);
+                       index++, advance(cursor, args.stages)) {
+            u64 *full = &fulls[cursor.stage];
+            barrier_wait(&empties[cursor.stage], cursor.parity);
+            barrier_expect(full, LOADED_BYTES - WEIGHTS_OFFSET);
+            load_box_4d(stage_at(cursor.stage) + WEIGHTS_OFFSET, all.weights,
+                        index * (TILE_BYTES / PIECE_BYTES), at.channel / 16, at.expert, full,
+                        policy);
+        }
+    });
+}
+
+DEVICE void load_token_stages(const tma_args &all, u64 *fulls, u64 *empties) {
+    const gemm_args &args = all.gemm;
+    ring_cursor cursor = {0, 1};
+    int share = args.cluster_n > 1 ? cluster_rank() * (BLOCK_M / 2) : 0;
+    for_each_tile(args, [&](const tile &at, int first, int columns) {
+        NO_UNROLL for (int index = first; index < first + divide_up(columns, BLOCK_K);
+                       index++, advance(cursor, args.stages)) {
+            u64 *full = &fulls[cursor.stage];
+            barrier_wait(&empties[cursor.stage], cursor.parity);
+            barrier_expect(full, WEIGHTS_OFFSET);
+            UNROLL for (int slab = 0; slab < SLABS; slab++) {
+                u8 *to = stage_at(cursor.stage) + slab * SLAB_BYTES + SLAB_ROW_BYTES * share;
+                int column = index * BLOCK_K + slab * SLAB_K;
+                column /= OPERAND == OPERAND_FP4 ? 2 : 1; // the map counts bytes
+                if (args.cluster_n > 1)
+                    multicast_box(to, all.x, column, at.first + share, full, args.cluster_n);
+                else
+                    load_box(to, all.x, column, at.first, full);
+            }
+        }
+    });
+}
