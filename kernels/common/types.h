@@ -27,6 +27,7 @@
 #define FORMAT_INT3 9
 #define FORMAT_INT4 10
 #define FORMAT_INT8 11
+#define FORMAT_Q8_1 12
 
 /* nib_activation's values, likewise. */
 #define ACT_NONE 0

@@ -166,5 +166,6 @@ bool has_x_group_scales(const gemm_problem *problem, const gemm_tiling *tiling) 
 
 bool has_wide_rows(const gemm_problem *problem, const gemm_tiling *tiling) {
     const nib_encoding *acts = &problem->desc->acts;
-    return tiling->operand == OPERAND_F16 && acts->group != 0 && acts->format != NIB_NVFP4;
+    bool wide_scales = acts->format == NIB_Q8_1 || (acts->group != 0 && acts->format != NIB_NVFP4);
+    return tiling->operand == OPERAND_F16 && wide_scales;
 }

@@ -114,6 +114,19 @@ static void add_plans(const nib_weights_desc *desc, nib_options options, int64_t
     free(list.plans);
 }
 
+/* Only the main loop of the best plan. */
+static void add_main_loop(const nib_weights_desc *desc, nib_options options, int64_t m) {
+    options.out_type = NIB_BF16;
+    gemm_problem p = problem_of(desc, &options, profile_of(desc->target));
+    plan_list list;
+    kernel_spec spec;
+    assert_int_equal(plans_list(&p, &list), NIB_OK);
+    plans_rank(&p, &list, m);
+    role_spec(&p, list.plans, ROLE_MULTIPLY, &spec);
+    add_spec(spec);
+    free(list.plans);
+}
+
 /* The three grouped layouts compile to one main loop, so the indexed one stands for all. */
 static void add_main_loops(const nib_weights_desc *desc, nib_layout layout) {
     bool dense = layout == NIB_DENSE;
@@ -194,14 +207,40 @@ static void other_targets(void **state) {
     check_added_specs();
 }
 
+/* Weights that differ only in their decoder are left to the dense layout. */
+static void blackwell(void **state) {
+    (void)state;
+    for (nib_format weights = NIB_F32; format_get(weights); weights++) {
+        for (nib_format acts = NIB_F32; format_get(acts); acts++) {
+            if (nib_supports(NIB_SM100, weights, acts, NIB_DENSE) != NIB_OK ||
+                format_get(acts)->element > ELEMENT_E4M3 ||
+                (acts == NIB_F16 && weights != NIB_MXFP4))
+                continue;
+            nib_weights_desc desc = layer(NIB_SM100, plain(weights), plain(acts));
+            bool scaled = OPERAND_IS_SCALED(packing_of(&desc).placement);
+            add_main_loop(&desc, (nib_options){.kernel = NIB_KERNEL_TCGEN05}, 2048);
+            if (scaled || weights == NIB_MXFP4)
+                add_main_loop(
+                    &desc, (nib_options){.kernel = NIB_KERNEL_TCGEN05, .layout = NIB_INDEXED}, 64);
+            desc.target = NIB_SM120;
+            if (scaled) {
+                add_main_loop(&desc, (nib_options){.kernel = NIB_KERNEL_SCALED}, 8192);
+                add_main_loop(&desc,
+                              (nib_options){.kernel = NIB_KERNEL_SCALED, .layout = NIB_INDEXED}, 1);
+            }
+        }
+    }
+    check_added_specs();
+}
+
 static void add_every_tile(const nib_weights_desc *desc, nib_options options) {
     options.out_type = NIB_BF16;
-    for (options.kernel = NIB_KERNEL_PORTABLE; options.kernel <= NIB_KERNEL_WGMMA;
-         options.kernel++) {
+    for (options.kernel = NIB_KERNEL_PORTABLE; nib_kernel_name(options.kernel); options.kernel++) {
         gemm_problem p = problem_of(desc, &options, profile_of(desc->target));
         plan_list list;
         kernel_spec spec;
-        assert_int_equal(plans_list(&p, &list), NIB_OK);
+        if (plans_list(&p, &list) != NIB_OK)
+            continue;
         for (int i = 0; i < list.count; i++)
             if (role_spec(&p, &list.plans[i], ROLE_MULTIPLY, &spec))
                 add_spec(spec);
@@ -232,6 +271,19 @@ static void every_tile(void **state) {
     check_added_specs();
 }
 
+static void every_tile_of_blackwell(void **state) {
+    (void)state;
+    const nib_format pairs[][2] = {
+        {NIB_NVFP4, NIB_NVFP4}, {NIB_MXFP4, NIB_MXFP8}, {NIB_BF16, NIB_BF16}};
+    for (int i = 0; i < NIB_COUNT(pairs); i++) {
+        nib_weights_desc desc = layer(NIB_SM100, plain(pairs[i][0]), plain(pairs[i][1]));
+        add_every_tile(&desc, (nib_options){0});
+        desc.target = NIB_SM120;
+        add_every_tile(&desc, (nib_options){0});
+    }
+    check_added_specs();
+}
+
 int main(int argc, char **argv) {
     int32_t version;
     if (cuda_compiler_version(&version) != NIB_OK) {
@@ -241,11 +293,16 @@ int main(int argc, char **argv) {
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
     else
-        cmocka_set_skip_filter("every_tile");
+        cmocka_set_skip_filter("every_tile*");
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_pair_and_layout), cmocka_unit_test(scales_and_zero_points),
-        cmocka_unit_test(every_row_count),       cmocka_unit_test(epilogues),
-        cmocka_unit_test(other_targets),         cmocka_unit_test(every_tile),
+        cmocka_unit_test(every_pair_and_layout),
+        cmocka_unit_test(scales_and_zero_points),
+        cmocka_unit_test(every_row_count),
+        cmocka_unit_test(epilogues),
+        cmocka_unit_test(other_targets),
+        cmocka_unit_test(blackwell),
+        cmocka_unit_test(every_tile),
+        cmocka_unit_test(every_tile_of_blackwell),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -13,6 +13,12 @@ from nibble.testing.reference import Expected, require_all
 from nibble.testing.samples import Sampler
 
 GPU_KERNELS = ("general", "portable", "stream", "wgmma")
+KERNEL_TARGETS = {
+    "stream": ("sm90", "sm100", "sm103"),
+    "wgmma": ("sm90",),
+    "tcgen05": ("sm100", "sm103"),
+    "scaled": ("sm120", "sm121"),
+}
 BACKENDS = ["cpu", *(pytest.param(kernel, marks=pytest.mark.gpu) for kernel in GPU_KERNELS)]
 LAYOUTS = ("dense", "indexed", "contiguous", "masked")
 GUARD_BYTES = 256
@@ -30,11 +36,11 @@ class Backend:
 
     def __init__(self, name):
         self.device = "cpu" if name == "cpu" else "cuda"
-        self.kernel = name if name in GPU_KERNELS else None
+        self.kernel = None if name in ("cpu", "cuda") else name
         self.target = nibble.target_of(self.device)
         self.sample = Sampler(self.device)
-        if self.kernel in ("stream", "wgmma") and self.target != "sm90":
-            pytest.skip(f"{name} needs sm90")
+        if self.target not in KERNEL_TARGETS.get(name, [self.target]):
+            pytest.skip(f"{name} needs {' or '.join(KERNEL_TARGETS[name])}")
 
     def rows(self, many=150, few=19):
         """An M that suits the kernel."""
