@@ -43,7 +43,7 @@ static void print_commands(FILE *to) {
     for (int i = 0; i < COUNT(commands); i++)
         fprintf(to, "  %-12s%-11s%s\n", commands[i].name, commands[i].operands,
                 commands[i].summary);
-    fputs("\nMODEL is a safetensors file or a model folder.\n"
+    fputs("\nMODEL is a safetensors file, a model folder or a GGUF file.\n"
           "`nibble COMMAND --help` lists a command's options.\n",
           to);
 }

@@ -153,14 +153,10 @@ void output_protect(const char *path, const nib_model *model) {
     struct stat written, source;
     if (stat(path, &written) != 0)
         return;
-    const char *checked = NULL;
-    for (int64_t i = 0; i < nib_tensor_count(model); i++) {
-        const char *file = tensor_at(model, i).file;
-        if (file != checked && stat(file, &source) == 0 && source.st_dev == written.st_dev &&
+    for (int64_t i = 0; nib_model_file(model, i); i++)
+        if (stat(nib_model_file(model, i), &source) == 0 && source.st_dev == written.st_dev &&
             source.st_ino == written.st_ino)
             die(EXIT_BAD_INPUT, "cannot write %s: it is an input of this command", path);
-        checked = file;
-    }
 }
 
 int output_open(const char *path) {

@@ -46,6 +46,9 @@ static bool is_chosen(const nib_layer_info *layer, const arguments *args) {
 static void refuse_quantised(const job *self) {
     for (int64_t i = 0; i < nib_layer_count(self->model); i++) {
         nib_layer_info layer = layer_at(self->model, i);
+        if (!strcmp(layer.convention, "gguf"))
+            die(EXIT_BAD_INPUT, "%s: quantize takes safetensors models, not GGUF files",
+                self->path);
         if (strcmp(layer.convention, "plain") != 0 && strcmp(layer.convention, "conv1d") != 0)
             die(EXIT_BAD_INPUT, "%s: layer %s: %s; quantize takes BF16, F16 and F32 models",
                 self->path, layer.name,

@@ -1,4 +1,4 @@
-/* Nibble's checkpoint reader: safetensors files and model folders. Link with -lnibble_io -lnibble.
+/* Nibble's checkpoint reader: safetensors, model folders and GGUF. Link with -lnibble_io -lnibble.
  *
  * Files are mapped, not read. Strings and tensor data belong to the model, and last until it is
  * closed. Failures leave their message in nib_last_error(). Threads may share a model.
@@ -14,13 +14,16 @@ extern "C" {
 
 typedef struct nib_model nib_model;
 
-/* `path` is a safetensors file or a model folder. Every header, and the shapes and types of every
- * layer, are checked here. */
+/* `path` is a safetensors file, a model folder, a GGUF file or any part of a split one. Every
+ * header, and the shapes and types of every layer, are checked here. */
 NIB_API nib_status nib_model_open(const char *path, nib_model **model);
 NIB_API void nib_model_close(nib_model *model);
 
 /* The text of config.json, or NULL if the model has none. */
 NIB_API const char *nib_model_config(const nib_model *model);
+
+/* The path of each file of tensors in turn, then NULL. */
+NIB_API const char *nib_model_file(const nib_model *model, int64_t index);
 
 /* ---- Tensors as stored ---- */
 
@@ -30,11 +33,11 @@ typedef struct nib_tensor {
     size_t size;
     const char *name;
     const char *file;
-    const char *dtype; /* as the file spells it, such as "BF16" or "F8_E4M3" */
+    const char *dtype; /* as the file spells it, such as "BF16", "F8_E4M3" or "Q4_K" */
     nib_format format; /* F32, BF16 or F16; NONE for any other type */
     int32_t rank;
-    int64_t shape[NIB_MAX_RANK];
-    const void *data; /* read-only, and not necessarily aligned */
+    int64_t shape[NIB_MAX_RANK]; /* in elements, slowest first, in a GGUF file too */
+    const void *data;            /* read-only, and not necessarily aligned */
     size_t bytes;
 } nib_tensor;
 
@@ -52,7 +55,7 @@ NIB_API nib_status nib_tensor_evict(const nib_model *model, int64_t index);
 typedef struct nib_layer_info {
     size_t size;
     const char *name;        /* without ".weight" or the like */
-    const char *convention;  /* such as "plain", "compressed-tensors" or "gptq" */
+    const char *convention;  /* such as "plain", "compressed-tensors" or "gguf" */
     const char *unsupported; /* why it cannot be loaded, or NULL; the shape may then be zero */
     nib_encoding encoding;
     int32_t experts; /* 1 for a dense layer */
@@ -70,7 +73,8 @@ NIB_API nib_status nib_layer_get(const nib_model *model, int64_t index, nib_laye
  * Experts that are stored apart, such as "mlp.experts.0.up_proj", are listed as dense layers. Their
  * name without the number, "mlp.experts.up_proj", finds them gathered into one layer of several
  * experts. That layer is not listed: its index is at or above nib_layer_count. Likewise,
- * "mlp.experts.gate_up_proj" finds gate_proj joined to up_proj, and "mlp.experts.w13" w1 to w3. */
+ * "mlp.experts.gate_up_proj" finds gate_proj joined to up_proj, and "mlp.experts.w13" w1 to w3.
+ * In GGUF, "blk.0.ffn_gate_up_exps" finds ffn_gate_exps joined to ffn_up_exps. */
 NIB_API nib_status nib_layer_find(const nib_model *model, const char *name, int64_t *index);
 
 /* The layers of a mixture of experts, whatever the checkpoint calls them. */
@@ -81,7 +85,8 @@ typedef struct nib_experts_info {
     int64_t router;  /* [experts, hidden]; -1 if there is none */
 } nib_experts_info;
 
-/* `name` is the block's, such as "model.layers.0.mlp". Checks that the shapes fit each other. */
+/* `name` is the block's, such as "model.layers.0.mlp" or "blk.0". Checks that the shapes fit each
+ * other. */
 NIB_API nib_status nib_experts_find(const nib_model *model, const char *name,
                                     nib_experts_info *info);
 

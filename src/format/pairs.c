@@ -23,10 +23,15 @@ static const unsigned acts_of[] = {
     [NIB_INT3] = ACTS_GGUF | ACTS_FP4,
     [NIB_INT4] = ACTS_GGUF | ONLY(NIB_FP8) | ONLY(NIB_INT4) | ONLY(NIB_INT8),
     [NIB_INT8] = ACTS_GGUF | ONLY(NIB_INT8),
+    [NIB_Q2_0] = ACTS_GGUF,
     [NIB_Q4_0] = ACTS_GGUF,
     [NIB_Q5_0] = ACTS_GGUF,
     [NIB_Q8_0] = ACTS_GGUF,
+    [NIB_Q4_K] = ACTS_GGUF,
+    [NIB_Q5_K] = ACTS_GGUF,
+    [NIB_Q6_K] = ACTS_GGUF,
     [NIB_IQ4_NL] = ACTS_GGUF,
+    [NIB_IQ4_XS] = ACTS_GGUF,
 };
 
 bool format_is_activation(nib_format format) {

@@ -13,6 +13,7 @@ static const struct naming {
 } namings[] = {
     {".experts.gate_proj", ".experts.up_proj", ".experts.gate_up_proj", ".experts.down_proj"},
     {".experts.w1", ".experts.w3", ".experts.w13", ".experts.w2"},
+    {".ffn_gate_exps", ".ffn_up_exps", ".ffn_gate_up_exps", ".ffn_down_exps"},
     {NULL, NULL, ".mlp1", ".mlp2"},
 };
 
@@ -140,24 +141,29 @@ static nib_status join_halves(layer *joined, const layer *gate, const layer *up)
         return UNSUPPORTED("%s has %d experts, but %s has %d", gate->name, gate->experts, up->name,
                            up->experts);
     for (int32_t e = 0; e < gate->experts; e++)
-        NIB_TRY(check_joinable(gate->members[e], up->members[e]));
+        NIB_TRY(check_joinable(gate->members ? gate->members[e] : gate,
+                               up->members ? up->members[e] : up));
     /* No block of scales may hold rows of both halves. */
     if (gate->encoding.group_rows && gate->n % gate->encoding.group_rows != 0)
         joined->encoding.group_rows = kernel_group(gate->n);
     joined->n = 2 * gate->n;
     joined->experts = gate->experts;
-    joined->gates = gate->members;
-    joined->ups = up->members;
+    joined->gate_and_up = malloc(2 * sizeof(layer));
+    if (!joined->gate_and_up)
+        return OUT_OF_MEMORY();
+    joined->gate_and_up[0] = *gate;
+    joined->gate_and_up[1] = *up;
     return NIB_OK;
 }
 
-/* `gate` is one of the first `sorted` gathered layers. */
-static nib_status join_from(nib_model *model, const layer *gate, int64_t sorted) {
+/* `gate` is one of `count` sorted layers, among which its other half is sought. */
+static nib_status join_from(nib_model *model, const layer *gate, layer *layers, int64_t count) {
     for (const struct naming *names = namings; names->gate; names++) {
         size_t block = stem_length(gate->name, names->gate);
-        const layer *up = layers_search(model->layers + model->layer_count, sorted,
-                                        renamed(gate->name, block, names->up).text);
-        if (!block || !up)
+        if (!block)
+            continue;
+        const layer *up = layers_search(layers, count, renamed(gate->name, block, names->up).text);
+        if (!up)
             continue;
         layer *joined = add_gathered(model, renamed(gate->name, block, names->gate_up).text, gate);
         if (!joined->name)
@@ -175,10 +181,11 @@ nib_status experts_gather(nib_model *model) {
     for (int64_t i = 0; i < model->layer_count; i++)
         NIB_TRY(check_no_gap(model, &model->layers[i]));
 
-    /* Joined layers point at arrays of members, which sorting does not move. */
-    int64_t sorted = model->gathered_count;
-    for (int64_t i = 0; i < sorted; i++)
-        NIB_TRY(join_from(model, &gathered[i], sorted));
+    /* GGUF stacks experts itself, so its halves are listed layers. */
+    layer *halves = model->is_gguf ? model->layers : gathered;
+    int64_t count = model->is_gguf ? model->layer_count : model->gathered_count;
+    for (int64_t i = 0; i < count; i++)
+        NIB_TRY(join_from(model, &halves[i], halves, count));
     layers_sort(gathered, model->gathered_count);
     return NIB_OK;
 }
@@ -217,7 +224,8 @@ nib_status experts_find(const nib_model *model, const char *block, nib_experts_i
         if (!gate_up || !down)
             continue;
         const layer *router = layer_of_block(model, block, ".router");
-        router = router ? router : layer_of_block(model, block, ".gate");
+        router = router ? router
+                        : layer_of_block(model, block, model->is_gguf ? ".ffn_gate_inp" : ".gate");
         NIB_TRY(check_block(model, gate_up, down, router));
         info->gate_up = gate_up - model->layers;
         info->down = down - model->layers;
@@ -226,6 +234,6 @@ nib_status experts_find(const nib_model *model, const char *block, nib_experts_i
     }
     return nib_set_error(NIB_ERROR_ARGUMENT,
                          "%s has no gate, up and down experts under %s; a block's name is what "
-                         "comes before \".experts\" or \".mlp1\"",
+                         "comes before \".experts\", \".mlp1\" or \".ffn_down_exps\"",
                          model->path, block);
 }

@@ -53,6 +53,27 @@ void file_unmap(mapped_file *file) {
     *file = (mapped_file){0};
 }
 
+nib_status refuse_other_file(const mapped_file *file, const char *kind, const char *cause) {
+    static const struct {
+        const char *magic, *what, *advice;
+    } others[] = {
+        {"version https://git-lfs", "a Git LFS pointer", ": run `git lfs pull`"},
+        {"GGUF", "a GGUF file", ": give its own path"},
+        {"PK\x03\x04", "a zip archive or a PyTorch pickle", ""},
+        {"\x93NUMPY", "a NumPy array", ""},
+        {"tjgg", "an old GGML file", ": convert it"},
+        {"<", "a web page", ": download it again"},
+        {"{", "a JSON file", ": give the model's folder"},
+    };
+    for (int i = 0; i < NIB_COUNT(others); i++) {
+        size_t length = strlen(others[i].magic);
+        if (file->bytes >= length && !memcmp(file->data, others[i].magic, length))
+            return FILE_ERROR(file->path, "%s, not a %s file%s", others[i].what, kind,
+                              others[i].advice);
+    }
+    return FILE_ERROR(file->path, "not a %s file, or a damaged one: %s", kind, cause);
+}
+
 /* Python writes Infinity and NaN, which JSON lacks and published configs hold. No setting that
  * Nibble reads can be one, so each becomes a zero of the same width. */
 static void blank_non_finite(char *text) {

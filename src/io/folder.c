@@ -24,13 +24,28 @@ bool path_exists(const char *path) {
     return lstat(path, &info) == 0;
 }
 
-static nib_status add_file(nib_model *model, const char *path) {
+nib_status model_map_file(nib_model *model, const char *path) {
     mapped_file *grown = reallocarray(model->files, (size_t)model->file_count + 1, sizeof *grown);
     if (!grown)
         return OUT_OF_MEMORY();
     model->files = grown;
     NIB_TRY(file_map(path, &grown[model->file_count]));
-    return safetensors_read(model, &grown[model->file_count++]);
+    model->file_count++;
+    return NIB_OK;
+}
+
+nib_status model_reserve_tensors(nib_model *model, int64_t count) {
+    tensor *grown =
+        reallocarray(model->tensors, (size_t)(model->tensor_count + count) + 1, sizeof *grown);
+    if (!grown)
+        return OUT_OF_MEMORY();
+    model->tensors = grown;
+    return NIB_OK;
+}
+
+static nib_status add_file(nib_model *model, const char *path) {
+    NIB_TRY(model_map_file(model, path));
+    return safetensors_read(model, &model->files[model->file_count - 1]);
 }
 
 static int compare_names(const void *left, const void *right) {
@@ -48,11 +63,6 @@ static nib_status sort_tensors(nib_model *model) {
         if (!compare_names(&model->tensors[i - 1], &model->tensors[i]))
             return TENSOR_ERROR(&model->tensors[i], "it is also in %s", model->tensors[i - 1].file);
     return NIB_OK;
-}
-
-static nib_status read_one_file(nib_model *model, const char *path) {
-    NIB_TRY(add_file(model, path));
-    return sort_tensors(model);
 }
 
 static bool has_file(const nib_model *model, const char *path) {
@@ -105,7 +115,8 @@ static int is_shard(const struct dirent *entry) {
 
 static nib_status read_listed_shards(nib_model *model, struct dirent **entries, int count) {
     if (count == 0)
-        return FILE_ERROR(model->path, "the folder holds no .safetensors file");
+        return FILE_ERROR(model->path,
+                          "the folder holds no .safetensors file; for GGUF, give the file itself");
     for (int i = 0; i < count; i++) {
         const char *of = strstr(entries[i]->d_name, "-of-");
         long last = of ? strtol(of + 4, NULL, 10) : 0;
@@ -136,8 +147,10 @@ static nib_status read_folder(nib_model *model) {
     char path[PATH_MAX];
     NIB_TRY(config_read(model->path, &model->config));
     NIB_TRY(path_join(path, model->path, "model.safetensors"));
-    if (path_exists(path))
-        return read_one_file(model, path);
+    if (path_exists(path)) {
+        NIB_TRY(add_file(model, path));
+        return sort_tensors(model);
+    }
     NIB_TRY(path_join(path, model->path, "model.safetensors.index.json"));
     return path_exists(path) ? read_index(model, path) : read_every_shard(model);
 }
@@ -146,11 +159,14 @@ nib_status model_read_files(nib_model *model) {
     struct stat info;
     if (stat(model->path, &info) == 0 && S_ISDIR(info.st_mode))
         return read_folder(model);
-    NIB_TRY(read_one_file(model, model->path));
+    NIB_TRY(model_map_file(model, model->path));
+    model->is_gguf = file_is_gguf(model->files) || !fnmatch("*.gguf", model->path, 0);
+    NIB_TRY(model->is_gguf ? gguf_read(model) : safetensors_read(model, model->files));
+    NIB_TRY(sort_tensors(model));
 
     /* A file taken from a model folder is still described by that folder's config. */
     const char *slash = strrchr(model->path, '/');
-    if (fnmatch("*model*.safetensors", slash ? slash + 1 : model->path, 0) != 0)
+    if (model->is_gguf || fnmatch("*model*.safetensors", slash ? slash + 1 : model->path, 0) != 0)
         return NIB_OK;
     char folder[PATH_MAX];
     snprintf(folder, sizeof folder, "%s", model->path);

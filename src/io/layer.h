@@ -10,10 +10,13 @@
 /* From a convention, this lists the layer with the reason, and the rest of the model is read. */
 #define UNSUPPORTED(...) (nib_set_error(NIB_ERROR_UNSUPPORTED, __VA_ARGS__), NIB_ERROR_UNSUPPORTED)
 
+enum { MAX_EXPERTS = 1024 };
+
 typedef enum code_order {
     CODES_BY_ROW,     /* the standard form */
     CODES_TRANSPOSED, /* its transpose, in units of the tensor's type */
     CODES_AWQ,        /* [K, N / 8] words of shuffled nibbles */
+    CODES_GGUF_FP4,   /* ggml's blocks, each with its scales */
 } code_order;
 
 typedef enum zero_order {
@@ -49,13 +52,14 @@ typedef struct layer {
     zero_order zero_order;
     int zero_offset; /* added to each stored zero point */
 
-    const tensor *group_index; /* [K], where groups are not runs of columns */
-    const tensor *tensor_scale, *input_scale;
-    bool scales_divide; /* those two hold reciprocals */
+    const tensor *group_index;                /* [K], where groups are not runs of columns */
+    const tensor *tensor_scale, *input_scale; /* one float, or one for each expert */
+    bool scales_divide;                       /* those two hold reciprocals */
     const tensor *bias;
 
-    /* A gathered layer has experts in place of parts, and a joined one borrows two such lists. */
-    const struct layer **members, **gates, **ups;
+    /* A gathered layer has experts in place of parts, and a joined one copies its halves. */
+    const struct layer **members;
+    struct layer *gate_and_up;
 } layer;
 
 /* ---- For conventions (parts.c) ---- */
@@ -108,6 +112,12 @@ nib_status describe_weight(const nib_model *model, layer *l);
 nib_status describe_packed_weight(const nib_model *model, layer *l);
 nib_status describe_qweight(const nib_model *model, layer *l);
 nib_status describe_gpt_oss(const nib_model *model, layer *l);
+nib_status describe_gguf(const nib_model *model, layer *l);
+
+bool gguf_holds_a_layer(const tensor *t);
+
+/* Brings one expert's MXFP4 or NVFP4 blocks into standard form. */
+void gguf_split_fp4(const layer *l, const uint8_t *blocks, uint8_t *codes, uint8_t *scales);
 
 /* ---- For the model (layers.c, experts.c, load.c) ---- */
 

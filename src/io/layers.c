@@ -110,17 +110,31 @@ static bool holds_a_layer(const nib_model *model, const anchor *kind, const tens
     return kind->describe != describe_stacked || (t->rank == 3 && strstr(t->name, "experts."));
 }
 
+/* Named by the first `length` bytes of its codes' name, which is NULL if memory ran out. */
+static layer *add_layer(nib_model *model, const tensor *t, size_t length) {
+    layer *l = &model->layers[model->layer_count++];
+    *l = (layer){.name = strndup(t->name, length),
+                 .convention = "unknown",
+                 .experts = 1,
+                 .bytes = (int64_t)t->bytes,
+                 .codes = t};
+    return l;
+}
+
+static nib_status add_gguf_layer_of(nib_model *model, const tensor *t) {
+    if (!t->name[0] || !gguf_holds_a_layer(t))
+        return NIB_OK;
+    size_t length = stem_length(t->name, ".weight");
+    layer *l = add_layer(model, t, length ? length : strlen(t->name));
+    return l->name ? layer_keep_unsupported(l, describe_gguf(model, l)) : OUT_OF_MEMORY();
+}
+
 static nib_status add_layer_of(nib_model *model, const tensor *t) {
     for (const anchor *kind = anchors; kind < anchors + NIB_COUNT(anchors); kind++) {
         size_t length = stem_length(t->name, kind->suffix);
         if (!length || !holds_a_layer(model, kind, t))
             continue;
-        layer *l = &model->layers[model->layer_count++];
-        *l = (layer){.name = strndup(t->name, length),
-                     .convention = "unknown",
-                     .experts = 1,
-                     .bytes = (int64_t)t->bytes,
-                     .codes = t};
+        layer *l = add_layer(model, t, length);
         return l->name ? layer_keep_unsupported(l, describe(model, kind, l)) : OUT_OF_MEMORY();
     }
     return NIB_OK;
@@ -143,7 +157,7 @@ nib_status layers_discover(nib_model *model) {
         return OUT_OF_MEMORY();
     model->config.conv1d |= has_conv1d(model);
     for (int64_t i = 0; i < model->tensor_count; i++)
-        NIB_TRY(add_layer_of(model, &model->tensors[i]));
+        NIB_TRY((model->is_gguf ? add_gguf_layer_of : add_layer_of)(model, &model->tensors[i]));
 
     layer *layers = model->layers;
     layers_sort(layers, model->layer_count);
@@ -161,6 +175,7 @@ void layers_free(nib_model *model) {
         free(model->layers[i].name);
         free(model->layers[i].unsupported);
         free((void *)model->layers[i].members);
+        free(model->layers[i].gate_and_up);
     }
     free(model->layers);
 }

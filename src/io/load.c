@@ -23,7 +23,8 @@ static nib_status borrow(loaded_layer *out, const layer *l, const tensor *t, int
                          void **array) {
     size_t bytes = t->bytes / (size_t)l->experts;
     const uint8_t *data = t->data + (size_t)expert * bytes;
-    if ((uintptr_t)data % (uintptr_t)ceil_div(t->type->bits, 8) == 0) {
+    uintptr_t alignment = t->type->block ? 2 : (uintptr_t)ceil_div(t->type->bits, 8);
+    if ((uintptr_t)data % alignment == 0) {
         *array = (void *)data;
         return NIB_OK;
     }
@@ -83,7 +84,22 @@ static nib_status sort_columns(loaded_layer *out, const layer *l) {
     return NIB_OK;
 }
 
+static nib_status load_gguf_fp4(loaded_layer *out, const layer *l, int32_t expert) {
+    nib_matrix *matrix = &out->matrix;
+    matrix->data_stride = l->k / 2;
+    matrix->scale_stride = l->k / (l->encoding.format == NIB_MXFP4 ? 32 : 16);
+    matrix->data = own(out, l->n * matrix->data_stride);
+    matrix->scales = own(out, l->n * matrix->scale_stride);
+    if (!matrix->data || !matrix->scales)
+        return OUT_OF_MEMORY();
+    gguf_split_fp4(l, l->codes->data + l->codes->bytes / l->experts * expert, matrix->data,
+                   matrix->scales);
+    return NIB_OK;
+}
+
 static nib_status load_codes(loaded_layer *out, const layer *l, int32_t expert) {
+    if (l->code_order == CODES_GGUF_FP4)
+        return load_gguf_fp4(out, l, expert);
     nib_matrix *matrix = &out->matrix;
     bool flip_signs = l->offset_binary && l->encoding.format == NIB_INT8;
     matrix->data_stride = l->code_order == CODES_AWQ ? ceil_div(l->k, 2)
@@ -144,8 +160,13 @@ static nib_status load_group_scales(loaded_layer *out, const layer *l) {
     return NIB_OK;
 }
 
-static nib_status load_tensor_scale(loaded_layer *out, const tensor *t, bool divides) {
-    float stored = tensor_float(t, 0);
+static float scale_of_expert(const tensor *t, int32_t expert) {
+    return tensor_float(t, t->count > 1 ? expert : 0);
+}
+
+static nib_status load_tensor_scale(loaded_layer *out, const tensor *t, int32_t expert,
+                                    bool divides) {
+    float stored = scale_of_expert(t, expert);
     out->tensor_scales[0] = divides ? 1 / stored : stored;
     out->matrix.tensor_scales = out->tensor_scales;
     if (!isfinite(stored) || !isfinite(out->tensor_scales[0]))
@@ -159,10 +180,9 @@ static nib_status load_scales(loaded_layer *out, const layer *l, int32_t expert)
     if (l->grid.rows > 1)
         return load_row_scales(out, l);
     if (l->grid.rows == 1)
-        return load_tensor_scale(out, l->scales, false);
+        return load_tensor_scale(out, l->scales, expert, false);
     out->matrix.scale_stride = l->scales->shape[l->scales->rank - 1];
-    NIB_TRY(borrow(out, l, l->scales, expert, &out->matrix.scales));
-    return l->tensor_scale ? load_tensor_scale(out, l->tensor_scale, l->scales_divide) : NIB_OK;
+    return borrow(out, l, l->scales, expert, &out->matrix.scales);
 }
 
 /* The zero point of weight [n, k], counted from the middle of the codes' range. */
@@ -202,8 +222,9 @@ static nib_status load_zeros(loaded_layer *out, const layer *l) {
 }
 
 /* An expert that calibration never reached has a scale of zero or infinity, which means none. */
-static void load_input_scale(nib_layer *out, const layer *l) {
-    float stored = tensor_float(l->input_scale, 0), scale = l->scales_divide ? 1 / stored : stored;
+static void load_input_scale(nib_layer *out, const layer *l, int32_t expert) {
+    float stored = scale_of_expert(l->input_scale, expert),
+          scale = l->scales_divide ? 1 / stored : stored;
     if (!(scale > 0) || !isfinite(scale))
         return;
     out->input_scale = scale;
@@ -226,10 +247,12 @@ static nib_status load_parts(loaded_layer *out, const layer *l, int32_t expert) 
         NIB_TRY(keep_column_order(out));
     if (l->scales)
         NIB_TRY(load_scales(out, l, expert));
+    if (l->tensor_scale)
+        NIB_TRY(load_tensor_scale(out, l->tensor_scale, expert, l->scales_divide));
     if (l->zeros)
         NIB_TRY(load_zeros(out, l));
     if (l->input_scale)
-        load_input_scale(&out->layer, l);
+        load_input_scale(&out->layer, l, expert);
     if (!l->bias)
         return NIB_OK;
     void *bias;
@@ -265,9 +288,9 @@ static nib_status join(loaded_layer *out, const nib_layer *gate, const nib_layer
     both->zero_points = stack(out, a->zero_points, b->zero_points, rows, a->zero_stride, &failed);
     both->row_scales = stack(out, a->row_scales, b->row_scales, rows, sizeof(float), &failed);
     both->column_order = stack(out, a->column_order, b->column_order, a->cols, 4, &failed);
-    if (a->tensor_scales) {
-        out->tensor_scales[0] = a->tensor_scales[0];
-        out->tensor_scales[1] = b->tensor_scales[0];
+    if (a->tensor_scales || b->tensor_scales) {
+        out->tensor_scales[0] = a->tensor_scales ? a->tensor_scales[0] : 1;
+        out->tensor_scales[1] = b->tensor_scales ? b->tensor_scales[0] : 1;
         both->tensor_scales = out->tensor_scales;
         both->slices = 2;
     }
@@ -280,18 +303,18 @@ static nib_status join(loaded_layer *out, const nib_layer *gate, const nib_layer
 }
 
 /* A member takes its group's encoding, which may have a column order or shorter blocks. */
-static layer as_member_of(const layer *group, const layer *member) {
-    layer result = *member;
-    result.encoding = group->encoding;
-    return result;
+static nib_status load_member(const layer *group, const layer *member, int32_t expert,
+                              nib_layer **loaded) {
+    layer adopted = *member;
+    adopted.encoding = group->encoding;
+    return layer_load(&adopted, expert, loaded);
 }
 
 static nib_status load_joined(loaded_layer *out, const layer *l, int32_t expert) {
-    layer gate = as_member_of(l, l->gates[expert]), up = as_member_of(l, l->ups[expert]);
     nib_layer *top = NULL, *bottom = NULL;
-    nib_status status = layer_load(&gate, 0, &top);
+    nib_status status = load_member(l, &l->gate_and_up[0], expert, &top);
     if (status == NIB_OK)
-        status = layer_load(&up, 0, &bottom);
+        status = load_member(l, &l->gate_and_up[1], expert, &bottom);
     if (status == NIB_OK)
         status = join(out, top, bottom);
     nib_layer_free(top);
@@ -300,17 +323,15 @@ static nib_status load_joined(loaded_layer *out, const layer *l, int32_t expert)
 }
 
 nib_status layer_load(const layer *l, int32_t expert, nib_layer **loaded) {
-    if (l->members) {
-        layer member = as_member_of(l, l->members[expert]);
-        return layer_load(&member, 0, loaded);
-    }
+    if (l->members)
+        return load_member(l, l->members[expert], 0, loaded);
     loaded_layer *out = calloc(1, sizeof *out);
     if (!out)
         return OUT_OF_MEMORY();
     out->layer = (nib_layer){.size = sizeof(nib_layer), .weights = &out->matrix};
     out->matrix = (nib_matrix){
         .size = sizeof(nib_matrix), .encoding = l->encoding, .rows = l->n, .cols = l->k};
-    nib_status status = l->gates ? load_joined(out, l, expert) : load_parts(out, l, expert);
+    nib_status status = l->gate_and_up ? load_joined(out, l, expert) : load_parts(out, l, expert);
     if (status == NIB_OK)
         *loaded = &out->layer;
     else

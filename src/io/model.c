@@ -62,6 +62,10 @@ void nib_model_close(nib_model *model) {
 
 const char *nib_model_config(const nib_model *model) { return model ? model->config.text : NULL; }
 
+const char *nib_model_file(const nib_model *model, int64_t index) {
+    return model && index >= 0 && index < model->file_count ? model->files[index].path : NULL;
+}
+
 int64_t nib_tensor_count(const nib_model *model) { return model ? model->tensor_count : 0; }
 
 nib_status nib_tensor_get(const nib_model *model, int64_t index, nib_tensor *info) {
@@ -74,7 +78,7 @@ nib_status nib_tensor_get(const nib_model *model, int64_t index, nib_tensor *inf
                          .name = t->name,
                          .file = t->file,
                          .dtype = t->type->name,
-                         .format = t->type->format,
+                         .format = t->type->block ? NIB_FORMAT_NONE : t->type->format,
                          .rank = t->rank,
                          .data = t->data,
                          .bytes = t->bytes};

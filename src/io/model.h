@@ -1,6 +1,7 @@
 /* A model in memory: its mapped files, their tensors, its config, and the layers that they form.
  *
- * A container (safetensors.c) adds tensors. A convention (layer.h) turns tensors into layers.
+ * A container (safetensors.c, gguf.c) adds tensors. A convention (layer.h) turns tensors into
+ * layers.
  */
 #ifndef NIB_IO_MODEL_H
 #define NIB_IO_MODEL_H
@@ -35,6 +36,9 @@ void file_unmap(mapped_file *file);
 nib_status path_join(char *path, const char *folder, const char *name);
 bool path_exists(const char *path);
 
+/* Names what people pass by mistake for a file of this `kind`, or else gives `cause`. */
+nib_status refuse_other_file(const mapped_file *file, const char *kind, const char *cause);
+
 /* A JSON object as Python writes it. `text` (optional) receives a copy, for the caller to free. */
 nib_status file_read_json(const char *path, json_t **object, char **text);
 
@@ -62,9 +66,10 @@ enum {
 
 typedef struct dtype_info {
     const char *name;
-    int bits;
+    int bits; /* of an element, or of a block; 0 if unknown */
     dtype id;
     nib_format format;
+    int block; /* elements in a block of a GGUF type, else 0 */
 } dtype_info;
 
 typedef struct tensor {
@@ -73,13 +78,22 @@ typedef struct tensor {
     const dtype_info *type;
     int32_t rank;
     int64_t shape[NIB_MAX_RANK];
-    int64_t count; /* of elements */
+    int64_t count;   /* of elements */
+    uint64_t offset; /* from the start of its file's data */
     const uint8_t *data;
     size_t bytes;
 } tensor;
 
 /* NULL for an unknown name. */
 const dtype_info *dtype_find(const char *name);
+
+/* Never NULL: an unknown type has 0 bits. */
+const dtype_info *dtype_of_gguf(uint64_t number);
+
+/* Sets the count from the shape, and refuses one whose size in bits could overflow. */
+nib_status tensor_count_elements(tensor *t);
+
+void tensors_sort_by_offset(tensor *tensors, int64_t count);
 
 static inline bool tensor_is(const tensor *t, unsigned types) { return (t->type->id & types) != 0; }
 
@@ -126,6 +140,7 @@ struct nib_model {
     int64_t file_count;
     tensor *tensors; /* sorted by name once every file is read */
     int64_t tensor_count;
+    bool is_gguf;
     model_config config;
     struct layer *layers; /* the listed layers, then the gathered ones, each part sorted */
     int64_t layer_count, gathered_count;
@@ -134,10 +149,34 @@ struct nib_model {
 /* Reads the tensors and the config at model->path. */
 nib_status model_read_files(nib_model *model);
 
+/* Appends to model->files, which may move. */
+nib_status model_map_file(nib_model *model, const char *path);
+
+/* Makes room for `count` more. */
+nib_status model_reserve_tensors(nib_model *model, int64_t count);
+
 /* Appends the tensors of one file. */
 nib_status safetensors_read(nib_model *model, const mapped_file *file);
 
 /* NULL if there is none. */
 const tensor *model_tensor(const nib_model *model, const char *name);
+
+/* ---- GGUF ---- */
+
+typedef struct gguf_header {
+    uint64_t tensors, table; /* how many this file has, and where their entries start */
+    uint64_t alignment;
+    uint64_t part, parts, all_tensors; /* of a split model; parts count from 0 */
+} gguf_header;
+
+bool file_is_gguf(const mapped_file *file);
+nib_status gguf_read_header(const mapped_file *file, gguf_header *header);
+
+/* Appends the tensors of one file. `first_alignment` is that of the model's first part. */
+nib_status gguf_read_tensors(nib_model *model, const mapped_file *file, const gguf_header *header,
+                             uint64_t first_alignment);
+
+/* Reads the model's one mapped file, and the other parts if it is split. */
+nib_status gguf_read(nib_model *model);
 
 #endif

@@ -1,32 +1,11 @@
 /* The safetensors container: a u64 header length, a JSON header, then the tensors' bytes, which
  * fill the rest of the file with no gap or overlap. */
-#include <stdlib.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "model.h"
 
 enum { LENGTH_BYTES = 8 };
-
-/* Files that people pass by mistake. */
-static const struct {
-    const char *magic, *cause;
-} other_files[] = {
-    {"version https://git-lfs", "a Git LFS pointer, not the model: run `git lfs pull`"},
-    {"GGUF", "a GGUF file, which Nibble cannot read yet"},
-    {"PK\x03\x04", "a zip archive or a PyTorch pickle, not a safetensors file"},
-    {"\x93NUMPY", "a NumPy array, not a safetensors file"},
-    {"<", "a web page, not a safetensors file: download it again"},
-    {"{", "a JSON file, not a safetensors file: give the model's folder"},
-};
-
-static nib_status refuse_other_file(const mapped_file *file) {
-    for (int i = 0; i < NIB_COUNT(other_files); i++) {
-        size_t length = strlen(other_files[i].magic);
-        if (file->bytes >= length && !memcmp(file->data, other_files[i].magic, length))
-            return FILE_ERROR(file->path, "%s", other_files[i].cause);
-    }
-    return NIB_OK;
-}
 
 static nib_status read_header_length(const mapped_file *file, uint64_t *length) {
     if (file->bytes < LENGTH_BYTES)
@@ -34,11 +13,11 @@ static nib_status read_header_length(const mapped_file *file, uint64_t *length) 
                           file->bytes);
     memcpy(length, file->data, LENGTH_BYTES);
     if (*length > MAX_JSON_BYTES) {
-        NIB_TRY(refuse_other_file(file));
-        return FILE_ERROR(file->path,
-                          "not a safetensors file, or its header of %" PRIu64
-                          " bytes is over the limit of %d",
-                          *length, MAX_JSON_BYTES);
+        char cause[96];
+        snprintf(cause, sizeof cause, "its header of %" PRIu64 " bytes is over the limit of %d",
+                 *length, MAX_JSON_BYTES);
+        refuse_other_file(file, "safetensors", cause);
+        return NIB_ERROR_FILE;
     }
     if (*length > file->bytes - LENGTH_BYTES)
         return FILE_ERROR(file->path,
@@ -60,17 +39,12 @@ static nib_status read_shape(const json_t *shape, tensor *t) {
         return TENSOR_ERROR(t, "its shape has %zu dimensions, and the limit is %d",
                             json_array_size(shape), NIB_MAX_RANK);
     t->rank = (int32_t)json_array_size(shape);
-    t->count = 1;
-    int64_t extent = 64; /* leaves room for a size in bits, and ignores empty dimensions */
     for (int32_t i = 0; i < t->rank; i++) {
         t->shape[i] = natural_at(shape, (size_t)i);
         if (t->shape[i] < 0)
             return TENSOR_ERROR(t, "dimension %d of its shape is not a whole number from 0", i);
-        if (__builtin_mul_overflow(extent, max_i64(t->shape[i], 1), &extent))
-            return TENSOR_ERROR(t, "its shape is too large");
-        t->count *= t->shape[i];
     }
-    return NIB_OK;
+    return tensor_count_elements(t);
 }
 
 static nib_status read_entry(const json_t *entry, const uint8_t *body, int64_t body_bytes,
@@ -95,21 +69,15 @@ static nib_status read_entry(const json_t *entry, const uint8_t *body, int64_t b
     if (end > body_bytes)
         return TENSOR_ERROR(t, "the file is cut short: it ends %" PRId64 " bytes too early for it",
                             end - body_bytes);
+    t->offset = (uint64_t)begin;
     t->data = body + begin;
     t->bytes = (size_t)(end - begin);
     return NIB_OK;
 }
 
-static int compare_positions(const void *left, const void *right) {
-    const tensor *a = left, *b = right;
-    if (a->data != b->data)
-        return a->data < b->data ? -1 : 1;
-    return (a->bytes > b->bytes) - (a->bytes < b->bytes);
-}
-
 static nib_status check_coverage(const mapped_file *file, const uint8_t *body, tensor *tensors,
                                  int64_t count) {
-    qsort(tensors, (size_t)count, sizeof *tensors, compare_positions);
+    tensors_sort_by_offset(tensors, count);
     const uint8_t *next = body;
     for (const tensor *t = tensors; t < tensors + count; t++) {
         if (t->data < next)
@@ -129,11 +97,7 @@ static nib_status read_entries(nib_model *model, const mapped_file *file, json_t
     if (!json_is_object(header))
         return FILE_ERROR(file->path, "the header is not a JSON object");
     int64_t first = model->tensor_count;
-    tensor *grown =
-        reallocarray(model->tensors, (size_t)first + json_object_size(header) + 1, sizeof *grown);
-    if (!grown)
-        return OUT_OF_MEMORY();
-    model->tensors = grown;
+    NIB_TRY(model_reserve_tensors(model, (int64_t)json_object_size(header)));
 
     const char *name;
     json_t *entry;

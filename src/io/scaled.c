@@ -3,7 +3,7 @@
 
 #include "layer.h"
 
-enum { MX_BLOCK = 32, NVFP4_BLOCK = 16, MAX_EXPERTS = 1024 };
+enum { MX_BLOCK = 32, NVFP4_BLOCK = 16 };
 
 static const char compressed_tensors[] = "compressed-tensors";
 
