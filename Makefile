@@ -2,6 +2,8 @@
 VENV ?= .venv
 PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
+FUZZ_TARGETS ?= safetensors config gguf
+FUZZ_SECONDS ?= 600
 
 PYTHON = $(VENV)/bin/python
 C_FOLDERS = include src kernels cli examples tests
@@ -13,7 +15,12 @@ HAS_NVRTC = $(PYTHON) -c 'from ctypes import *; \
 TORCH_NVRTC = $$(find $(abspath $(VENV))/ -name 'libnvrtc.so.1[23]' -print -quit)
 WITH_NVRTC = $(HAS_NVRTC) || export NIBBLE_NVRTC="$${NIBBLE_NVRTC:-$(TORCH_NVRTC)}";
 
-.PHONY: all run test lint format install clean
+# $(call BUILD_WITH,folder,sanitisers,targets)
+BUILD_WITH = cmake -S . -B $(1) -DCMAKE_BUILD_TYPE=None \
+	-DCMAKE_C_FLAGS='-O1 -g1 $(addprefix -fsanitize=,$(2)) -fno-sanitize-recover=all' && \
+	MAKEFLAGS=--no-print-directory cmake --build $(1) --parallel $(JOBS) --target $(3)
+
+.PHONY: all run test sanitize fuzz lint format install clean
 .NOTPARALLEL:
 
 all:
@@ -27,6 +34,16 @@ run: all
 test: all $(PYTHON)
 	@$(WITH_NVRTC) ctest --test-dir build --output-on-failure --no-tests=error --parallel $(JOBS)
 	@$(WITH_NVRTC) $(PYTHON) -m pytest -q --numprocesses $(JOBS) --maxprocesses 8
+
+# The corpus, and any input that fails, stay in build/fuzz.
+fuzz: all $(PYTHON)
+	@scripts/install-packages clang libclang-rt-dev
+	export CC=clang; $(call BUILD_WITH,build/fuzz,fuzzer-no-link address undefined,$(FUZZ_TARGETS:%=fuzz_%))
+	PYTHONPATH=python:tests/python/cli $(PYTHON) tests/fuzz/seeds.py build/fuzz/corpus
+	cd build/fuzz && for name in $(FUZZ_TARGETS); do \
+		./fuzz_$$name corpus/$$name -dict=corpus/words.dict -max_len=16384 -timeout=25 \
+			-max_total_time=$(FUZZ_SECONDS) -print_final_stats=1 || exit; \
+	done
 
 lint: all $(PYTHON)
 	@scripts/install-packages clang-format clang-tidy

@@ -28,3 +28,5 @@ target_include_directories(codec_arrays PRIVATE ${PROJECT_SOURCE_DIR}/include
 # The tests also run on machines that have no cmocka.
 get_filename_component(cmocka_folder ${CMOCKA_LIBRARY} DIRECTORY)
 configure_file(${cmocka_folder}/libcmocka.so.0 ${PROJECT_BINARY_DIR} COPYONLY)
+
+add_subdirectory(../fuzz fuzz)
