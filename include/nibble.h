@@ -424,10 +424,12 @@ NIB_API nib_status nib_moe_workspace_size(const nib_moe *moe, int64_t tokens, si
 typedef struct nib_moe_args {
     size_t size;
     /* A row per token, BF16 or F16. If gate_up's activation format is quantised, it is quantised
-     * here, against x->tensor_scales if given. */
+     * here, against x->tensor_scales if given, or it is already in that format. */
     const nib_matrix *x;
-    void *y;          /* [tokens, down's N] */
-    int64_t y_stride; /* bytes between rows; 0 if they are adjacent */
+    void *y;              /* [tokens, down's N] */
+    int64_t y_stride;     /* bytes between rows; 0 if they are adjacent */
+    const void *prepared; /* instead of `x`: from a quantiser whose `layer` this is */
+    int64_t tokens;       /* of `prepared` */
 
     const void *ids;             /* [tokens, top_k]; any values, repeated or not */
     bool ids_int64;              /* else int32 */
@@ -451,6 +453,15 @@ NIB_API nib_status nib_moe_run(const nib_moe *moe, const nib_moe_args *args);
 
 /* ---- Quantise ---- */
 
+/* The images that ggml's matrix kernels read: MXFP4, or Q8_1 under one of its three headers. */
+typedef enum nib_mmq {
+    NIB_MMQ_NONE = 0,
+    NIB_MMQ_MXFP4 = 1, /* always under NIB_ROUND_NEAREST */
+    NIB_MMQ_D4 = 2,
+    NIB_MMQ_DS4 = 3,
+    NIB_MMQ_D2S6 = 4,
+} nib_mmq;
+
 typedef struct nib_quantizer_desc {
     size_t size;
     nib_target target;
@@ -459,7 +470,14 @@ typedef struct nib_quantizer_desc {
     nib_activation activation; /* applied first */
     nib_halves halves;         /* of the columns, for a gated activation */
     bool precise;              /* round each step to the input's type, as PyTorch does */
-    const nib_op *consumer;    /* optional: enables nib_quantize_prepared for this operation */
+    /* Then each run of 16, 32, 64 or 128 columns is multiplied by Sylvester's Hadamard matrix,
+     * scaled to be orthogonal. 0 for no rotation. */
+    int32_t rotation;
+
+    /* At most one of these. */
+    const nib_op *consumer; /* enables nib_quantize_prepared for this operation */
+    const nib_moe *layer;   /* or for this layer, where `m` counts tokens */
+    nib_mmq mmq;            /* enables nib_quantize_mmq; `to` is then MXFP4 or Q8_1 */
 } nib_quantizer_desc;
 
 typedef struct nib_quantizer nib_quantizer;
@@ -476,8 +494,156 @@ NIB_API nib_status nib_quantize(const nib_quantizer *quantizer, const nib_matrix
 /* The prepared form is opaque, and is read by the consumer's run of `m` rows with no further pass.
  * The size holds for up to `m` rows. x->tensor_scales is the outer scale, as in nib_run. */
 NIB_API nib_status nib_prepared_size(const nib_op *op, int64_t m, size_t *bytes);
+NIB_API nib_status nib_moe_prepared_size(const nib_moe *moe, int64_t tokens, size_t *bytes);
 NIB_API nib_status nib_quantize_prepared(const nib_quantizer *quantizer, const nib_matrix *x,
                                          int64_t m, void *prepared, size_t bytes, void *stream);
+
+/* The `rows` are those of all `banks`, which have equal shares. Every byte of the size is written.
+ * It leaves out the spare records that ggml allocates for its readers to overrun. */
+NIB_API nib_status nib_mmq_size(nib_mmq mmq, int64_t rows, int64_t cols, size_t *bytes);
+NIB_API nib_status nib_quantize_mmq(const nib_quantizer *quantizer, const nib_matrix *x,
+                                    int64_t banks, void *image, size_t bytes, void *stream);
+
+/* ---- Mix, normalise and quantise ----
+ *
+ * A token's residual R has `streams` rows of `width` columns. One pass mixes it into V, rounded to
+ * R's type, and then normalises each `group` consecutive values of V, in FP32:
+ *
+ *     normalised = V / sqrt(mean of V^2 + epsilon), times a weight or through `scale` */
+
+/* How stream d of V follows from R, a sublayer's output x, gates g and a combination C. */
+typedef enum nib_mixing {
+    NIB_MIX_NONE = 0,            /* R[d] */
+    NIB_MIX_ADD = 1,             /* R[d] + x */
+    NIB_MIX_POST = 2,            /* R[d] + g[d] * x */
+    NIB_MIX_POST_COMBINED = 3,   /* g[d] * x + sum over s of C[s,d] * R[s] */
+    NIB_MIX_PRE = 4,             /* sum over s of g[s] * R[s]; V has one stream */
+    NIB_MIX_PRE_ELEMENTWISE = 5, /* the same, with a gate for each element of R */
+} nib_mixing;
+
+/* From the values u that a run is given: g = gate_out(act(gate_in(u) * A + B)). */
+typedef enum nib_gate {
+    NIB_GATE_GIVEN = 0, /* g = u */
+    NIB_GATE_SIGMOID = 1,
+    NIB_GATE_SILU = 2,
+} nib_gate;
+
+/* scale * value + bias, rounded once. */
+typedef struct nib_affine {
+    float scale, bias;
+} nib_affine;
+
+enum { NIB_MAX_MIXED_STREAMS = 16 }; /* where a sum runs over them */
+
+typedef struct nib_norm_desc {
+    size_t size;
+    nib_target target;
+    nib_mixing mixing;
+    int32_t streams; /* 0 means 1 */
+    int32_t width;
+    nib_format type;   /* of R and V: F32 (or 0), BF16 or F16 */
+    nib_format x_type; /* of x, or of elementwise gates; 0 for `type` */
+    nib_gate gate;
+    const nib_affine *gate_in, *gate_out; /* host, optional */
+
+    int32_t group; /* 0 for `width` */
+    float epsilon;
+    int32_t weight_count;    /* 0 for no weight, or a multiple of `group`; it repeats along V */
+    nib_format weight_type;  /* 0 for `type` */
+    const nib_affine *scale; /* host, optional, instead of a weight */
+
+    /* Optional, with no activation. The image is what it would write from the normalised values,
+     * taken as rows of `image_cols`: for its consumer, layer or `mmq`, or else in standard form. */
+    const nib_quantizer *quantizer;
+    int32_t image_cols; /* 0 for a consumer's or layer's K, or else for `group` */
+    bool pdl;           /* start under the previous kernel's tail (sm90 and later) */
+} nib_norm_desc;
+
+/* An array [samples, banks, tokens, streams, columns]. Strides are bytes, and 0 is the whole of the
+ * next axis, so that zeros describe a contiguous array. */
+typedef struct nib_view {
+    void *data;
+    int64_t sample_stride, bank_stride, token_stride, stream_stride, column_stride;
+} nib_view;
+
+typedef struct nib_norm_args {
+    size_t size;
+    int64_t tokens;         /* in a bank, which holds whole groups and whole rows of the image */
+    int32_t banks, samples; /* 0 means 1 */
+
+    nib_view residual;
+    nib_view x;           /* one stream */
+    nib_view gates;       /* u: F32, one column; or if elementwise, R's shape */
+    nib_view combination; /* F32: C[s,d] is column d of stream s */
+    /* A and B, optional, and not for elementwise gates. Each repeats along a bank's gates. */
+    const float *gate_scales, *gate_biases;
+    int32_t gate_scale_count, gate_bias_count;
+    const void *weight;
+
+    /* Every output is optional. One may replace R, unless the mixing is a sum over streams. */
+    nib_view mixed;
+    nib_view f32, bf16, f16; /* the normalised values, in V's shape */
+    const nib_matrix *to;    /* the image in standard form, as in nib_quantize, or */
+    void *image;             /* in the prepared or `mmq` form */
+    size_t image_bytes;
+    int64_t m;                 /* of an indexed consumer's run; 0 for the image's rows */
+    const float *tensor_scale; /* optional: the prepared form's outer scale */
+
+    void *workspace; /* 16-byte aligned; may hold any bytes */
+    size_t workspace_bytes;
+    void *stream;
+} nib_norm_args;
+
+typedef struct nib_norm_plan {
+    size_t size;
+    bool fused;       /* else the quantiser runs afterwards, and writes the same bytes */
+    char reason[112]; /* why it is not fused */
+    size_t workspace_bytes;
+} nib_norm_plan;
+
+typedef struct nib_norm nib_norm;
+
+/* The norm keeps its quantiser alive. */
+NIB_API nib_status nib_norm_create(const nib_norm_desc *desc, nib_norm **norm);
+NIB_API void nib_norm_destroy(nib_norm *norm);
+
+/* For a run with these arguments, of which it ignores the workspace. It reads no array. */
+NIB_API nib_status nib_norm_plan_for(const nib_norm *norm, const nib_norm_args *args,
+                                     nib_norm_plan *plan);
+
+/* Like nib_run, it can be captured in a CUDA graph. */
+NIB_API nib_status nib_norm_run(const nib_norm *norm, const nib_norm_args *args);
+
+/* ---- The combination of a hyper-connection ----
+ *
+ * C[s,d] starts as the softmax over d of scale * logits[s,d] + bias[s,d], plus epsilon. It is then
+ * divided by (epsilon + its sum over s), and in each further iteration by (epsilon + its sum over
+ * d) and by (epsilon + its sum over s). Every array is F32. */
+
+typedef struct nib_sinkhorn_desc {
+    size_t size;
+    nib_target target;
+    int32_t streams, iterations;
+    float epsilon;
+    bool pdl;
+} nib_sinkhorn_desc;
+
+typedef struct nib_sinkhorn_args {
+    size_t size;
+    int64_t tokens;
+    const float *logits;   /* [tokens, streams, streams] */
+    int64_t logits_stride; /* bytes between tokens; 0 if they are adjacent */
+    const float *scale;    /* optional [1] */
+    const float *bias;     /* optional [streams, streams] */
+    float *combination;    /* [tokens, streams, streams] */
+    void *stream;
+} nib_sinkhorn_args;
+
+typedef struct nib_sinkhorn nib_sinkhorn;
+
+NIB_API nib_status nib_sinkhorn_create(const nib_sinkhorn_desc *desc, nib_sinkhorn **sinkhorn);
+NIB_API void nib_sinkhorn_destroy(nib_sinkhorn *sinkhorn);
+NIB_API nib_status nib_sinkhorn_run(const nib_sinkhorn *sinkhorn, const nib_sinkhorn_args *args);
 
 #ifdef __cplusplus
 }

@@ -6,6 +6,12 @@
  * each thread of a block. Block (x, y, z) takes `block_tiles` tiles of row x + z * gridDim.x. */
 enum { CHUNK_COLS = 16, INPUT_MAX_THREADS = 1024, FLOAT_SCALE_GROUP = 128 };
 
+/* nib_mmq's values; the host asserts that they agree. */
+#define MMQ_MXFP4 1
+#define MMQ_D4 2
+#define MMQ_DS4 3
+#define MMQ_D2S6 4
+
 /* Strides are bytes between rows. */
 typedef struct input_args {
     const unsigned char *from;
@@ -34,6 +40,7 @@ typedef struct input_args {
     int scales_128x4;
     int from_aligned, to_aligned; /* whole chunks can move as vectors */
     int survey;                   /* the result depends on a value taken over the whole row */
+    unsigned bank_rows;           /* of an MMQ image */
 } input_args;
 
 #endif

@@ -5,7 +5,8 @@
 //   ACTIVATION    ACT_*                           INTERLEAVED   else split halves, if gated
 //   PRECISE       PyTorch's roundings             OPERAND       OPERAND_* of the prepared form
 //   QUAD_ORDER    as in plan/prepared.h           COLUMN_ORDER  likewise
-//   CHUNKS        the most chunks in a thread
+//   CHUNKS        the most chunks in a thread     ROTATION      columns rotated together, or 0
+//   MMQ           MMQ_* to write that image, or 0
 #pragma once
 
 #include "input/args.h"
@@ -16,13 +17,18 @@ constexpr bool IS_E2M1 = ACTS == FORMAT_MXFP4 || ACTS == FORMAT_NVFP4;
 constexpr bool IS_E4M3 = ACTS == FORMAT_MXFP8 || ACTS == FORMAT_FP8;
 constexpr bool IS_16_BIT = ACTS == FORMAT_BF16 || ACTS == FORMAT_F16;
 constexpr bool HAS_BYTE_SCALES = IS_MX || ACTS == FORMAT_NVFP4;
-constexpr bool HAS_BLOCK_SCALES = HAS_BYTE_SCALES || GROUPED;
-constexpr bool NEEDS_OUTER_SCALE = FROM_FLOAT && !IS_MX && !GROUPED && !IS_16_BIT;
+constexpr bool IS_Q8_1 = ACTS == FORMAT_Q8_1;
+constexpr bool HAS_FLOAT_SCALES = GROUPED || IS_Q8_1;
+constexpr bool HAS_BLOCK_SCALES = HAS_BYTE_SCALES || HAS_FLOAT_SCALES;
+constexpr bool NEEDS_OUTER_SCALE = FROM_FLOAT && !IS_MX && !HAS_FLOAT_SCALES && !IS_16_BIT;
 
 constexpr int CODE_BITS = IS_16_BIT ? 16 : IS_E2M1 || ACTS == FORMAT_INT4 ? 4 : 8;
 constexpr int CODE_WORDS = CHUNK_COLS * CODE_BITS / 32;
 // Neighbouring lanes whose chunks share a block scale.
-constexpr int SCALE_LANES = GROUPED ? FLOAT_SCALE_GROUP / CHUNK_COLS : IS_MX ? 2 : 1;
+constexpr int SCALE_LANES = GROUPED            ? FLOAT_SCALE_GROUP / CHUNK_COLS
+                            : MMQ == MMQ_D2S6  ? 4
+                            : IS_MX || IS_Q8_1 ? 2
+                                               : 1;
 
 constexpr u32 INFINITY_BITS = 0x7F800000;
 constexpr u32 NAN_BITS = 0x7FC00000;
@@ -38,6 +44,7 @@ template <int N> struct words { u32 at[N]; };
 struct coded_chunk {
     words<CODE_WORDS> codes;
     u32 scale;
+    float sum; // what a Q8_1 header holds beside the scale
 };
 
 // How many of a chunk's columns lie inside the row.

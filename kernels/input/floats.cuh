@@ -1,4 +1,4 @@
-// The float source: loading and activation.
+// The float source: loading, activation and rotation.
 #pragma once
 
 #include "common/activation.cuh"
@@ -94,6 +94,37 @@ DEVICE float activate_precisely(float x, float up, int type) {
     }
 }
 
+// The butterflies of a Hadamard transform, nearest columns first, each rounded as on the CPU. Every
+// lane of the warp must call it.
+DEVICE values rotated(values v) {
+    UNROLL for (int step = 1; step < CHUNK_COLS; step *= 2) {
+        UNROLL for (int i = 0; i < CHUNK_COLS; i++) {
+            float a = v.at[i], b = v.at[i | step];
+            if (!(i & step))
+                v.at[i] = __fadd_rn(a, b), v.at[i | step] = __fsub_rn(a, b);
+        }
+    }
+    UNROLL for (int step = 1; step < ROTATION / CHUNK_COLS; step *= 2) {
+        float sign = threadIdx.x & step ? -1.0f : 1.0f;
+        UNROLL for (int i = 0; i < CHUNK_COLS; i++) {
+            v.at[i] = fmaf(v.at[i], sign, __shfl_xor_sync(ALL_LANES, v.at[i], step));
+        }
+    }
+    constexpr float FACTOR = (ROTATION < 64 ? 0.25f : 0.125f) *
+                             (ROTATION == 32 || ROTATION == 128 ? 0.70710678118654752f : 1.0f);
+    UNROLL for (int i = 0; i < CHUNK_COLS; i++) v.at[i] = __fmul_rn(v.at[i], FACTOR);
+    return v;
+}
+
+// What the quantiser is to see of these values.
+DEVICE float_chunk chunk_of(const values &v) {
+    float_chunk result = {ROTATION ? rotated(v) : v, 0.0f};
+    UNROLL for (int i = 0; i < CHUNK_COLS; i++) {
+        result.amax = max_magnitude(result.amax, result.v.at[i]);
+    }
+    return result;
+}
+
 DEVICE float_chunk read_floats(const input_args &args, const u8 *row, u32 chunk,
                                const requested_floats &request) {
     values spans[SPANS];
@@ -109,5 +140,5 @@ DEVICE float_chunk read_floats(const input_args &args, const u8 *row, u32 chunk,
         result.v.at[i] = x;
         result.amax = max_magnitude(result.amax, x);
     }
-    return result;
+    return ROTATION ? chunk_of(result.v) : result;
 }

@@ -1,11 +1,9 @@
-// The input processor: source -> (activation -> quantise) -> sink.
+// The input processor: source -> (activation -> rotation -> quantise) -> sink.
 //
 // A block takes tiles of one row. If the result depends on the whole row, through its outer scale
 // or its normalisation (never both), one block has all of the row's tiles: it surveys them going
 // forwards and writes them going backwards, so the last, usually the only one, is read just once.
-#include "input/prepared.cuh"
-#include "input/quantize.cuh"
-#include "input/standard.cuh"
+#include "input/sink.cuh"
 
 // A thread's chunks stay as floats until their outer scale is known, and otherwise as codes.
 struct held_chunk {
@@ -81,10 +79,8 @@ DEVICE void write_tile(const input_args &args, u32 row, u32 first, const held_ch
             break;
         coded_chunk coded =
             NEEDS_OUTER_SCALE ? quantize(args, held[i].floats, outer) : held[i].coded;
-        if (TO_PREPARED)
-            write_prepared(args, row, first + slot_of(i), slot_of(i), coded, norm);
-        else
-            write_standard(args, row, first + slot_of(i), coded);
+        write_chunk(args, row, MMQ ? row % args.bank_rows : 0, first + slot_of(i), slot_of(i),
+                    coded, norm);
     }
     if (COLUMN_ORDER)
         write_in_column_order(args, row, first, args.thread_chunks * blockDim.x);
@@ -135,11 +131,6 @@ extern "C" __global__ void __launch_bounds__(INPUT_MAX_THREADS, 1)
         tile -= tile_chunks;
     }
 
-    if (first == 0 && threadIdx.x == 0 && args.to_row_scales) {
-        // NaN has one form, whichever source it came from.
-        float scale = row_scale * outer * row_scale_of(norm);
-        args.to_row_scales[row] = scale != scale ? as_float(NAN_BITS) : scale;
-        if (TO_PREPARED)
-            args.wide_rows[row] = norm.wide;
-    }
+    if (first == 0 && threadIdx.x == 0 && args.to_row_scales)
+        write_row_scale(args, row, row_scale * outer, norm);
 }

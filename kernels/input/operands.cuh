@@ -16,8 +16,8 @@ static_assert(!(KEEPS_GROUP_SCALES && COLUMN_ORDER), "group scales cannot follow
 
 // A normalised row is multiplied by the power of two that gives its largest block scale the
 // exponent TOP_EXPONENT, the most at which the largest element still fits the operand.
-constexpr bool NORMALISES =
-    TO_PREPARED && (OPERAND == OPERAND_F16 ? IS_MX || GROUPED : IS_MX && OPERAND_SIZE == 1);
+constexpr bool NORMALISES = TO_PREPARED && (OPERAND == OPERAND_F16 ? IS_MX || HAS_FLOAT_SCALES
+                                                                   : IS_MX && OPERAND_SIZE == 1);
 constexpr bool MAY_BE_WIDE = NORMALISES && OPERAND == OPERAND_F16;
 constexpr int TOP_EXPONENT = OPERAND == OPERAND_E4M3 ? 0
                              : IS_E2M1               ? 13
@@ -89,7 +89,7 @@ DEVICE values decode(const words<CODE_WORDS> &codes) {
 DEVICE float block_scale(const coded_chunk &chunk) {
     if (ACTS == FORMAT_NVFP4)
         return e4m3_to_float(chunk.scale);
-    return IS_MX ? e8m0_to_float(chunk.scale) : GROUPED ? as_float(chunk.scale) : 1.0f;
+    return IS_MX ? e8m0_to_float(chunk.scale) : HAS_FLOAT_SCALES ? as_float(chunk.scale) : 1.0f;
 }
 
 // Zeros may carry any finite scale, so they have no say. `least` is, for MX, the exponent of the
@@ -124,7 +124,7 @@ DEVICE float group_factor(int exponent) { return as_float((254 + TOP_EXPONENT - 
 
 DEVICE normalisation normalisation_of(const row_survey &survey) {
     // The floor keeps group_factor finite.
-    normalisation row = {(int)max(survey.largest, GROUPED ? TOP_EXPONENT : 0u), false};
+    normalisation row = {(int)max(survey.largest, HAS_FLOAT_SCALES ? TOP_EXPONENT : 0u), false};
     if (MAY_BE_WIDE && row.exponent != 255 && survey.least != ~0u)
         row.wide = IS_MX ? (int)survey.least - 10 - row.exponent + TOP_EXPONENT < -24
                          : as_float(survey.least) * group_factor(row.exponent) < 0x1p-14f;

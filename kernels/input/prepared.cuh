@@ -63,16 +63,16 @@ DEVICE void write_prepared(const input_args &args, u32 row, u32 chunk, u32 slot,
 // fills the padding.
 template <typename T>
 DEVICE void gather_tile(const input_args &args, u32 row, u32 first_column, u32 columns) {
-    constexpr int BATCH = 8; // indices in flight
+    constexpr int INDICES = 8; // in flight
     T *to = (T *)(args.to + row * args.to_stride);
     __syncthreads();
-    NO_UNROLL for (u32 start = threadIdx.x; start < args.cols; start += BATCH * blockDim.x) {
-        u32 offsets[BATCH];
-        UNROLL for (int i = 0; i < BATCH; i++) {
+    NO_UNROLL for (u32 start = threadIdx.x; start < args.cols; start += INDICES * blockDim.x) {
+        u32 offsets[INDICES];
+        UNROLL for (int i = 0; i < INDICES; i++) {
             u32 j = start + i * blockDim.x;
             offsets[i] = (j < args.cols ? args.column_order[j] : ~0u) - first_column;
         }
-        UNROLL for (int i = 0; i < BATCH; i++) {
+        UNROLL for (int i = 0; i < INDICES; i++) {
             u32 j = start + i * blockDim.x;
             if (offsets[i] < columns)
                 to[QUAD_ORDER ? quad_position(j) : j] = ((const T *)staged_tile)[offsets[i]];

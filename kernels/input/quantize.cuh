@@ -3,10 +3,10 @@
 
 #include "input/floats.cuh"
 
-constexpr float LARGEST_ELEMENT = IS_E2M1               ? 6.0f
-                                  : IS_E4M3             ? 448.0f
-                                  : ACTS == FORMAT_INT8 ? 127.0f
-                                                        : 7.0f;
+constexpr float LARGEST_ELEMENT = IS_E2M1          ? 6.0f
+                                  : IS_E4M3        ? 448.0f
+                                  : CODE_BITS == 8 ? 127.0f
+                                                   : 7.0f;
 
 // IEEE quotients. Away from overflow and underflow, one correction of a product with the correctly
 // rounded reciprocal gives them. The residual's sign is chosen so that -0 stays -0. Integers take
@@ -100,6 +100,51 @@ DEVICE void clear_codes_if(bool condition, coded_chunk &chunk) {
     }
 }
 
+DEVICE int sum_of_int8(const words<CODE_WORDS> &codes) {
+    u32 halves = 0; // two sums of codes plus 128
+    UNROLL for (int i = 0; i < CODE_WORDS; i++) {
+        u32 offset = codes.at[i] ^ 0x80808080;
+        halves += (offset & 0x00FF00FF) + (offset >> 8 & 0x00FF00FF);
+    }
+    return (int)((halves & 0xFFFF) + (halves >> 16)) - 128 * CHUNK_COLS;
+}
+
+// Of the chunk's values, or under DS4 of its block's, in the order of format/mmq.c.
+DEVICE float mmq_sum(const values &v) {
+    float sums[4];
+    UNROLL for (int i = 0; i < 4; i++) {
+        const float *four = v.at + 4 * i;
+        sums[i] = __fadd_rn(__fadd_rn(__fadd_rn(four[0], four[1]), four[2]), four[3]);
+        if (MMQ == MMQ_DS4)
+            sums[i] += __shfl_xor_sync(ALL_LANES, sums[i], 1);
+    }
+    return (sums[0] + sums[2]) + (sums[1] + sums[3]);
+}
+
+// ggml's plain blocks find the scale first, and its images the factor. Both round ties away from
+// zero, which setting the last bit turns into rounding to nearest.
+DEVICE coded_chunk quantize_q8_1(const float_chunk &chunk) {
+    u32 bits = block_amax(chunk);
+    float amax = as_float(bits < INFINITY_BITS ? bits : NAN_BITS);
+    float quotient = MMQ ? 127.0f / amax : amax / 127.0f, reciprocal = __frcp_rn(quotient);
+    float factor = MMQ ? quotient : reciprocal, scale = MMQ ? reciprocal : quotient;
+    values scaled;
+    UNROLL for (int i = 0; i < CHUNK_COLS; i++) {
+        scaled.at[i] = as_float(as_bits(__fmul_rn(chunk.v.at[i], factor)) | 1);
+    }
+    coded_chunk result = {pack_integers(scaled)};
+    clear_codes_if(MMQ ? !(factor < as_float(INFINITY_BITS)) : !(scale >= LEAST_NORMAL), result);
+    if (MMQ) {
+        result.scale = scale != scale ? NAN_BITS : as_bits(scale);
+        result.sum = mmq_sum(chunk.v);
+    } else {
+        result.scale = as_bits(f16_to_float(pack_f16(scale, 0.0f)));
+        int sum = sum_of_int8(result.codes);
+        result.sum = TO_PREPARED ? 0.0f : (sum + __shfl_xor_sync(ALL_LANES, sum, 1)) * scale;
+    }
+    return result;
+}
+
 // `outer` is the row's or the tensor's scale, where the format has one.
 DEVICE coded_chunk quantize(const input_args &args, const float_chunk &chunk, float outer) {
     coded_chunk result = {};
@@ -116,6 +161,8 @@ DEVICE coded_chunk quantize(const input_args &args, const float_chunk &chunk, fl
 #endif
     result.scale = amax >= INFINITY_BITS ? 255 : exponent;
     clear_codes_if(amax >= INFINITY_BITS, result);
+#elif ACTS == FORMAT_Q8_1
+    result = quantize_q8_1(chunk);
 #elif ACTS == FORMAT_NVFP4
     bool finite = as_bits(chunk.amax) < INFINITY_BITS;
     result.scale = finite ? pack_e4m3(chunk.amax / (6.0f * outer), 0.0f) : 0x7F;

@@ -7,8 +7,35 @@ constexpr int CODE_BYTES = 4 * CODE_WORDS;
 
 DEVICE int bytes_of_codes(int columns) { return (columns * CODE_BITS + 7) / 8; }
 
+// A Q8_1 block is a word of two F16, the scale and the sum, and then the codes of two chunks. It is
+// aligned only to a word.
+constexpr int Q8_1_BLOCK_WORDS = 9;
+
+DEVICE coded_chunk read_q8_1(const input_args &args, u32 row, u32 chunk) {
+    coded_chunk result = {};
+    const u32 *block =
+        (const u32 *)(args.from + row * args.from_stride) + chunk / 2 * Q8_1_BLOCK_WORDS;
+    if (chunk < args.cols / CHUNK_COLS) {
+        UNROLL for (int i = 0; i < CODE_WORDS; i++) result.codes.at[i] =
+            block[1 + chunk % 2 * 4 + i];
+        result.scale = block[0];
+    }
+    return result;
+}
+
+DEVICE void write_q8_1(const input_args &args, u32 row, u32 chunk, const coded_chunk &coded) {
+    u32 *block = (u32 *)(args.to + row * args.to_stride) + chunk / 2 * Q8_1_BLOCK_WORDS;
+    if (chunk >= args.cols / CHUNK_COLS)
+        return;
+    UNROLL for (int i = 0; i < CODE_WORDS; i++) block[1 + chunk % 2 * 4 + i] = coded.codes.at[i];
+    if (chunk % 2 == 0)
+        block[0] = pack_f16(as_float(coded.scale), coded.sum);
+}
+
 // Issues the loads that need no loop, and uses none of them. Padding has zero codes and scales.
 DEVICE coded_chunk request_standard(const input_args &args, u32 row, u32 chunk) {
+    if (IS_Q8_1)
+        return read_q8_1(args, row, chunk);
     coded_chunk result = {};
     if (args.from_aligned && chunk < args.cols / CHUNK_COLS)
         result.codes =
@@ -20,9 +47,11 @@ DEVICE coded_chunk request_standard(const input_args &args, u32 row, u32 chunk) 
     return result;
 }
 
-// Loads the codes that request_standard had to leave.
+// Does what request_standard had to leave.
 DEVICE void complete_standard(const input_args &args, u32 row, u32 chunk, coded_chunk &result) {
-    if (!args.from_aligned || chunk >= args.cols / CHUNK_COLS)
+    if (IS_Q8_1)
+        result.scale = as_bits(f16_to_float(result.scale));
+    else if (!args.from_aligned || chunk >= args.cols / CHUNK_COLS)
         result.codes =
             load_bytes<CODE_WORDS>(args.from + row * args.from_stride + (i64)chunk * CODE_BYTES,
                                    bytes_of_codes(columns_in(args, chunk)));
@@ -40,6 +69,8 @@ DEVICE void write_scale(const input_args &args, u32 row, u32 chunk, u32 scale) {
 }
 
 DEVICE void write_standard(const input_args &args, u32 row, u32 chunk, coded_chunk coded) {
+    if (IS_Q8_1)
+        return write_q8_1(args, row, chunk, coded);
     u8 *to = args.to + row * args.to_stride + (i64)chunk * CODE_BYTES;
     if (args.to_aligned && chunk < args.cols / CHUNK_COLS) {
         store_words(to, coded.codes);

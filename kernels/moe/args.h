@@ -38,6 +38,16 @@ typedef struct moe_token_rows {
     int aligned; /* every row to 16 bytes */
 } moe_token_rows;
 
+/* A part of each token's row, such as its scales, that is gathered byte by byte. */
+typedef struct moe_byte_array {
+    const unsigned char *from;
+    unsigned char *to;
+    long long from_stride, to_stride;
+    unsigned bytes;
+} moe_byte_array;
+
+enum { MOE_BYTE_ARRAYS = 4 };
+
 /* Rows in the workspace are aligned to 16 bytes, and padded to a multiple of that. */
 typedef struct moe_gather_args {
     moe_routing_args routing;
@@ -46,6 +56,7 @@ typedef struct moe_gather_args {
     long long gathered_stride;
     int x_type, weighted;
     tile_table tables[2]; /* of the two multiplications, for a block past the last token */
+    moe_byte_array by_bytes[MOE_BYTE_ARRAYS];
 } moe_gather_args;
 
 typedef struct moe_sum_args {

@@ -2,6 +2,7 @@
 //
 // With ROUTES it is the layer's first kernel, for few slots: every block routes all of them for
 // itself, which takes less time than a launch. One more block may write the multiplications' tiles.
+// With SCALED the rows are quantised, and their scales go with them.
 #include "moe/routing.cuh"
 #include "moe/rows.cuh"
 #include "routing/tile_table.cuh"
@@ -97,6 +98,23 @@ DEVICE piece times(piece p, float weight, int type) {
     return p;
 }
 
+DEVICE u32 load_byte(const moe_byte_array &array, u32 token, u32 at) {
+    return at < array.bytes ? array.from[token * array.from_stride + at] : 0;
+}
+
+// `byte` is this thread's first.
+DEVICE void gather_bytes(const moe_byte_array &array, u32 token, const token_slots &own, int top_k,
+                         u32 byte) {
+    NO_UNROLL for (u32 at = threadIdx.x; at < array.bytes; at += blockDim.x) {
+        u32 next = load_byte(array, token, at + blockDim.x);
+        NO_UNROLL for (int j = 0; j < top_k; j++) {
+            if (own.position[j] >= 0)
+                array.to[own.position[j] * array.to_stride + at] = byte;
+        }
+        byte = next;
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(MOE_ROW_THREADS, 2)
     nibble_moe_gather(const __grid_constant__ moe_gather_args args) {
     __shared__ token_slots own;
@@ -113,6 +131,10 @@ extern "C" __global__ void __launch_bounds__(MOE_ROW_THREADS, 2)
     // The row is on its way while the positions are found.
     i64 at = 16 * threadIdx.x;
     piece row = load_piece(args.x, token, at);
+    u32 bytes[MOE_BYTE_ARRAYS];
+    UNROLL for (int i = 0; SCALED && i < MOE_BYTE_ARRAYS; i++) {
+        bytes[i] = load_byte(args.by_bytes[i], token, threadIdx.x);
+    }
     if (threadIdx.x < routing.top_k) {
         u32 slot = token * routing.top_k + threadIdx.x;
         if (!ROUTES)
@@ -134,5 +156,8 @@ extern "C" __global__ void __launch_bounds__(MOE_ROW_THREADS, 2)
         }
         row = next;
         at = next_at;
+    }
+    UNROLL for (int i = 0; SCALED && i < MOE_BYTE_ARRAYS; i++) {
+        gather_bytes(args.by_bytes[i], token, own, routing.top_k, bytes[i]);
     }
 }

@@ -129,6 +129,8 @@ class MoeArgs(Descriptor):
         ("x", POINTER(Matrix)),
         ("y", pointer),
         ("y_stride", i64),
+        ("prepared", pointer),
+        ("tokens", i64),
         ("ids", pointer),
         ("ids_int64", c_bool),
         ("router_weights", pointer),
@@ -150,7 +152,9 @@ class QuantizerDesc(Descriptor):
         ("to", Encoding),
         *fields(i32, "rounding activation halves"),
         ("precise", c_bool),
-        ("consumer", pointer),
+        ("rotation", i32),
+        *fields(pointer, "consumer layer"),
+        ("mmq", i32),
     ]
 
 

@@ -1,6 +1,7 @@
 /* Checks of single values and of struct sizes. */
 #include "api/check.h"
 
+#include <math.h>
 #include <string.h>
 
 nib_status refuse_integer(const char *owner, const char *field, int64_t value, int64_t least,
@@ -95,6 +96,12 @@ nib_status complete_stride(const char *owner, const char *field, int64_t rows, i
     return BAD_ARGUMENT("%s%s is %" PRId64 "; it must be at least one row, %" PRId64
                         ", and %" PRId64 " rows may span at most 2^48 bytes",
                         owner, field, *stride, least, rows);
+}
+
+nib_status check_epsilon(float epsilon) {
+    if (isfinite(epsilon) && epsilon >= 0)
+        return NIB_OK;
+    return BAD_ARGUMENT("desc->epsilon is %g; it must be finite, and 0 or more", epsilon);
 }
 
 nib_status check_multiple(const char *owner, const char *field, int64_t value, int unit) {

@@ -54,6 +54,8 @@ nib_status check_buffer(const char *name, const void *buffer, const char *bytes_
 nib_status complete_stride(const char *owner, const char *field, int64_t rows, int64_t least,
                            int64_t *stride);
 
+nib_status check_epsilon(float epsilon);
+
 /* `unit` is a power of two. */
 nib_status check_multiple(const char *owner, const char *field, int64_t value, int unit);
 
@@ -84,6 +86,9 @@ typedef enum name_kind {
     NAME_ACTIVATION,
     NAME_ROUNDING,
     NAME_SCORING,
+    NAME_MMQ,
+    NAME_MIXING,
+    NAME_GATE,
 } name_kind;
 
 /* NULL for an unknown value. */

@@ -1,4 +1,5 @@
-/* What the opaque handles hold. A quantiser keeps its consumer alive, and that its weights. */
+/* What the opaque handles hold. A norm keeps its quantiser alive, that its consumer, and that its
+ * weights. */
 #ifndef NIB_HANDLES_H
 #define NIB_HANDLES_H
 
@@ -40,6 +41,13 @@ struct nib_moe {
     void *steps; /* the back end's */
 };
 
+struct nib_quantizer {
+    atomic_int references;
+    nib_quantizer_desc desc; /* a layer has become its gate_up, as the consumer */
+    int32_t layer_top_k;     /* 0 if there was no layer */
+    void *impl;
+};
+
 static inline const backend *backend_of(nib_target target) {
     return target == NIB_CPU ? &cpu_backend : &cuda_backend;
 }
@@ -57,6 +65,18 @@ nib_status op_check_m(const nib_op *op, int64_t m);
 /* The back end's sizes, for any `m` that has passed that check. */
 size_t op_workspace_size(const nib_op *op, int64_t m);
 size_t op_prepared_size(const nib_op *op, int64_t m);
+
+/* Checks of what a quantiser is to write from `rows` rows of `cols` values, for it and for norms.
+ * The prepared form's turns a layer's tokens into its consumer's `m`. */
+nib_status standard_image_intake(const nib_quantizer *quantizer, const nib_matrix *given,
+                                 int64_t rows, int64_t cols, nib_matrix *to);
+nib_status prepared_image_intake(const nib_quantizer *quantizer, const char *rows_name,
+                                 int64_t rows, int64_t *m);
+nib_status check_image_cols(const nib_quantizer_desc *desc, const char *name, int64_t cols);
+
+static inline const char *prepared_size_query(const nib_quantizer *quantizer) {
+    return quantizer->layer_top_k ? "nib_moe_prepared_size" : "nib_prepared_size";
+}
 
 /* Checks of the fields that nib_run_args and nib_moe_args share. */
 nib_status check_expert_map(const int32_t *map, int32_t size);

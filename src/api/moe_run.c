@@ -15,8 +15,23 @@ static int64_t padded_row(nib_format type, int64_t cols) {
     return round_up(cols * format_get(type)->bits / 8, LINE_BYTES);
 }
 
+/* Room for gathered rows in gate_up's own format: the elements, the block scales and a row scale.
+ */
+static nib_matrix quantized_rows(const nib_weights_desc *gate_up, int64_t slots) {
+    nib_matrix x = matrix_compact(&gate_up->acts, NIB_SCALES_ROW_MAJOR, slots, gate_up->k);
+    x.data_stride = round_up(x.data_stride, LINE_BYTES);
+    x.scale_stride = round_up(x.scale_stride, sizeof(float));
+    return x;
+}
+
+/* In whichever form X comes. */
+static int64_t gathered_bytes(const nib_op *gate_up, int64_t slots) {
+    nib_matrix x = quantized_rows(&gate_up->weights->desc, slots);
+    int64_t row = max_i64(padded_row(NIB_BF16, x.cols), x.data_stride + x.scale_stride + 4);
+    return round_up(max_i64(slots * row, (int64_t)op_prepared_size(gate_up, slots)), LINE_BYTES);
+}
+
 static moe_workspace workspace_of(const nib_moe *moe, int64_t tokens) {
-    const nib_weights_desc *gate_up = &moe->gate_up->weights->desc;
     const nib_weights_desc *down = &moe->down->weights->desc;
     int64_t slots = tokens * moe->desc.top_k, slot_words = round_up(4 * slots, LINE_BYTES);
     moe_workspace w = {0};
@@ -26,8 +41,8 @@ static moe_workspace workspace_of(const nib_moe *moe, int64_t tokens) {
     w.chosen_ids = w.positions + slot_words;
     w.chosen_weights = w.chosen_ids + slot_words;
     w.rows = w.chosen_weights + slot_words;
-    w.activated = w.rows + slots * max_i64(padded_row(NIB_BF16, gate_up->k),
-                                           padded_row(moe->options.out_type, down->n));
+    w.activated = w.rows + max_i64(gathered_bytes(moe->gate_up, slots),
+                                   slots * padded_row(moe->options.out_type, down->n));
     w.operations[0] = w.activated + slots * padded_row(moe->gate_up->options.out_type, down->k);
     w.operations[1] =
         w.operations[0] + round_up(op_workspace_size(moe->gate_up, slots), LINE_BYTES);
@@ -42,17 +57,45 @@ nib_status nib_moe_workspace_size(const nib_moe *moe, int64_t tokens, size_t *by
     return NIB_OK;
 }
 
-static nib_status tokens_intake(const nib_moe *moe, const nib_matrix *given, nib_matrix *x) {
-    const nib_weights_desc *desc = &moe->gate_up->weights->desc;
-    NIB_TRY(matrix_intake(MATRIX_NAME("x"), desc->target, given, x));
+static nib_status check_unweighted(const nib_moe *moe) {
+    if (!moe->desc.weights_on_input)
+        return NIB_OK;
+    return BAD_ARGUMENT("the layer has weights_on_input, so its input must be x in bf16 or f16");
+}
+
+static nib_status check_input_form(const nib_moe *moe, const nib_matrix *x) {
+    const nib_encoding *acts = &moe->gate_up->weights->desc.acts;
+    if (x->encoding.format == acts->format && !format_is_float(acts->format)) {
+        NIB_TRY(check_unweighted(moe));
+        NIB_TRY(check_integer("x->", "scale_layout", x->scale_layout, 0, 0));
+        return check_same_encoding("x", &x->encoding, acts);
+    }
     if (x->encoding.format != NIB_BF16 && x->encoding.format != NIB_F16)
-        return BAD_ARGUMENT("x is %s; a layer's input must be bf16 or f16",
-                            nib_format_name(x->encoding.format));
-    if (format_is_float(desc->acts.format))
-        NIB_TRY(check_same_encoding("x", &x->encoding, &desc->acts));
-    NIB_TRY(check_unquantized_scales(x, &desc->acts));
+        return BAD_ARGUMENT("x is %s; a layer's input must be bf16 or f16, or in gate_up's "
+                            "activation format, %s",
+                            nib_format_name(x->encoding.format), nib_format_name(acts->format));
+    if (format_is_float(acts->format))
+        NIB_TRY(check_same_encoding("x", &x->encoding, acts));
+    return check_unquantized_scales(x, acts);
+}
+
+/* Leaves the number of tokens in `args`, whichever form they have. */
+static nib_status tokens_intake(const nib_moe *moe, nib_moe_args *args, nib_matrix *x) {
+    const nib_weights_desc *desc = &moe->gate_up->weights->desc;
+    if (args->x && (args->prepared || args->tokens))
+        return BAD_ARGUMENT("args->x is given; args->prepared and args->tokens must then be 0");
+    if (args->prepared || args->tokens) {
+        NIB_TRY(check_unweighted(moe));
+        NIB_TRY(check_given(owner, "prepared", args->prepared));
+        NIB_TRY(check_aligned(owner, "prepared", args->prepared, VECTOR_ALIGNMENT));
+        return moe_check_tokens(moe, args->tokens);
+    }
+    NIB_TRY(matrix_intake(MATRIX_NAME("x"), desc->target, args->x, x));
+    NIB_TRY(check_input_form(moe, x));
     NIB_TRY(check_integer("x->", "cols", x->cols, desc->k, desc->k));
     NIB_TRY(check_integer("x->", "slices", x->slices, 1, 1));
+    args->x = x;
+    args->tokens = x->rows;
     return moe_check_tokens(moe, x->rows);
 }
 
@@ -65,7 +108,7 @@ static nib_status logits_intake(const nib_moe *moe, const nib_moe_args *args, ni
     if (logits->row_scales || logits->tensor_scales)
         return BAD_ARGUMENT("logits->%s is given; it must be NULL",
                             logits->row_scales ? "row_scales" : "tensor_scales");
-    NIB_TRY(check_integer("logits->", "rows", logits->rows, args->x->rows, args->x->rows));
+    NIB_TRY(check_integer("logits->", "rows", logits->rows, args->tokens, args->tokens));
     return check_integer("logits->", "cols", logits->cols, moe->desc.top_k, MAX_LOGITS);
 }
 
@@ -100,14 +143,29 @@ static nib_matrix padded_matrix(nib_format type, int64_t rows, int64_t cols, voi
     };
 }
 
+static nib_matrix gathered_matrix(const nib_op *gate_up, const nib_matrix *x, int64_t slots,
+                                  char *memory) {
+    if (format_is_float(x->encoding.format))
+        return padded_matrix(x->encoding.format, slots, x->cols, memory, x->tensor_scales);
+    nib_matrix rows = quantized_rows(&gate_up->weights->desc, slots);
+    char *scales = memory + slots * rows.data_stride;
+    rows.data = memory;
+    rows.scales = x->scales ? scales : NULL;
+    rows.row_scales = x->row_scales ? (float *)(scales + slots * rows.scale_stride) : NULL;
+    rows.tensor_scales = x->tensor_scales;
+    return rows;
+}
+
+/* With no `x`, it reads the gathered rows as its prepared form. */
 static nib_status multiply(const nib_op *op, const moe_job *job, void *workspace,
                            routing_state routing, const nib_matrix *x, const void *bias,
                            const nib_matrix *y) {
     const nib_moe_args *args = job->args;
     nib_run_args run = {
         .size = sizeof run,
-        .m = x->rows,
+        .m = job->slots,
         .x = x,
+        .prepared = x ? NULL : job->gathered[0].data,
         .y = y->data,
         .y_stride = y->data_stride,
         .bias = bias,
@@ -115,7 +173,7 @@ static nib_status multiply(const nib_op *op, const moe_job *job, void *workspace
         .routing = job->offsets,
         .expected_m = args->expected_m,
         .workspace = workspace,
-        .workspace_bytes = op_workspace_size(op, x->rows),
+        .workspace_bytes = op_workspace_size(op, job->slots),
         .stream = args->stream,
     };
     return op_run(op, &run, routing);
@@ -124,8 +182,7 @@ static nib_status multiply(const nib_op *op, const moe_job *job, void *workspace
 /* No step touches rows before the one ahead of it has ended, so they can share their memory. */
 static nib_status run_steps(const nib_moe *moe, const nib_moe_args *args, const moe_workspace *w) {
     const nib_weights *down = moe->down->weights;
-    const nib_matrix *x = args->x;
-    int64_t slots = x->rows * moe->desc.top_k;
+    int64_t slots = args->tokens * moe->desc.top_k;
     char *base = args->workspace;
     moe_job job = {
         .desc = &moe->desc,
@@ -136,20 +193,29 @@ static nib_status run_steps(const nib_moe *moe, const nib_moe_args *args, const 
         .chosen_weights = (float *)(base + w->chosen_weights),
         .offsets = (int32_t *)(base + w->offsets),
         .positions = (int32_t *)(base + w->positions),
-        .gathered =
-            padded_matrix(x->encoding.format, slots, x->cols, base + w->rows, x->tensor_scales),
+        .tokens = args->tokens,
+        .slots = slots,
         .results = padded_matrix(moe->options.out_type, slots, down->desc.n, base + w->rows, NULL),
         .ops = {moe->gate_up->impl, moe->down->impl},
         .op_workspaces = {base + w->operations[0], base + w->operations[1]},
         .expected_m = rows_expected(slots, args->expected_m),
     };
+    nib_matrix gathered;
+    if (args->x) {
+        gathered = gathered_matrix(moe->gate_up, args->x, slots, base + w->rows);
+        matrix_row_arrays(args->x, job.input);
+        matrix_row_arrays(&gathered, job.gathered);
+    } else {
+        down->backend->prepared_arrays(job.ops[0], slots, job.tokens, args->prepared, job.input);
+        down->backend->prepared_arrays(job.ops[0], slots, slots, base + w->rows, job.gathered);
+    }
     nib_matrix activated = padded_matrix(moe->gate_up->options.out_type, slots, down->desc.k,
                                          base + w->activated, args->down_tensor_scale);
     bool routed = false;
     NIB_TRY(down->backend->moe_dispatch(moe->steps, &job, &routed));
     NIB_TRY(multiply(moe->gate_up, &job, job.op_workspaces[0],
-                     routed ? ROUTING_JUST_DONE : ROUTING_TO_DO, &job.gathered, args->gate_up_bias,
-                     &activated));
+                     routed ? ROUTING_JUST_DONE : ROUTING_TO_DO, args->x ? &gathered : NULL,
+                     args->gate_up_bias, &activated));
     NIB_TRY(multiply(moe->down, &job, job.op_workspaces[1],
                      routed ? ROUTING_DONE_A_RUN_AGO : ROUTING_TO_DO, &activated, args->down_bias,
                      &job.results));
@@ -161,9 +227,8 @@ nib_status nib_moe_run(const nib_moe *moe, const nib_moe_args *args) {
     nib_moe_args run;
     nib_matrix x, logits;
     NIB_TRY(struct_read("args", args, SIZE_THROUGH(nib_moe_args, stream), &run, sizeof run));
-    NIB_TRY(tokens_intake(moe, run.x, &x));
-    run.x = &x;
-    moe_workspace workspace = workspace_of(moe, x.rows);
+    NIB_TRY(tokens_intake(moe, &run, &x));
+    moe_workspace workspace = workspace_of(moe, run.tokens);
     if (!workspace.bytes)
         return NIB_OK; /* Y is empty */
 
@@ -172,7 +237,7 @@ nib_status nib_moe_run(const nib_moe *moe, const nib_moe_args *args) {
         NIB_TRY(logits_intake(moe, &run, &logits));
         run.logits = &logits;
     }
-    NIB_TRY(complete_y(moe->down, x.rows, run.y, &run.y_stride));
+    NIB_TRY(complete_y(moe->down, run.tokens, run.y, &run.y_stride));
     NIB_TRY(complete_bias("gate_up_bias", run.gate_up_bias, &run.bias_type));
     NIB_TRY(complete_bias("down_bias", run.down_bias, &run.bias_type));
     NIB_TRY(check_down_scale(&moe->down->weights->desc.acts, run.down_tensor_scale));

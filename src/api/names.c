@@ -19,6 +19,10 @@ static const char *const activations[] = {"none",  "silu",   "gelu",
                                           "relu2", "swiglu", "swiglu_clamped"};
 static const char *const roundings[] = {"ceil", "floor", "nearest"};
 static const char *const scorings[] = {"softmax_after", "softmax_before"};
+static const char *const mmqs[] = {"none", "mxfp4", "d4", "ds4", "d2s6"};
+static const char *const mixings[] = {"none",          "add", "post",
+                                      "post_combined", "pre", "pre_elementwise"};
+static const char *const gates[] = {"given", "sigmoid", "silu"};
 
 static const struct {
     const char *const *names;
@@ -33,6 +37,9 @@ static const struct {
     [NAME_ACTIVATION] = {activations, NIB_COUNT(activations)},
     [NAME_ROUNDING] = {roundings, NIB_COUNT(roundings)},
     [NAME_SCORING] = {scorings, NIB_COUNT(scorings)},
+    [NAME_MMQ] = {mmqs, NIB_COUNT(mmqs)},
+    [NAME_MIXING] = {mixings, NIB_COUNT(mixings)},
+    [NAME_GATE] = {gates, NIB_COUNT(gates)},
 };
 
 /* Every enum's values are below this. */

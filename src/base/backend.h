@@ -7,7 +7,8 @@
 #ifndef NIB_BACKEND_H
 #define NIB_BACKEND_H
 
-#include "nibble.h"
+#include "base/norm.h"
+#include "format/row_arrays.h"
 
 enum { MAX_TOP_K = 32 };
 
@@ -19,7 +20,7 @@ typedef enum routing_state {
 } routing_state;
 
 /* One run of a mixture-of-experts layer. Slot s is choice s % top_k of token s / top_k. The arrays
- * lie in the workspace, and the rows of both matrices are padded to a multiple of 16 bytes. */
+ * lie in the workspace, and their rows of elements are padded to a multiple of 16 bytes. */
 typedef struct moe_job {
     const nib_moe_desc *desc;
     const nib_options *options;
@@ -27,11 +28,13 @@ typedef struct moe_job {
     int32_t experts;
     int32_t *chosen_ids; /* [slots], from logits; -1 for no choice */
     float *chosen_weights;
-    int32_t *offsets;    /* [experts + 1]: where each expert's rows start */
-    int32_t *positions;  /* [slots]: each one's row, or -1 if it has no local expert */
-    nib_matrix gathered; /* gate_up's input */
-    nib_matrix results;  /* down's output, which takes its place */
-    const void *ops[2];  /* the back end's, of gate_up and down */
+    int32_t *offsets;   /* [experts + 1]: where each expert's rows start */
+    int32_t *positions; /* [slots]: each one's row, or -1 if it has no local expert */
+    int64_t tokens, slots;
+    row_array input[ROW_ARRAYS];    /* the caller's X, in any form */
+    row_array gathered[ROW_ARRAYS]; /* gate_up's input, in the same */
+    nib_matrix results;             /* down's output, which takes its place */
+    const void *ops[2];             /* the back end's, of gate_up and down */
     void *op_workspaces[2];
     int64_t expected_m;
 } moe_job;
@@ -78,6 +81,21 @@ typedef struct backend {
                            void *stream);
     nib_status (*quantize_prepared)(const void *quantizer, const nib_matrix *x, int64_t m,
                                     void *prepared, void *stream);
+    nib_status (*quantize_mmq)(const void *quantizer, const nib_matrix *x, int64_t banks,
+                               void *image, void *stream);
+
+    /* `quantizer` is this back end's, or NULL. It and `problem` outlive the norm, which is released
+     * with free(). So is `sinkhorn`. */
+    nib_status (*norm_create)(const norm_problem *problem, const void *quantizer, void **norm);
+    void (*norm_plan)(const void *norm, const norm_job *job, nib_norm_plan *plan);
+    nib_status (*norm_run)(const void *norm, const norm_job *job);
+    nib_status (*sinkhorn_create)(const nib_sinkhorn_desc *desc, void **sinkhorn);
+    nib_status (*sinkhorn_run)(const nib_sinkhorn_desc *desc, const void *sinkhorn,
+                               const nib_sinkhorn_args *args);
+
+    /* Of the form that a run of `m` rows reads, when it holds `rows`. */
+    void (*prepared_arrays)(const void *op, int64_t m, int64_t rows, const void *prepared,
+                            row_array arrays[ROW_ARRAYS]);
 
     /* The steps around a layer's two multiplications. `steps` is released with free(). */
     nib_status (*moe_prepare)(nib_target target, nib_format out_type, void **steps);

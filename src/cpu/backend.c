@@ -1,6 +1,6 @@
 /* The CPU's table of calls. */
 #include "base/backend.h"
-#include "cpu/cpu.h"
+#include "cpu/norm.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -142,7 +142,7 @@ static size_t prepared_size(const void *handle, int64_t m) {
                             op->desc.k);
 }
 
-static nib_matrix prepared_matrix(const cpu_op *op, int64_t m, const void *prepared) {
+nib_matrix cpu_prepared_matrix(const cpu_op *op, int64_t m, const void *prepared) {
     nib_matrix matrix = cpu_stored_matrix(
         &op->desc.acts, output_rows(&op->desc, op->options.layout, m), op->desc.k, prepared);
     if (!encoding_needs_outer_scale(&matrix.encoding))
@@ -152,7 +152,7 @@ static nib_matrix prepared_matrix(const cpu_op *op, int64_t m, const void *prepa
 
 static void write_prepared(const cpu_op *op, const nib_quantizer_desc *desc, const nib_matrix *x,
                            int64_t m, void *prepared) {
-    nib_matrix to = prepared_matrix(op, m, prepared);
+    nib_matrix to = cpu_prepared_matrix(op, m, prepared);
     to.rows = x->rows;
     to.tensor_scales = x->tensor_scales;
     cpu_quantize(desc, &op->options, x, &to);
@@ -176,15 +176,17 @@ static nib_status run(const void *handle, const nib_run_args *args, routing_stat
     if (args->x)
         write_prepared(op, &(nib_quantizer_desc){.rounding = op->options.rounding}, args->x,
                        args->m, args->workspace);
-    nib_matrix x = prepared_matrix(op, args->m, args->x ? args->workspace : args->prepared);
+    nib_matrix x = cpu_prepared_matrix(op, args->m, args->x ? args->workspace : args->prepared);
     cpu_multiply(op, &x, args);
     return NIB_OK;
 }
 
-typedef struct cpu_quantizer {
-    nib_quantizer_desc desc;
-    const cpu_op *consumer;
-} cpu_quantizer;
+static void prepared_arrays(const void *op, int64_t m, int64_t rows, const void *prepared,
+                            row_array arrays[ROW_ARRAYS]) {
+    (void)rows;
+    nib_matrix matrix = cpu_prepared_matrix(op, m, prepared);
+    matrix_row_arrays(&matrix, arrays);
+}
 
 static nib_status quantizer_create(const nib_quantizer_desc *desc, const void *consumer,
                                    void **quantizer) {
@@ -195,8 +197,7 @@ static nib_status quantize(const void *handle, const nib_matrix *x, const nib_ma
                            void *stream) {
     (void)stream;
     const cpu_quantizer *quantizer = handle;
-    const cpu_op *consumer = quantizer->consumer;
-    cpu_quantize(&quantizer->desc, consumer ? &consumer->options : NULL, x, to);
+    cpu_quantize(&quantizer->desc, quantizer_threads(quantizer), x, to);
     return NIB_OK;
 }
 
@@ -247,6 +248,13 @@ const backend cpu_backend = {
     .quantizer_destroy = free,
     .quantize = quantize,
     .quantize_prepared = quantize_prepared,
+    .quantize_mmq = cpu_quantize_mmq,
+    .norm_create = cpu_norm_create,
+    .norm_plan = cpu_norm_plan,
+    .norm_run = cpu_norm_run,
+    .sinkhorn_create = cpu_sinkhorn_create,
+    .sinkhorn_run = cpu_sinkhorn_run,
+    .prepared_arrays = prepared_arrays,
     .moe_prepare = moe_prepare,
     .moe_dispatch = moe_dispatch,
     .moe_sum = moe_sum,

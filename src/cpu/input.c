@@ -1,5 +1,5 @@
 /* Activation functions, and quantisation after them. */
-#include "cpu/cpu.h"
+#include "cpu/norm.h"
 #include "format/codec.h"
 #include "format/quantize.h"
 
@@ -36,12 +36,10 @@ typedef struct quantize_job {
     int64_t task_rows;
 } quantize_job;
 
-static void read_activated(const void *context, int64_t row, int64_t col, int count,
-                           float *values) {
-    const quantize_job *job = context;
-    const nib_quantizer_desc *desc = job->desc;
-    const void *data = matrix_row(job->x, row);
-    nib_format type = job->x->encoding.format;
+void cpu_read_activated(const nib_quantizer_desc *desc, const nib_matrix *x, int64_t row,
+                        int64_t col, int count, float *values) {
+    const void *data = matrix_row(x, row);
+    nib_format type = x->encoding.format;
     if (!desc->activation) {
         for (int i = 0; i < count; i++)
             values[i] = float_load(data, col + i, type);
@@ -51,10 +49,16 @@ static void read_activated(const void *context, int64_t row, int64_t col, int co
         float pair[2] = {0, 0};
         for (int half = 0; half < (desc->halves ? 2 : 1); half++)
             pair[half] =
-                float_load(data, half_index(desc->halves, job->to->cols, col + i, half), type);
+                float_load(data, half_index(desc->halves, x->cols / 2, col + i, half), type);
         values[i] =
             cpu_activate(desc->activation, pair[0], pair[1], desc->precise ? type : NIB_F32);
     }
+}
+
+static void read_activated(const void *context, int64_t row, int64_t col, int count,
+                           float *values) {
+    const quantize_job *job = context;
+    cpu_read_activated(job->desc, job->x, row, col, count, values);
 }
 
 static void quantize_task(void *argument, int64_t index) {
@@ -70,6 +74,10 @@ void cpu_quantize(const nib_quantizer_desc *desc, const nib_options *threads, co
     const double work_per_element = 16;
     quantize_job job = {desc, x, to, max_i64(to->encoding.group_rows, 8)};
     matrix_clear_padding(to);
+    if (desc->rotation) {
+        cpu_write_image(&(cpu_image){desc, *to}, threads, x);
+        return;
+    }
     cpu_parallel(threads, quantize_task, &job, ceil_div(to->rows, job.task_rows),
                  work_per_element * (double)(to->rows * to->cols));
 }

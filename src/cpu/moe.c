@@ -60,14 +60,14 @@ static int32_t expert_of(const moe_job *job, int64_t slot) {
 static void sort_slots(const moe_job *job) {
     int32_t *offsets = job->offsets, *positions = job->positions;
     memset(offsets, 0, (job->experts + 1) * sizeof *offsets);
-    for (int64_t slot = 0; slot < job->gathered.rows; slot++) {
+    for (int64_t slot = 0; slot < job->slots; slot++) {
         positions[slot] = expert_of(job, slot);
         if (positions[slot] != NO_EXPERT)
             offsets[positions[slot]]++;
     }
     for (int32_t expert = 0; expert < job->experts; expert++)
         offsets[expert + 1] += offsets[expert];
-    for (int64_t slot = job->gathered.rows - 1; slot >= 0; slot--)
+    for (int64_t slot = job->slots - 1; slot >= 0; slot--)
         if (positions[slot] != NO_EXPERT)
             positions[slot] = --offsets[positions[slot]];
 }
@@ -76,22 +76,24 @@ static void gather_task(void *argument, int64_t slot) {
     const moe_job *job = argument;
     if (job->positions[slot] == NO_EXPERT)
         return;
-    const nib_matrix *x = job->args->x;
+    int64_t token = slot / job->desc->top_k, row = job->positions[slot];
+    const row_array *from = job->input, *to = job->gathered;
+    for (int i = 0; i < ROW_ARRAYS; i++)
+        if (from[i].bytes)
+            memcpy(to[i].data + row * to[i].stride, from[i].data + token * from[i].stride,
+                   from[i].bytes);
     const float *weights = job->desc->weights_on_input ? moe_router_weights(job) : NULL;
-    const uint8_t *from = matrix_row(x, slot / job->desc->top_k);
-    uint8_t *to = matrix_row(&job->gathered, job->positions[slot]);
-    if (!weights) {
-        memcpy(to, from, matrix_row_bytes(x));
+    if (!weights)
         return;
-    }
-    nib_format type = x->encoding.format;
-    for (int64_t col = 0; col < x->cols; col++)
-        float_store(to, col, type, weights[slot] * float_load(from, col, type));
+    nib_format type = job->args->x->encoding.format;
+    uint8_t *values = to->data + row * to->stride;
+    for (int64_t col = 0; col < job->args->x->cols; col++)
+        float_store(values, col, type, weights[slot] * float_load(values, col, type));
 }
 
 static void in_parallel(const moe_job *job, cpu_task task, int64_t count, int64_t cols) {
     cpu_parallel(job->options, task, (void *)job, count,
-                 WORK_PER_ELEMENT * (double)(job->gathered.rows * cols));
+                 WORK_PER_ELEMENT * (double)(job->slots * cols));
 }
 
 void cpu_moe_dispatch(const moe_job *job) {
@@ -99,7 +101,7 @@ void cpu_moe_dispatch(const moe_job *job) {
     if (logits)
         in_parallel(job, choose_task, logits->rows, logits->cols);
     sort_slots(job);
-    in_parallel(job, gather_task, job->gathered.rows, job->gathered.cols);
+    in_parallel(job, gather_task, job->slots, job->input[0].bytes / 2);
 }
 
 static void sum_task(void *argument, int64_t token) {
@@ -118,6 +120,4 @@ static void sum_task(void *argument, int64_t token) {
     }
 }
 
-void cpu_moe_sum(const moe_job *job) {
-    in_parallel(job, sum_task, job->args->x->rows, job->results.cols);
-}
+void cpu_moe_sum(const moe_job *job) { in_parallel(job, sum_task, job->tokens, job->results.cols); }

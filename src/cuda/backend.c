@@ -1,7 +1,8 @@
 #include "base/backend.h"
 
 #include "cuda/moe.h"
-#include "cuda/parts.h"
+#include "cuda/norm.h"
+#include "cuda/quantizer.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -60,6 +61,13 @@ const backend cuda_backend = {
     .quantizer_destroy = free,
     .quantize = cuda_quantize,
     .quantize_prepared = cuda_quantize_prepared,
+    .quantize_mmq = cuda_quantize_mmq,
+    .norm_create = cuda_norm_create,
+    .norm_plan = cuda_norm_plan,
+    .norm_run = cuda_norm_run,
+    .sinkhorn_create = cuda_sinkhorn_create,
+    .sinkhorn_run = cuda_sinkhorn_run,
+    .prepared_arrays = cuda_prepared_arrays,
     .moe_prepare = cuda_moe_prepare,
     .moe_compile = cuda_moe_compile,
     .moe_dispatch = cuda_moe_dispatch,

@@ -1,7 +1,13 @@
 #include "cuda/input.h"
 
 #include "format/matrix.h"
-#include "input/args.h"
+#include "format/mmq.h"
+
+#include <assert.h>
+
+static_assert(MMQ_MXFP4 == NIB_MMQ_MXFP4 && MMQ_D4 == NIB_MMQ_D4 && MMQ_DS4 == NIB_MMQ_DS4 &&
+                  MMQ_D2S6 == NIB_MMQ_D2S6,
+              "kernels and host number the images alike");
 
 enum {
     WARP = 32,
@@ -27,7 +33,7 @@ static bool writes_operands(const input_config *config) {
     return config->to_prepared && !config->form.standard;
 }
 
-static bool has_column_order(const input_config *config) {
+bool input_has_column_order(const input_config *config) {
     return writes_operands(config) && config->form.column_order;
 }
 
@@ -43,13 +49,17 @@ static bool normalises(const input_config *config) {
     if (!writes_operands(config))
         return false;
     if (config->form.operand == OPERAND_F16)
-        return is_mx || is_grouped(config);
+        return is_mx || is_grouped(config) || config->acts.format == NIB_Q8_1;
     return is_mx && OPERAND_BYTES(config->form.operand) == 1;
+}
+
+bool input_may_survey(const input_config *config) {
+    return normalises(config) || needs_outer_scale(config);
 }
 
 /* Up to 64 bytes of loads in flight for each thread, within 64 registers. */
 static int most_thread_chunks(const input_config *config) {
-    if (config->from_float && config->activation != NIB_ACT_NONE)
+    if (config->from_float && (config->activation != NIB_ACT_NONE || config->rotation))
         return 1;
     return config->from_float || format_get(config->acts.format)->bits == 16 ? 2 : 4;
 }
@@ -68,8 +78,10 @@ void input_kernel_spec(const input_config *config, kernel_spec *spec) {
     kernel_define(spec, "TO_PREPARED", writes_operands(config));
     kernel_define(spec, "OPERAND", operand);
     kernel_define(spec, "QUAD_ORDER", OPERAND_BYTES(operand) == 2 && config->form.quad_order);
-    kernel_define(spec, "COLUMN_ORDER", has_column_order(config));
+    kernel_define(spec, "COLUMN_ORDER", input_has_column_order(config));
     kernel_define(spec, "CHUNKS", most_thread_chunks(config));
+    kernel_define(spec, "ROTATION", config->rotation);
+    kernel_define(spec, "MMQ", (int)config->mmq);
 }
 
 /* The largest mantissa that does not bump an MX scale, subtracted from all ones. */
@@ -169,13 +181,29 @@ static void describe_prepared_sink(const input_config *config, const input_job *
         args->tensor_scale = job->x->tensor_scales;
 }
 
+input_args input_args_of(const input_config *config, const input_job *job) {
+    input_args args = {0};
+    describe_source(config, job->x, &args);
+    if (config->mmq) {
+        args.to = job->prepared;
+        args.row_chunks = (unsigned)(round_up(args.cols, MMQ_ROW_COLS) / CHUNK_COLS);
+        args.bank_rows = (unsigned)(args.rows / job->banks);
+    } else if (config->to_prepared) {
+        describe_prepared_sink(config, job, &args);
+    } else {
+        describe_standard_sink(config, job->to, &args);
+    }
+    args.survey = normalises(config) || (needs_outer_scale(config) && !args.tensor_scale);
+    return args;
+}
+
 /* A thread takes one chunk while that leaves room on the GPU, for the least latency, and otherwise
  * several. Tiles are small, unless a row is surveyed or gathered: then the fewer the better. */
 static launch divide_work(const gpu *device, const input_config *config, input_args *args) {
     int64_t chunks = max_i64(args->row_chunks, 1);
     int64_t staged_chunk_bytes =
-        has_column_order(config) ? CHUNK_COLS * OPERAND_BYTES(config->form.operand) : 0;
-    bool whole_rows = args->survey || has_column_order(config);
+        input_has_column_order(config) ? CHUNK_COLS * OPERAND_BYTES(config->form.operand) : 0;
+    bool whole_rows = args->survey || input_has_column_order(config);
     int64_t most_threads = whole_rows ? INPUT_MAX_THREADS : TILE_THREADS;
 
     int64_t each =
@@ -208,14 +236,7 @@ nib_status input_launch(const gpu *device, const kernel *loaded, const input_con
     if (job->x->rows == 0)
         return NIB_OK;
 
-    input_args args = {0};
-    describe_source(config, job->x, &args);
-    if (config->to_prepared)
-        describe_prepared_sink(config, job, &args);
-    else
-        describe_standard_sink(config, job->to, &args);
-    args.survey = normalises(config) || (needs_outer_scale(config) && !args.tensor_scale);
-
+    input_args args = input_args_of(config, job);
     launch how = divide_work(device, config, &args);
     how.pdl = job->pdl;
     how.stream = job->stream;

@@ -3,6 +3,7 @@
 #define NIB_CUDA_INPUT_H
 
 #include "cuda/runtime.h"
+#include "input/args.h"
 #include "plan/prepared.h"
 
 /* All that selects a kernel. The float type, shape, strides and scale layout are run-time. */
@@ -16,18 +17,29 @@ typedef struct input_config {
     nib_activation activation;
     nib_halves halves;
     bool precise;
+    int rotation;
+    nib_mmq mmq; /* to that image, with `to_prepared` false */
 } input_config;
 
 typedef struct input_job {
     const nib_matrix *x;
     const nib_matrix *to; /* standard form, or */
-    void *prepared;       /* laid out for x->rows rows */
+    void *prepared;       /* the prepared form or the MMQ image, of x->rows rows */
     const int32_t *column_order;
     bool pdl;
     void *stream;
+    int64_t banks; /* of an MMQ image */
 } input_job;
 
 void input_kernel_spec(const input_config *config, kernel_spec *spec);
+
+/* Whether what is written of a chunk may depend on the whole of its row. */
+bool input_may_survey(const input_config *config);
+bool input_has_column_order(const input_config *config);
+
+/* All but the division of the work. */
+input_args input_args_of(const input_config *config, const input_job *job);
+
 nib_status input_launch(const gpu *device, const kernel *kernel, const input_config *config,
                         const input_job *job);
 

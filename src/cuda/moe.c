@@ -9,6 +9,7 @@
 
 enum { WARP = 32 };
 static_assert((int)MAX_TOP_K <= WARP, "a lane holds each of a token's slots");
+static_assert((int)ROW_ARRAYS == MOE_BYTE_ARRAYS, "a gather can move every array by bytes");
 static_assert(MOE_FEW_TOKENS * MAX_TOP_K <= MOE_FEW_SLOTS, "logits never reach the sort kernel");
 
 typedef struct moe_steps {
@@ -19,12 +20,35 @@ typedef struct moe_steps {
 void moe_specs(nib_target target, nib_format out_type, kernel_spec specs[MOE_KERNELS]) {
     specs[MOE_CHOOSE] = (kernel_spec){"moe/choose.cu", "nibble_moe_choose", target, ""};
     specs[MOE_SORT] = (kernel_spec){"moe/sort.cu", "nibble_moe_sort", target, ""};
-    specs[MOE_GATHER] = (kernel_spec){"moe/gather.cu", "nibble_moe_gather", target, ""};
-    specs[MOE_ROUTE_AND_GATHER] = specs[MOE_GATHER];
+    for (moe_kernel i = MOE_GATHER; i <= MOE_ROUTE_AND_GATHER_SCALED; i++) {
+        specs[i] = (kernel_spec){"moe/gather.cu", "nibble_moe_gather", target, ""};
+        kernel_define(&specs[i], "ROUTES",
+                      i == MOE_ROUTE_AND_GATHER || i == MOE_ROUTE_AND_GATHER_SCALED);
+        kernel_define(&specs[i], "SCALED", i >= MOE_GATHER_SCALED);
+    }
     specs[MOE_SUM] = (kernel_spec){"moe/sum.cu", "nibble_moe_sum", target, ""};
-    kernel_define(&specs[MOE_GATHER], "ROUTES", 0);
-    kernel_define(&specs[MOE_ROUTE_AND_GATHER], "ROUTES", 1);
     kernel_define(&specs[MOE_SUM], "OUT_TYPE", (int)out_type);
+}
+
+void cuda_prepared_arrays(const void *handle, int64_t m, int64_t rows, const void *prepared,
+                          row_array arrays[ROW_ARRAYS]) {
+    const cuda_op *op = handle;
+    const gemm_tiling *t = &op->schedule.plans[op_bucket(op, m, m)].tiling;
+    prepared_form form = prepared_form_of(&op->problem, t);
+    if (form.standard) {
+        int64_t bytes;
+        nib_matrix x = prepared_matrix_of(&op->desc.acts, rows, op->desc.k, prepared, &bytes);
+        matrix_row_arrays(&x, arrays);
+        return;
+    }
+    prepared_layout at = prepared_layout_of(form.operand, rows, op->desc.k);
+    uint8_t *base = (uint8_t *)prepared;
+    int64_t groups =
+        has_x_group_scales(&op->problem, t) ? ceil_div(op->desc.k, FLOAT_SCALE_GROUP) : 0;
+    arrays[0] = (row_array){base, at.row_bytes, at.row_bytes};
+    arrays[1] = (row_array){base + at.row_scales, 4, 4};
+    arrays[2] = (row_array){base + at.wide_rows, 4, 4};
+    arrays[3] = (row_array){base + at.group_scales, 4 * groups, 4 * groups};
 }
 
 nib_status cuda_moe_prepare(nib_target target, nib_format out_type, void **steps) {
@@ -48,7 +72,8 @@ nib_status cuda_moe_compile(nib_target target, nib_format out_type, const char *
 }
 
 static nib_status check_pointers(const nib_moe_args *args) {
-    NIB_TRY(check_matrix_pointers(args->x, "x"));
+    NIB_TRY(args->x ? check_matrix_pointers(args->x, "x")
+                    : gpu_check_pointer(args->prepared, "prepared"));
     if (args->logits)
         NIB_TRY(check_matrix_pointers(args->logits, "logits"));
     NIB_TRY(gpu_check_pointer(args->y, "y"));
@@ -71,7 +96,7 @@ static moe_routing_args routing_of(const moe_job *job) {
         .expert_map = args->expert_map,
         .expert_map_size = args->expert_map_size,
         .experts = job->experts,
-        .tokens = (int)args->x->rows,
+        .tokens = (int)job->tokens,
         .top_k = job->desc->top_k,
         .offsets = job->offsets,
         .positions = job->positions,
@@ -93,8 +118,8 @@ static moe_token_rows token_rows(void *data, int64_t stride, int64_t bytes) {
 }
 
 /* Each takes the same number of 16-byte pieces, as few as may be. */
-static int row_threads(const moe_token_rows *rows) {
-    int64_t pieces = ceil_div(rows->bytes, 16);
+static int row_threads(int64_t bytes) {
+    int64_t pieces = ceil_div(bytes, 16);
     return (int)round_up(ceil_div(pieces, ceil_div(pieces, MOE_ROW_THREADS)), WARP);
 }
 
@@ -108,37 +133,54 @@ static nib_status launch_step(const moe_steps *steps, moe_kernel which, int64_t 
     return status;
 }
 
+/* Elements move in pieces, unless they start or end at an odd byte. Returns whether anything is
+ * left to move by bytes. */
+static bool describe_rows(const moe_job *job, moe_gather_args *gather) {
+    bool any = false;
+    for (int i = 0; i < ROW_ARRAYS; i++) {
+        const row_array *from = &job->input[i], *to = &job->gathered[i];
+        if (i == 0 && ((intptr_t)from->data | from->stride | from->bytes) % 2 == 0) {
+            gather->x = token_rows(from->data, from->stride, from->bytes);
+            gather->gathered = to->data;
+            gather->gathered_stride = to->stride;
+        } else if (from->bytes) {
+            gather->by_bytes[i] = (moe_byte_array){from->data, to->data, from->stride, to->stride,
+                                                   (unsigned)from->bytes};
+            any = true;
+        }
+    }
+    return any;
+}
+
 nib_status cuda_moe_dispatch(const void *handle, const moe_job *job, bool *routed) {
     const moe_steps *steps = handle;
-    const nib_matrix *x = job->args->x;
     NIB_TRY(gpu_enter(&steps->device));
     NIB_TRY(check_pointers(job->args));
     moe_gather_args gather = {
         .routing = routing_of(job),
-        .x = token_rows(x->data, x->data_stride, matrix_row_bytes(x)),
-        .gathered = job->gathered.data,
-        .gathered_stride = job->gathered.data_stride,
-        .x_type = (int)x->encoding.format,
+        .x_type = job->args->x ? (int)job->args->x->encoding.format : 0,
         .weighted = job->desc->weights_on_input && moe_router_weights(job),
     };
+    bool scaled = describe_rows(job, &gather);
     launch how = {.pdl = job->options->pdl, .stream = job->args->stream};
-    if (gather.routing.logits && x->rows > MOE_FEW_TOKENS) {
-        NIB_TRY(launch_step(steps, MOE_CHOOSE, ceil_div(x->rows, MOE_CHOOSE_THREADS / WARP),
+    if (gather.routing.logits && job->tokens > MOE_FEW_TOKENS) {
+        NIB_TRY(launch_step(steps, MOE_CHOOSE, ceil_div(job->tokens, MOE_CHOOSE_THREADS / WARP),
                             MOE_CHOOSE_THREADS, &how, &gather.routing));
         gather.routing.logits = NULL;
     }
-    int64_t slots = job->gathered.rows;
+    int64_t slots = job->slots;
     if (slots <= MOE_FEW_SLOTS) {
         *routed = job->experts <= MOE_ROW_THREADS;
         for (int i = 0; i < 2; i++)
             gather.tables[i] =
                 op_tile_table(job->ops[i], slots, job->expected_m, job->op_workspaces[i]);
-        return launch_step(steps, MOE_ROUTE_AND_GATHER, x->rows + *routed, MOE_ROW_THREADS, &how,
-                           &gather);
+        return launch_step(steps, scaled ? MOE_ROUTE_AND_GATHER_SCALED : MOE_ROUTE_AND_GATHER,
+                           job->tokens + *routed, MOE_ROW_THREADS, &how, &gather);
     }
     NIB_TRY(
         launch_step(steps, MOE_SORT, job->experts + 1, MOE_SORT_THREADS, &how, &gather.routing));
-    return launch_step(steps, MOE_GATHER, x->rows, row_threads(&gather.x), &how, &gather);
+    return launch_step(steps, scaled ? MOE_GATHER_SCALED : MOE_GATHER, job->tokens,
+                       row_threads(job->input[0].bytes), &how, &gather);
 }
 
 nib_status cuda_moe_sum(const void *steps, const moe_job *job) {
@@ -152,5 +194,5 @@ nib_status cuda_moe_sum(const void *steps, const moe_job *job) {
         .top_k = job->desc->top_k,
     };
     launch how = {.pdl = true, .stream = args->stream};
-    return launch_step(steps, MOE_SUM, args->x->rows, row_threads(&sum.y), &how, &sum);
+    return launch_step(steps, MOE_SUM, job->tokens, row_threads(sum.y.bytes), &how, &sum);
 }

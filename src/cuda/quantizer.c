@@ -1,20 +1,12 @@
-/* The stand-alone quantiser: the input processor, to the standard or a consumer's prepared form. */
-#include "cuda/parts.h"
+/* The stand-alone quantiser: the input processor, to any of its sinks. */
+#include "cuda/quantizer.h"
 
 #include <stdlib.h>
-
-typedef struct cuda_quantizer {
-    gpu device;
-    const cuda_op *consumer;
-    /* To the standard form, and then to the form of each of the consumer's variants. */
-    input_config configs[1 + MAX_VARIANTS];
-    const kernel *kernels[1 + MAX_VARIANTS];
-} cuda_quantizer;
 
 static nib_status load_quantizer(cuda_quantizer *q, const nib_quantizer_desc *desc) {
     NIB_TRY(gpu_of_target(desc->target, &q->device));
     kernel_spec specs[1 + MAX_VARIANTS];
-    int count = 1 + (q->consumer ? q->consumer->schedule.variant_count : 0);
+    int count = quantizer_config_count(q);
     for (int i = 0; i < count; i++) {
         q->configs[i] = (input_config){
             .target = desc->target,
@@ -25,6 +17,8 @@ static nib_status load_quantizer(cuda_quantizer *q, const nib_quantizer_desc *de
             .activation = desc->activation,
             .halves = desc->halves,
             .precise = desc->precise,
+            .rotation = desc->rotation,
+            .mmq = desc->mmq,
         };
         if (i > 0)
             q->configs[i].form = prepared_form_of(&q->consumer->problem,
@@ -65,7 +59,17 @@ nib_status cuda_quantize_prepared(const void *quantizer, const nib_matrix *x, in
     NIB_TRY(gpu_enter(&q->device));
     NIB_TRY(check_matrix_pointers(x, "x"));
     NIB_TRY(gpu_check_pointer(prepared, "prepared"));
-    int index = 1 + op->schedule.variant_of[op_bucket(op, m, m)];
+    int index = quantizer_config_for(q, m);
     input_job job = {x, NULL, prepared, op_column_order(op), op->options.pdl, stream};
     return input_launch(&q->device, q->kernels[index], &q->configs[index], &job);
+}
+
+nib_status cuda_quantize_mmq(const void *quantizer, const nib_matrix *x, int64_t banks, void *image,
+                             void *stream) {
+    const cuda_quantizer *q = quantizer;
+    NIB_TRY(gpu_enter(&q->device));
+    NIB_TRY(check_matrix_pointers(x, "x"));
+    NIB_TRY(gpu_check_pointer(image, "image"));
+    input_job job = {.x = x, .prepared = image, .stream = stream, .banks = banks};
+    return input_launch(&q->device, q->kernels[0], &q->configs[0], &job);
 }

@@ -304,6 +304,6 @@ def test_a_bundle_holds_the_whole_layer(tmp_path):
     down = nibble.Problem("sm80", "bf16", "bf16", 64, 64, 4)
     nibble.compile_moe_bundle(gate_up, down, 2, tmp_path, 1, activation="swiglu")
     cubins = [path.read_bytes() for path in tmp_path.glob("*.cubin")]
-    wanted = {"moe_choose": 1, "moe_sort": 1, "moe_gather": 2, "moe_sum": 1, "portable": 2}
+    wanted = {"moe_choose": 1, "moe_sort": 1, "moe_gather": 4, "moe_sum": 1, "portable": 2}
     for name, count in (wanted | {"route": 1, "pack": 1}).items():
         assert sum(f"nibble_{name}".encode() in cubin for cubin in cubins) == count, name

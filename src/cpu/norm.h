@@ -1,0 +1,46 @@
+/* Norms, and the images that they share with the quantiser. base/backend.h says what the calls do.
+ */
+#ifndef NIB_CPU_NORM_H
+#define NIB_CPU_NORM_H
+
+#include "cpu/cpu.h"
+#include "format/mmq.h"
+
+typedef struct cpu_quantizer {
+    nib_quantizer_desc desc;
+    const cpu_op *consumer;
+} cpu_quantizer;
+
+static inline const nib_options *quantizer_threads(const cpu_quantizer *quantizer) {
+    return quantizer && quantizer->consumer ? &quantizer->consumer->options : NULL;
+}
+
+nib_matrix cpu_prepared_matrix(const cpu_op *op, int64_t m, const void *prepared);
+
+/* `col` counts columns of the activation's result. */
+void cpu_read_activated(const nib_quantizer_desc *desc, const nib_matrix *x, int64_t row,
+                        int64_t col, int count, float *values);
+
+/* Where a quantiser writes: to `mmq` if it has one, and otherwise to `matrix`. */
+typedef struct cpu_image {
+    const nib_quantizer_desc *desc;
+    nib_matrix matrix;
+    mmq_image mmq;
+} cpu_image;
+
+/* Rotates and quantises one row, and any that share its block scales. */
+void cpu_write_image_row(const cpu_image *image, const value_source *source, int64_t row);
+void cpu_write_image(const cpu_image *image, const nib_options *threads, const nib_matrix *x);
+
+nib_status cpu_quantize_mmq(const void *quantizer, const nib_matrix *x, int64_t banks, void *image,
+                            void *stream);
+
+nib_status cpu_norm_create(const norm_problem *problem, const void *quantizer, void **norm);
+void cpu_norm_plan(const void *norm, const norm_job *job, nib_norm_plan *plan);
+nib_status cpu_norm_run(const void *norm, const norm_job *job);
+
+nib_status cpu_sinkhorn_create(const nib_sinkhorn_desc *desc, void **sinkhorn);
+nib_status cpu_sinkhorn_run(const nib_sinkhorn_desc *desc, const void *sinkhorn,
+                            const nib_sinkhorn_args *args);
+
+#endif

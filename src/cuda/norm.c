@@ -1,0 +1,225 @@
+/* Loading and launching a norm's kernels. */
+#include "cuda/norm.h"
+
+#include "cuda/quantizer.h"
+#include "input/norm_args.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { MAX_CONFIGS = 1 + MAX_VARIANTS, MAX_SPECS = MAX_CONFIGS * NORM_VARIANTS };
+
+typedef struct cuda_norm {
+    gpu device;
+    const norm_problem *problem;
+    const cuda_quantizer *quantizer;
+    int first_config; /* a quantiser with a consumer writes no standard form here */
+    /* By the quantiser's configuration, less the first, and then by variant. */
+    norm_tiling tilings[MAX_SPECS];
+    const kernel *kernels[MAX_SPECS];
+} cuda_norm;
+
+static nib_status load_norm(cuda_norm *norm) {
+    const cuda_quantizer *q = norm->quantizer;
+    NIB_TRY(gpu_of_target(norm->problem->desc.target, &norm->device));
+    kernel_spec specs[MAX_SPECS];
+    norm->first_config = q && q->consumer;
+    int count = NORM_VARIANTS * (q ? quantizer_config_count(q) - norm->first_config : 1);
+    for (int i = 0; i < count; i++) {
+        const input_config *image = q ? &q->configs[norm->first_config + i / NORM_VARIANTS] : NULL;
+        norm->tilings[i] = norm_tiling_of(&norm->problem->desc, image, &norm->device,
+                                          (norm_variant)(i % NORM_VARIANTS));
+        norm_kernel_spec(norm->problem, image, &norm->tilings[i], &specs[i]);
+    }
+    return kernels_load(&norm->device, specs, count, norm->kernels);
+}
+
+nib_status cuda_norm_create(const norm_problem *problem, const void *quantizer, void **norm) {
+    cuda_norm *made = calloc(1, sizeof *made);
+    if (!made)
+        return nib_set_error(NIB_ERROR_MEMORY, "out of memory for a norm");
+    made->problem = problem;
+    made->quantizer = quantizer;
+    nib_status status = load_norm(made);
+    if (status == NIB_OK)
+        *norm = made;
+    else
+        free(made);
+    return status;
+}
+
+static bool moves_in_pieces(const nib_view *view, nib_format type, int piece) {
+    int64_t bytes = format_get(type)->bits / 8;
+    int64_t offsets = (intptr_t)view->data | view->sample_stride | view->bank_stride |
+                      view->token_stride | view->stream_stride;
+    return !view->data ||
+           (view->column_stride == bytes && offsets % min_i64(16, piece * bytes) == 0);
+}
+
+/* The name of the first array that vectors cannot move, or NULL. */
+static const char *strided_array(const nib_norm_desc *desc, const nib_norm_args *args, int piece) {
+    const nib_view none = {0};
+    const nib_view weight = {(void *)args->weight,
+                             .column_stride = format_get(desc->weight_type)->bits / 8};
+    const struct {
+        const char *name;
+        const nib_view *view;
+        nib_format type;
+    } arrays[] = {
+        {"residual", &args->residual, desc->type},
+        {"x", &args->x, desc->x_type},
+        {"gates", desc->mixing == NIB_MIX_PRE_ELEMENTWISE ? &args->gates : &none, desc->x_type},
+        {"weight", &weight, desc->weight_type},
+        {"mixed", &args->mixed, desc->type},
+        {"f32", &args->f32, NIB_F32},
+        {"bf16", &args->bf16, NIB_BF16},
+        {"f16", &args->f16, NIB_F16},
+    };
+    for (int i = 0; i < NIB_COUNT(arrays); i++)
+        if (!moves_in_pieces(arrays[i].view, arrays[i].type, piece))
+            return arrays[i].name;
+    return NULL;
+}
+
+/* The workspace holds the values for an unfused quantiser, and then any scratch. */
+typedef struct route {
+    int config, index; /* in the quantiser's arrays and in the norm's */
+    const char *strided;
+    bool unfused;
+    int64_t scratch_offset, workspace_bytes;
+} route;
+
+static route route_of(const cuda_norm *norm, const norm_job *job) {
+    route r = {
+        .config = job->image_rows ? quantizer_config_for(norm->quantizer, job->args.m)
+                                  : norm->first_config,
+        .strided = strided_array(&norm->problem->desc, &job->args, norm->tilings[0].piece),
+    };
+    int64_t values = all_banks(&job->args) * job->bank_values;
+    int first = (r.config - norm->first_config) * NORM_VARIANTS;
+    bool fills = values / norm->tilings[first + NORM_MANY].span >= norm->device.multiprocessors;
+    r.index = first + (r.strided ? NORM_STRIDED : fills ? NORM_MANY : NORM_FEW);
+    const norm_tiling *t = &norm->tilings[r.index];
+    r.unfused = job->image_rows && !t->segment;
+    r.scratch_offset = r.unfused ? round_up(4 * values, 16) : 0;
+    r.workspace_bytes = r.scratch_offset + (t->in_shared ? 0 : values / t->span * t->scratch_bytes);
+    return r;
+}
+
+void cuda_norm_plan(const void *norm, const norm_job *job, nib_norm_plan *plan) {
+    route r = route_of(norm, job);
+    plan->fused = !r.unfused;
+    plan->workspace_bytes = (size_t)r.workspace_bytes;
+    if (r.unfused && r.strided)
+        snprintf(plan->reason, sizeof plan->reason,
+                 "%s has spaced columns, or rows that are not aligned to 16 bytes", r.strided);
+    else if (r.unfused)
+        snprintf(plan->reason, sizeof plan->reason, "the consumer's weights have a column order");
+}
+
+static nib_status check_pointers(const nib_norm_args *args) {
+    const struct {
+        const void *pointer;
+        const char *name;
+    } arrays[] = {
+        {args->residual.data, "residual.data"},
+        {args->x.data, "x.data"},
+        {args->gates.data, "gates.data"},
+        {args->combination.data, "combination.data"},
+        {args->gate_scales, "gate_scales"},
+        {args->gate_biases, "gate_biases"},
+        {args->weight, "weight"},
+        {args->mixed.data, "mixed.data"},
+        {args->f32.data, "f32.data"},
+        {args->bf16.data, "bf16.data"},
+        {args->f16.data, "f16.data"},
+        {args->image, "image"},
+        {args->tensor_scale, "tensor_scale"},
+        {args->workspace_bytes ? args->workspace : NULL, "workspace"},
+    };
+    for (int i = 0; i < NIB_COUNT(arrays); i++)
+        NIB_TRY(gpu_check_pointer(arrays[i].pointer, arrays[i].name));
+    return args->to ? check_matrix_pointers(args->to, "to") : NIB_OK;
+}
+
+static norm_view view_of(nib_view v) {
+    return (norm_view){v.data,         v.sample_stride, v.bank_stride,
+                       v.token_stride, v.stream_stride, v.column_stride};
+}
+
+static repeating_array repeating(const float *values, int32_t count) {
+    if (!values)
+        return (repeating_array){0};
+    return (repeating_array){values, UINT64_MAX / (uint64_t)count + 1, (unsigned)count};
+}
+
+static norm_view unquantized_view(const nib_norm_desc *desc, const norm_job *job) {
+    int64_t stream = (int64_t)sizeof(float) * desc->width, token = stream * mixed_streams(desc);
+    int64_t bank = token * job->args.tokens;
+    return (norm_view){job->args.workspace, bank * job->args.banks, bank, token, stream,
+                       sizeof(float)};
+}
+
+static norm_args norm_args_of(const norm_problem *problem, const norm_job *job) {
+    const nib_norm_args *args = &job->args;
+    return (norm_args){
+        .residual = view_of(args->residual),
+        .x = view_of(args->x),
+        .gates = view_of(args->gates),
+        .combination = view_of(args->combination),
+        .weight = args->weight,
+        .gate_scales = repeating(args->gate_scales, args->gate_scale_count),
+        .gate_biases = repeating(args->gate_biases, args->gate_bias_count),
+        .gate_in = {problem->gate_in.scale, problem->gate_in.bias},
+        .gate_out = {problem->gate_out.scale, problem->gate_out.bias},
+        .scale = {problem->scale.scale, problem->scale.bias},
+        .epsilon = problem->desc.epsilon,
+        .normalises = job_normalises(job),
+        .mixed = view_of(args->mixed),
+        .f32 = view_of(args->f32),
+        .bf16 = view_of(args->bf16),
+        .f16 = view_of(args->f16),
+    };
+}
+
+nib_status cuda_norm_run(const void *handle, const norm_job *job) {
+    const cuda_norm *norm = handle;
+    const cuda_quantizer *q = norm->quantizer;
+    const nib_norm_desc *desc = &norm->problem->desc;
+    const nib_norm_args *args = &job->args;
+    NIB_TRY(gpu_enter(&norm->device));
+    NIB_TRY(check_pointers(args));
+    route r = route_of(norm, job);
+    const norm_tiling *t = &norm->tilings[r.index];
+
+    nib_matrix values = {.encoding = {NIB_F32},
+                         .rows = job->image_rows,
+                         .cols = desc->image_cols,
+                         .data = args->workspace,
+                         .tensor_scales = args->tensor_scale};
+    input_job image = {.x = &values,
+                       .to = args->to,
+                       .prepared = args->image,
+                       .column_order = q && q->consumer ? op_column_order(q->consumer) : NULL,
+                       .pdl = true,
+                       .stream = args->stream,
+                       .banks = all_banks(args)};
+    norm_args all = norm_args_of(norm->problem, job);
+    if (!t->in_shared)
+        all.scratch = (unsigned char *)args->workspace + r.scratch_offset;
+    if (r.unfused)
+        all.unquantized = unquantized_view(desc, job);
+    else if (q && job->image_rows)
+        all.image = input_args_of(&q->configs[r.config], &image);
+    launch how = {
+        .grid = {(unsigned)(job->bank_values / t->span), args->banks, args->samples},
+        .threads = t->threads,
+        .smem_bytes = t->in_shared ? (int)t->scratch_bytes : 0,
+        .pdl = desc->pdl,
+        .stream = args->stream,
+    };
+    NIB_TRY(kernel_launch(norm->kernels[r.index], &how, &all));
+    if (!q || !r.unfused)
+        return NIB_OK;
+    return input_launch(&norm->device, q->kernels[r.config], &q->configs[r.config], &image);
+}
