@@ -1,101 +1,257 @@
-"""From PyTorch tensors to checked pointers, and PyTorch's device and stream."""
+"""From PyTorch tensors and NumPy arrays to checked pointers, and PyTorch's device and stream.
+
+Element types go by the names that the two share, such as "bfloat16". Only this module imports
+PyTorch for the core of the package, which works without it.
+"""
 
 import contextlib
+import ctypes
 import functools
-from collections.abc import Collection, Iterator
-
-import torch
-from torch import Tensor
+import importlib.util
+import itertools
+import math
+import operator
+from collections.abc import Callable, Collection, Iterator
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from . import _abi
 from ._library import Error, check, lib
 from .encoding import Encoding
 
-FLOAT_TYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
-FLOAT_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
-F32 = (torch.float32,)
-BYTES = (torch.uint8,)
-INDEX_TYPES = (torch.int32, torch.int64)
+_Function = TypeVar("_Function")
+
+HAS_TORCH = importlib.util.find_spec("torch") is not None
+
+if TYPE_CHECKING or HAS_TORCH:
+    import torch
+    from torch import Tensor as Tensor
+    from torch.compiler import is_compiling as is_compiling
+
+    Device: TypeAlias = torch.device
+    DType: TypeAlias = torch.dtype
+else:
+    from numpy import ndarray as Tensor
+
+    Device = str
+
+    def is_compiling():
+        return False
+
+
+FLOAT_TYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
+FLOATS = tuple(FLOAT_TYPES.values())
+F32 = ("float32",)
+BYTES = ("uint8",)
+INT32 = ("int32",)
+INDEX_TYPES = ("int32", "int64")
+_FLOAT_FORMATS = {name: format for format, name in FLOAT_TYPES.items()}
+
+
+def constant_when_compiling(function: _Function) -> _Function:
+    """As torch.compiler.assume_constant_result, which would import the whole compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@functools.cache
+def type_name(dtype: object) -> str:
+    return getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
+
+
+def float_format(name: str, dtype: object) -> str:
+    """Such as "bf16"."""
+    if type_name(dtype) not in _FLOAT_FORMATS:
+        raise Error(f"{name} is {dtype}; allowed: {', '.join(FLOATS)}")
+    return _FLOAT_FORMATS[type_name(dtype)]
+
+
+def is_numpy(array: object) -> bool:
+    return hasattr(array, "__array_interface__")
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, Tensor) or is_numpy(value)
+
+
+def dtype_named(name: str, numpy: bool = not HAS_TORCH) -> Any:
+    if not numpy:
+        return getattr(torch, name)
+    if name == "bfloat16":
+        importlib.import_module("ml_dtypes")  # teaches NumPy the name
+    return importlib.import_module("numpy").dtype(name)
+
+
+def allocator(
+    shape: tuple[int, ...], dtype: str, device: Device, like: object = None, zeros: bool = False
+) -> Callable[[], Tensor]:
+    """Makes NumPy arrays if `like` is one or there is no PyTorch, and otherwise tensors."""
+    if is_numpy(like) or not HAS_TORCH:
+        numpy = importlib.import_module("numpy")
+        make = numpy.zeros if zeros else numpy.empty
+        return functools.partial(make, shape, dtype_named(dtype, numpy=True))
+    if zeros:
+        return functools.partial(torch.zeros, shape, dtype=dtype_named(dtype), device=device)
+    # empty_strided takes half as long as empty.
+    strides = tuple(itertools.accumulate(shape[:0:-1], operator.mul, initial=1))[::-1]
+    return functools.partial(
+        torch.empty_strided, shape, strides, dtype=dtype_named(dtype), device=device
+    )
+
+
+def empty(shape: tuple[int, ...], dtype: str, device: Device, like: object = None) -> Tensor:
+    return allocator(shape, dtype, device, like)()
+
+
+def view_of(pointer: int, dtype: str, shape: tuple[int, ...], stride: int = 0) -> Tensor:
+    """Host memory that stays the caller's. `stride` is the bytes between a matrix's rows."""
+    native, count = dtype_named(dtype), math.prod(shape)
+    step = stride // native.itemsize
+    if step:
+        count = (shape[0] - 1) * step + shape[1]
+    if not count:
+        return empty(shape, dtype, resolve("cpu"))
+    memory: Any = (ctypes.c_uint8 * (count * native.itemsize)).from_address(pointer)
+    if pointer % native.itemsize:
+        memory = bytearray(memory)
+    if not HAS_TORCH:
+        strides = (stride, native.itemsize) if step else None
+        return Tensor(shape, native, memory, 0, strides)
+    flat = torch.frombuffer(memory, dtype=native)
+    return flat.as_strided(shape, (step, 1)) if step else flat.view(shape)
+
+
+def moved(array: Tensor, device: Device | str) -> Tensor:
+    if is_numpy(array):
+        require_device("a NumPy array", "cpu", device)
+        return array
+    return array.to(device)
+
+
+def require_array(name: str, array: object) -> None:
+    if not is_array(array):
+        raise Error(f"{name} is a {type(array).__name__}; expected a tensor or a NumPy array")
+
+
+def require_device(name: str, device: object, expected: object) -> None:
+    if device != expected and str(device) != str(expected):
+        raise Error(f"{name} is on {device}; expected {expected}")
+
+
+def _strides(array: Any) -> tuple[float, ...]:
+    """In elements."""
+    if is_numpy(array):
+        size = array.itemsize
+        return tuple(step / size if step % size else step // size for step in array.strides)
+    return tuple(array.stride())
+
+
+def _is_contiguous(array: Any) -> bool:
+    return bool(array.flags.c_contiguous if is_numpy(array) else array.is_contiguous())
+
+
+def _has_whole_rows(array: Tensor) -> bool:
+    if array.ndim != 2:
+        return False
+    (row_step, step), cols = _strides(array), array.shape[1]
+    return (cols == 1 or step == 1) and row_step >= cols
 
 
 def address(
     name: str,
-    tensor: Tensor,
-    device: torch.device,
-    dtypes: Collection[torch.dtype],
+    array: Any,
+    device: Device,
+    dtypes: Collection[str],
     shape: tuple[int, ...] | None = None,
     strided_rows: bool = False,
+    written: bool = False,
 ) -> int:
     """The library sees only pointers, so this is the one place that can catch a wrong tensor."""
-    if not isinstance(tensor, Tensor):
-        raise Error(f"{name} is a {type(tensor).__name__}; expected a tensor")
-    if tensor.device != device:
-        raise Error(f"{name} is on {tensor.device}; expected {device}")
-    if tensor.dtype not in dtypes:
-        raise Error(f"{name} is {tensor.dtype}; expected {' or '.join(map(str, dtypes))}")
-    if shape is not None and tensor.shape != shape:
-        raise Error(f"{name} has shape {tuple(tensor.shape)}; expected {shape}")
-    if not tensor.is_contiguous() and not (strided_rows and _has_whole_rows(tensor)):
+    require_array(name, array)
+    require_device(name, array.device, device)
+    if type_name(array.dtype) not in dtypes:
+        raise Error(f"{name} is {array.dtype}; expected {' or '.join(dtypes)}")
+    if shape is not None and array.shape != shape:
+        raise Error(f"{name} has shape {tuple(array.shape)}; expected {shape}")
+    if not _is_contiguous(array) and not (strided_rows and _has_whole_rows(array)):
         expected = "rows that are contiguous and distinct" if strided_rows else "it contiguous"
-        raise Error(f"{name} has strides {tensor.stride()}; expected {expected}")
-    return tensor.data_ptr()
+        raise Error(f"{name} has strides {_strides(array)}; expected {expected}")
+    if written and is_numpy(array) and not array.flags.writeable:
+        raise Error(f"{name} is read-only")
+    return pointer_to(array)
 
 
-def _has_whole_rows(tensor: Tensor) -> bool:
-    cols = tensor.shape[1]
-    return (cols == 1 or tensor.stride(1) == 1) and tensor.stride(0) >= cols
+def pointer_to(array: Any) -> int:
+    return int(array.data_ptr() if hasattr(array, "data_ptr") else array.ctypes.data)
 
 
-def row_stride(tensor: Tensor) -> int:
+def row_stride(array: Tensor) -> int:
     """In bytes, and 0 for adjacent rows: PyTorch gives a single row an arbitrary stride."""
-    return 0 if tensor.is_contiguous() else tensor.stride(0) * tensor.itemsize
+    return 0 if _is_contiguous(array) else round(_strides(array)[0] * array.itemsize)
 
 
-def matrix_shape(name: str, tensor: Tensor) -> torch.Size:
-    if not isinstance(tensor, Tensor):
-        raise Error(f"{name} is a {type(tensor).__name__}; expected a tensor")
-    if tensor.ndim != 2:
-        raise Error(f"{name} has shape {tuple(tensor.shape)}; expected two dimensions")
-    return tensor.shape
+def element_count(array: Tensor) -> int:
+    return array.nbytes // array.itemsize
+
+
+def matrix_shape(name: str, array: Tensor) -> tuple[int, ...]:
+    require_array(name, array)
+    if array.ndim != 2:
+        raise Error(f"{name} has shape {tuple(array.shape)}; expected two dimensions")
+    return array.shape
+
+
+def as_rows(name: str, array: Tensor) -> Tensor:
+    """A view of a contiguous [..., cols] as [rows, cols]."""
+    require_array(name, array)
+    if array.ndim in (0, 2):
+        return array
+    if not _is_contiguous(array):
+        raise Error(f"{name} has strides {_strides(array)}; expected it contiguous")
+    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
 def float_matrix(
-    x: Tensor, device: torch.device, tensor_scale: Tensor | None = None, name: str = "x"
+    x: Tensor, device: Device, tensor_scale: Tensor | None = None, name: str = "x"
 ) -> _abi.Matrix:
     matrix = _abi.Matrix()
     matrix.rows, matrix.cols = matrix_shape(name, x)
-    matrix.data = address(name, x, device, FLOAT_NAMES, strided_rows=True)
+    matrix.data = address(name, x, device, FLOATS, strided_rows=True)
     matrix.data_stride = row_stride(x)
-    matrix.encoding.format = _abi.parse("format", FLOAT_NAMES[x.dtype])
+    matrix.encoding.format = _abi.parse("format", float_format(name, x.dtype))
     if tensor_scale is not None:
         matrix.tensor_scales = address("tensor_scale", tensor_scale, device, F32, (1,))
     return matrix
 
 
-def out_type_of(dtype: torch.dtype) -> str:
-    if dtype not in FLOAT_NAMES:
-        raise Error(f"out_dtype is {dtype}; allowed: {', '.join(map(str, FLOAT_NAMES))}")
-    return FLOAT_NAMES[dtype]
-
-
-def out_dtype_of(out_type: str | None, acts: Encoding | str) -> torch.dtype:
-    """With the library's default."""
+def out_type_of(out_type: str | None, acts: Encoding | str) -> str:
+    """The name of Y's element type, with the library's default."""
     return FLOAT_TYPES[out_type or ("f16" if Encoding.of(acts).format == "f16" else "bf16")]
 
 
-def resolve(device: torch.device | str) -> torch.device:
+def resolve(device: Device | str) -> Device:
     """With its index, as tensors report it."""
+    if not HAS_TORCH:
+        if device != "cpu":
+            raise Error(f"device is {device}; without PyTorch it must be cpu")
+        return Device(device)
     device = torch.device(device)
     if device.type == "cuda":
-        return device if device.index is not None else torch.device(torch.cuda.current_device())
+        if device.index is not None:
+            return device
+        return torch.device("cuda", torch.cuda.current_device())
     if device.type != "cpu":
         raise Error(f"device is {device}; allowed: cpu, cuda")
     return torch.device("cpu")
 
 
-def target_of(device: torch.device | str) -> str:
+def gpu_index(device: Device) -> int | None:
+    """Of a resolved device."""
+    return device.index if HAS_TORCH else None
+
+
+def target_of(device: Device | str) -> str:
     """The target that serves a PyTorch device, such as "cpu" or "sm90"."""
-    index = resolve(device).index
+    index = gpu_index(resolve(device))
     return "cpu" if index is None else _gpu_target(index)
 
 
@@ -106,20 +262,21 @@ def _gpu_target(index: int) -> str:
     return _abi.name_of("target", device.target)
 
 
-def current_stream(device: torch.device) -> int | None:
+def current_stream(device: Device) -> int | None:
     # torch.cuda.current_stream builds an object, which takes as long as a small kernel runs.
-    index = device.index
+    index = gpu_index(device)
     return None if index is None else torch._C._cuda_getCurrentRawStream(index)
 
 
-def is_current(device: torch.device) -> bool:
-    return device.index is None or device.index == torch._C._cuda_getDevice()
+def is_current(device: Device) -> bool:
+    index = gpu_index(device)
+    return index is None or index == torch._C._cuda_getDevice()
 
 
 @contextlib.contextmanager
-def using(device: torch.device) -> Iterator[None]:
+def using(device: Device) -> Iterator[None]:
     """The library works in the caller's context, so make that the tensors' own."""
-    if device.index is None:
+    if gpu_index(device) is None:
         yield
         return
     with torch.cuda.device(device):

@@ -1,8 +1,13 @@
 """Layers of published checkpoints: nibble_io.h."""
 
+import bisect
+import contextlib
 import ctypes
+import functools
 import os
+import re
 import weakref
+from collections.abc import Callable, Iterator
 from ctypes import POINTER, c_char_p
 from ctypes import c_int32 as i32
 from ctypes import c_int64 as i64
@@ -10,16 +15,30 @@ from ctypes import c_void_p as pointer
 from dataclasses import dataclass
 from typing import Self
 
-import torch
-from torch import Tensor
-
 from . import _abi
 from ._library import Error, Status, check, load
-from ._tensors import FLOAT_TYPES, target_of
+from ._shards import ALL, joined, stack, take
+from ._tensors import FLOAT_TYPES, Device, Tensor, empty, resolve, target_of, view_of
 from .encoding import Encoding
 from .matrix import STRIDE_FIELDS, Matrix, block_arrays
 from .planning import Problem
 from .weights import Weights
+
+_STORED_TYPES = {"BOOL": "bool", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn"} | {
+    f"{letter}{bits}": f"{kind}{bits}"
+    for letter, kind in (("F", "float"), ("I", "int"), ("U", "uint"))
+    for bits in (8, 16, 32, 64)
+}
+
+
+class _Tensor(_abi.Descriptor):
+    _fields_ = [
+        *_abi.fields(c_char_p, "name file dtype"),
+        *_abi.fields(i32, "format rank"),
+        ("shape", i64 * 8),
+        ("data", pointer),
+        ("bytes", ctypes.c_size_t),
+    ]
 
 
 class _LayerInfo(_abi.Descriptor):
@@ -50,6 +69,10 @@ class _Layer(_abi.Descriptor):
 _io = load("libnibble_io.so")
 _abi.declare(_io.nib_model_open, c_char_p, POINTER(pointer))
 _abi.declare(_io.nib_model_close, pointer, result=None)
+_abi.declare(_io.nib_model_config, pointer, result=c_char_p)
+_abi.declare(_io.nib_tensor_count, pointer, result=i64)
+_abi.declare(_io.nib_tensor_get, pointer, i64, POINTER(_Tensor))
+_abi.declare(_io.nib_tensor_evict, pointer, i64)
 _abi.declare(_io.nib_layer_count, pointer, result=i64)
 _abi.declare(_io.nib_layer_get, pointer, i64, POINTER(_LayerInfo))
 _abi.declare(_io.nib_layer_find, pointer, c_char_p, POINTER(i64))
@@ -128,53 +151,114 @@ class Model:
     def info(self, name: str) -> LayerInfo:
         return self._info(self._find(name))
 
-    def load(self, name: str, device: torch.device | str = "cpu", expert: int = 0) -> Layer:
+    @property
+    def config(self) -> str | None:
+        """The text of config.json."""
+        text: bytes | None = _io.nib_model_config(self._handle)
+        return None if text is None else text.decode("utf-8-sig")
+
+    def load(self, name: str, device: Device | str = "cpu", expert: int = 0) -> Layer:
         """Copies a dense layer, or one expert, to `device` in standard form."""
+        device = resolve(device)
+        with self._mapped(name, expert) as layer:
+            arrays = {key: joined([array], device) for key, array in layer.weights.tensors.items()}
+            bias, scale = (
+                None if array is None else joined([array], device)
+                for array in (layer.bias, layer.input_scale)
+            )
+            return Layer(layer.weights.replace(**arrays), bias, scale, layer.input_format)
+
+    def pack(
+        self,
+        name: str,
+        device: Device | str = "cpu",
+        acts: Encoding | str = "bf16",
+        *,
+        rows: slice = ALL,
+        cols: slice = ALL,
+        experts: slice = ALL,
+    ) -> PackedLayer:
+        """Packs a layer, or a share of it, holding one expert at a time beside the result.
+
+        `rows` and `cols` hold whole scale blocks. In a gated layer `rows` counts gate-up pairs.
+        """
+        info = self.info(name)
+        if info.unsupported or not info.encoding:
+            raise Error(f"{self.path}: layer {info.name}: {info.unsupported}", Status.UNSUPPORTED)
+        source = functools.partial(self._mapped, name)
+        chosen = range(info.experts)[experts]
+        packed = pack_share(source, chosen, info.halves, rows, cols, resolve(device), acts)
+        self._evict(info.name)
+        return packed
+
+    def pack_experts(
+        self,
+        block: str,
+        device: Device | str = "cpu",
+        acts: Encoding | str = "bf16",
+        *,
+        width: slice = ALL,
+        experts: slice = ALL,
+    ) -> Experts:
+        """Packs the experts of a block such as "model.layers.0.mlp", and loads its router.
+
+        `width` takes a share of every expert, and `experts` a share of them.
+        """
+        gate_up, down, router = self._experts_of(block)
+        return Experts(
+            self.pack(gate_up, device, acts, rows=width, experts=experts),
+            self.pack(down, device, acts, cols=width, experts=experts),
+            self.load(router, device) if router else None,
+        )
+
+    def _experts_of(self, block: str) -> tuple[str, str, str]:
+        """The names of gate_up, down and any router."""
+        found = _ExpertsInfo()
+        check(_io.nib_experts_find(self._handle, block.encode(), found))
+        router = self._info(found.router).name if found.router >= 0 else ""
+        return self._info(found.gate_up).name, self._info(found.down).name, router
+
+    @contextlib.contextmanager
+    def _mapped(self, name: str, expert: int = 0) -> Iterator[Layer]:
+        """Its arrays are read-only, and last only as long as the context."""
         index, loaded = self._find(name), POINTER(_Layer)()
         if i32(expert).value != expert:
             raise Error(f"expert is {expert}, which is out of range")
         check(_io.nib_layer_load(self._handle, index, expert, ctypes.byref(loaded)))
         try:
-            return _copy_layer(loaded.contents, device)
+            yield _view_layer(loaded.contents)
         finally:
             _io.nib_layer_free(loaded)
 
-    def pack(
-        self, name: str, device: torch.device | str = "cpu", acts: Encoding | str = "bf16"
-    ) -> PackedLayer:
-        """Packs a layer for `device`, holding one expert at a time beside the result."""
-        info = self.info(name)
-        if info.unsupported or not info.encoding:
-            raise Error(f"{self.path}: layer {info.name}: {info.unsupported}", Status.UNSUPPORTED)
-        problem = Problem(
-            target_of(device), info.encoding, acts, info.n, info.k, info.experts, info.halves
-        )
-        weights = Weights(problem, device)
-        biases, input_scales, input_format = [], [], None
-        for expert in range(info.experts):
-            layer = self.load(name, device, expert)
-            weights.repack(layer.weights, expert)
-            if layer.bias is not None:
-                biases.append(layer.bias)
-            if layer.input_scale is not None:
-                input_scales.append(layer.input_scale)
-                input_format = layer.input_format
-            del layer
-        bias = torch.stack(biases) if biases else None
-        input_scale = torch.stack(input_scales).amax(0) if input_scales else None
-        return PackedLayer(weights, bias, input_scale, input_format)
+    @functools.cached_property
+    def _tensors(self) -> dict[str, int]:
+        """Indices by name."""
+        count = _io.nib_tensor_count(self._handle)
+        return {self._tensor(i).name.decode(errors="replace"): i for i in range(count)}
 
-    def pack_experts(
-        self, block: str, device: torch.device | str = "cpu", acts: Encoding | str = "bf16"
-    ) -> Experts:
-        """Packs the experts of a block such as "model.layers.0.mlp", and loads its router."""
-        found = _ExpertsInfo()
-        check(_io.nib_experts_find(self._handle, block.encode(), found))
-        return Experts(
-            self.pack(self._info(found.gate_up).name, device, acts),
-            self.pack(self._info(found.down).name, device, acts),
-            self.load(self._info(found.router).name, device) if found.router >= 0 else None,
-        )
+    @functools.cached_property
+    def _sorted_names(self) -> list[str]:
+        return sorted(self._tensors)
+
+    def _tensor(self, index: int) -> _Tensor:
+        info = _Tensor()
+        check(_io.nib_tensor_get(self._handle, index, info))
+        return info
+
+    def _mapped_tensor(self, name: str) -> Tensor:
+        """Read-only, and valid until the model is closed."""
+        info = self._tensor(self._tensors[name])
+        if (dtype := info.dtype.decode()) not in _STORED_TYPES:
+            raise Error(f"{self.path}: tensor {name} is {dtype}", Status.UNSUPPORTED)
+        return view_of(info.data, _STORED_TYPES[dtype], tuple(info.shape[: info.rank]))
+
+    def _evict(self, name: str) -> None:
+        """Gives back the pages of a tensor, of a layer, or of all the experts of its block."""
+        prefix, names = re.sub(r"(experts\.)\D.*", r"\1", name), self._sorted_names
+        at = bisect.bisect_left(names, prefix)
+        while at < len(names) and names[at].startswith(prefix):
+            check(_io.nib_tensor_evict(self._handle, self._tensors[names[at]]))
+            at += 1
 
     @property
     def _handle(self) -> pointer:
@@ -205,39 +289,83 @@ class Model:
 
 
 def load_layer(
-    model: str | os.PathLike[str], name: str, device: torch.device | str = "cpu", expert: int = 0
+    model: str | os.PathLike[str], name: str, device: Device | str = "cpu", expert: int = 0
 ) -> Layer:
     """Copies one layer of a safetensors file or a model folder to `device`."""
     with Model(model) as opened:
         return opened.load(name, device, expert)
 
 
-def _copy_layer(layer: _Layer, device: torch.device | str) -> Layer:
-    weights = _copy_matrix(layer.weights.contents).to(device)
+def _share(
+    layer: Layer, halves: str | None, rows: slice, cols: slice
+) -> tuple[Matrix, Tensor | None]:
+    """Of the weights and of the bias."""
+    matrix, cuts = layer.weights, [rows]
+    if halves and rows != ALL:
+        half = matrix.rows // 2
+        start, stop, step = rows.indices(half)
+        if step != 1:
+            raise Error(f"rows is {rows}; a gated layer's share must have a step of 1")
+        cuts = [slice(2 * start, 2 * stop)]
+        if halves == "split":
+            cuts = [slice(start, stop), slice(half + start, half + stop)]
+    parts = [take(matrix, cut, cols) for cut in cuts]
+    bias = None if layer.bias is None else joined([layer.bias[c] for c in cuts], matrix.device)
+    return parts[0] if len(parts) == 1 else stack(parts, matrix.device), bias
+
+
+def pack_share(
+    source: Callable[[int], contextlib.AbstractContextManager[Layer]],
+    experts: range,
+    halves: str | None,
+    rows: slice,
+    cols: slice,
+    device: Device,
+    acts: Encoding | str,
+    convert: Callable[[Matrix], Matrix] = lambda matrix: matrix,
+) -> PackedLayer:
+    """`source` opens an expert, and `convert` may quantise the share of it."""
+    if not experts:
+        raise Error(f"experts is {experts.start}:{experts.stop}; expected at least one")
+    biases, input_scales, input_format = [], [], None
+    for local, expert in enumerate(experts):
+        with source(expert) as layer:
+            matrix, bias = _share(layer, halves, rows, cols)
+            matrix = convert(matrix).to(device)
+            if matrix.column_order is not None:  # the packed weights keep it
+                matrix = matrix.replace(column_order=joined([matrix.column_order], device))
+            if local == 0:
+                shape = matrix.rows, matrix.cols, len(experts)
+                problem = Problem(target_of(device), matrix.encoding, acts, *shape, halves)
+                weights = Weights(problem, device)
+            weights.repack(matrix, local)
+            if bias is not None:
+                biases.append(bias[None])
+            if layer.input_scale is not None:
+                input_scales.append(layer.input_scale)
+                input_format = layer.input_format
+            del matrix
+    scale = joined([max(input_scales, key=lambda s: s.item())], device) if input_scales else None
+    return PackedLayer(weights, joined(biases, device) if biases else None, scale, input_format)
+
+
+def _view_layer(layer: _Layer) -> Layer:
+    weights = _view_matrix(layer.weights.contents)
     bias = None
     if layer.bias:
         dtype = FLOAT_TYPES[_abi.name_of("format", layer.bias_type)]
-        bias = _copy(layer.bias, dtype, (1, weights.rows))[0].to(device)
+        bias = view_of(layer.bias, dtype, (weights.rows,))
     if not layer.input_format:
         return Layer(weights, bias, None, None)
-    input_scale = torch.tensor([layer.input_scale], dtype=torch.float32, device=device)
+    input_scale = empty((1,), "float32", weights.device)
+    input_scale[0] = layer.input_scale
     return Layer(weights, bias, input_scale, _abi.name_of("format", layer.input_format))
 
 
-def _copy(address: int, dtype: torch.dtype, shape: tuple[int, ...], stride: int = 0) -> Tensor:
-    rows, row_bytes = shape[0], shape[1] * dtype.itemsize
-    stride = stride or row_bytes
-    source = (ctypes.c_uint8 * ((rows - 1) * stride + row_bytes)).from_address(address)
-    view = torch.frombuffer(source, dtype=torch.uint8).as_strided((rows, row_bytes), (stride, 1))
-    copy = torch.empty(shape, dtype=dtype, device="cpu")
-    copy.view(torch.uint8).copy_(view)
-    return copy
-
-
-def _copy_matrix(source: _abi.Matrix) -> Matrix:
+def _view_matrix(source: _abi.Matrix) -> Matrix:
     encoding = Encoding.from_struct(source.encoding)
     arrays = {
-        name: _copy(
+        name: view_of(
             getattr(source, name),
             array.dtypes[0],
             array.shape,
@@ -246,8 +374,8 @@ def _copy_matrix(source: _abi.Matrix) -> Matrix:
         for name, array in block_arrays(encoding, source.rows, source.cols, "row_major").items()
     }
 
-    def vector(address: int | None, dtype: torch.dtype, length: int) -> Tensor | None:
-        return _copy(address, dtype, (1, length))[0] if address else None
+    def vector(address: int | None, dtype: str, length: int) -> Tensor | None:
+        return view_of(address, dtype, (length,)) if address else None
 
     return Matrix(
         encoding,
@@ -255,8 +383,8 @@ def _copy_matrix(source: _abi.Matrix) -> Matrix:
         arrays.get("scales"),
         cols=source.cols,
         zero_points=arrays.get("zero_points"),
-        column_order=vector(source.column_order, torch.int32, source.cols),
-        row_scales=vector(source.row_scales, torch.float32, source.rows),
-        tensor_scales=vector(source.tensor_scales, torch.float32, source.slices or 1),
+        column_order=vector(source.column_order, "int32", source.cols),
+        row_scales=vector(source.row_scales, "float32", source.rows),
+        tensor_scales=vector(source.tensor_scales, "float32", source.slices or 1),
         slice_rows=tuple(source.slice_rows[: source.slices]) if source.slice_rows else None,
     )

@@ -2,32 +2,35 @@
 
 import ctypes
 import weakref
-from typing import Unpack
-
-import torch
-from torch import Tensor
+from typing import Any, Unpack
 
 from . import _abi
+from ._calls import Call, Runnable, refuse_when_compiling, register
 from ._library import Error, check, lib
 from ._tensors import (
-    BYTES,
     F32,
-    FLOAT_NAMES,
+    FLOATS,
     INDEX_TYPES,
+    INT32,
+    DType,
+    Tensor,
     address,
-    current_stream,
+    dtype_named,
+    element_count,
+    float_format,
     float_matrix,
-    is_current,
-    out_dtype_of,
+    is_compiling,
     out_type_of,
-    row_stride,
+    type_name,
     using,
 )
+from .matrix import Matrix
+from .op import Prepared, first_array, set_input
 from .planning import Options, Plan, moe_struct, options_struct
 from .weights import Weights
 
 
-class MoE:
+class MoE(Runnable):
     """y[t] = sum over token t's `top_k` slots of r * down_e(activation(gate_up_e(x[t]))).
 
     `options` serve both multiplications, except that `activation` is gate_up's, `out_type` is
@@ -42,21 +45,27 @@ class MoE:
         *,
         scoring: str = "softmax_after",
         weights_on_input: bool = False,
-        out_dtype: torch.dtype | None = None,
+        out_dtype: DType | None = None,
         **options: Unpack[Options],
     ) -> None:
         if down.device != gate_up.device:
             raise Error(f"down is on {down.device}; expected gate_up's device, {gate_up.device}")
         if out_dtype is not None:
-            options["out_type"] = out_type_of(out_dtype)
+            options["out_type"] = float_format("out_dtype", out_dtype)
+        super().__init__(gate_up.device, lib.nib_moe_run)
         self.gate_up, self.down, self.top_k = gate_up, down, top_k
-        self.device = gate_up.device
-        self.handle = ctypes.c_void_p()
         settings = moe_struct(top_k, scoring, weights_on_input), options_struct(options)
         with using(self.device):
             check(lib.nib_moe_create(gate_up.handle, down.handle, *settings, self.handle))
         weakref.finalize(self, lib.nib_moe_destroy, self.handle)
-        self.out_dtype = out_dtype_of(options.get("out_type"), gate_up.problem.acts)
+        self._out_type = out_type_of(options.get("out_type"), gate_up.problem.acts)
+        self.out_cols = down.problem.n
+        self.key = register(self, self.out_cols, self._out_type, memory=gate_up.memory)
+
+    @property
+    def out_dtype(self) -> DType:
+        dtype: DType = dtype_named(self._out_type)
+        return dtype
 
     def plans(self, tokens: int, expected_m: int = 0) -> tuple[Plan, Plan]:
         """Of gate_up and of down."""
@@ -72,7 +81,7 @@ class MoE:
 
     def __call__(
         self,
-        x: Tensor,
+        x: Tensor | Matrix | Prepared,
         ids: Tensor | None = None,
         router_weights: Tensor | None = None,
         *,
@@ -91,38 +100,40 @@ class MoE:
         Give `ids` and `router_weights`, both [tokens, top_k], or else `logits` [tokens, ids].
         The tensor scales are those against which x and down's input are quantised.
         """
+        inputs = ids, router_weights, logits, expert_map, gate_up_bias, down_bias, down_tensor_scale
+        if is_compiling():
+            from ._custom_ops import moe
+
+            refuse_when_compiling(out=out, workspace=workspace)
+            return moe(self, x, tensor_scale, *inputs, expected_m)
+        return self._run((x, tensor_scale, *inputs, out, workspace), expected_m)
+
+    def _check(self, *arguments: Any) -> Call:
+        x, tensor_scale, ids, router_weights, logits, expert_map = arguments[:6]
+        gate_up_bias, down_bias, down_tensor_scale, out, workspace, expected_m = arguments[6:]
         device = self.device
         args = _abi.MoeArgs(expected_m=expected_m)
-        matrix = float_matrix(x, device, tensor_scale)
-        args.x = ctypes.pointer(matrix)
-        tokens = matrix.rows
-        self._set_routing(args, tokens, ids, router_weights, logits)
+        tokens, matrix = set_input(self, args, x, tensor_scale)
+        if matrix is None:
+            args.tokens = tokens
+        scores = self._set_routing(args, tokens, ids, router_weights, logits)
         self._set_biases(args, gate_up_bias, down_bias)
         if expert_map is not None:
-            args.expert_map = address("expert_map", expert_map, device, (torch.int32,))
-            args.expert_map_size = expert_map.numel()
+            args.expert_map = address("expert_map", expert_map, device, INT32)
+            args.expert_map_size = element_count(expert_map)
         if down_tensor_scale is not None:
             args.down_tensor_scale = address(
                 "down_tensor_scale", down_tensor_scale, device, F32, (1,)
             )
-
-        shape = tokens, self.down.problem.n
-        if out is None:
-            out = torch.empty(shape, dtype=self.out_dtype, device=device)
-        args.y = address("out", out, device, (self.out_dtype,), shape, strided_rows=True)
-        args.y_stride = row_stride(out)
-        if workspace is None:
-            workspace = torch.empty(self.workspace_size(tokens), dtype=torch.uint8, device=device)
-        args.workspace = address("workspace", workspace, device, BYTES)
-        args.workspace_bytes = workspace.numel()
-
-        args.stream = current_stream(device)
-        if is_current(device):
-            check(lib.nib_moe_run(self.handle, args))
-        else:
-            with using(device):
-                check(lib.nib_moe_run(self.handle, args))
-        return out
+        places = [
+            *((matrix, field) for field in ("data", "tensor_scales")),
+            *((args, field) for field in ("ids", "router_weights")),
+            (scores, "data"),
+            *((args, f) for f in ("expert_map", "gate_up_bias", "down_bias", "down_tensor_scale")),
+        ]
+        call, shape = Call(args, places), (tokens, self.out_cols)
+        like = first_array(x)
+        return self._check_outputs(call, tokens, shape, self._out_type, out, workspace, like)
 
     def _set_routing(
         self,
@@ -131,18 +142,22 @@ class MoE:
         ids: Tensor | None,
         router_weights: Tensor | None,
         logits: Tensor | None,
-    ) -> None:
+    ) -> _abi.Matrix | None:
+        """Returns the struct of the logits."""
         shape = tokens, self.top_k
         if ids is not None:
             args.ids = address("ids", ids, self.device, INDEX_TYPES, shape)
-            args.ids_int64 = ids.dtype == torch.int64
+            args.ids_int64 = type_name(ids.dtype) == "int64"
         if router_weights is not None:
             args.router_weights = address("router_weights", router_weights, self.device, F32, shape)
-        if logits is not None:
-            args.logits = ctypes.pointer(float_matrix(logits, self.device, name="logits"))
+        if logits is None:
+            return None
+        scores = float_matrix(logits, self.device, name="logits")
+        args.logits = ctypes.pointer(scores)
+        return scores
 
     def _set_biases(self, args: _abi.MoeArgs, gate_up: Tensor | None, down: Tensor | None) -> None:
-        dtypes = tuple(FLOAT_NAMES)
+        dtypes = FLOATS
         for name, bias, problem in (
             ("gate_up_bias", gate_up, self.gate_up.problem),
             ("down_bias", down, self.down.problem),
@@ -150,5 +165,5 @@ class MoE:
             if bias is not None:
                 shape = problem.experts, problem.n
                 setattr(args, name, address(name, bias, self.device, dtypes, shape))
-                args.bias_type = _abi.parse("format", FLOAT_NAMES[bias.dtype])
-                dtypes = (bias.dtype,)  # the two share a type
+                args.bias_type = _abi.parse("format", float_format(name, bias.dtype))
+                dtypes = (type_name(bias.dtype),)  # the two share a type

@@ -3,25 +3,30 @@
 import ctypes
 import weakref
 from dataclasses import dataclass
-from typing import Unpack
-
-import torch
-from torch import Tensor
+from typing import Any, Unpack
 
 from . import _abi
+from ._calls import Call, Runnable, refuse_when_compiling, register
 from ._library import Error, check, lib
 from ._tensors import (
-    BYTES,
     F32,
-    FLOAT_NAMES,
+    FLOATS,
     INDEX_TYPES,
+    INT32,
+    DType,
+    Tensor,
     address,
-    current_stream,
+    as_rows,
+    dtype_named,
+    element_count,
+    float_format,
     float_matrix,
-    is_current,
-    out_dtype_of,
+    is_array,
+    is_compiling,
     out_type_of,
-    row_stride,
+    pointer_to,
+    require_device,
+    type_name,
     using,
 )
 from .matrix import Matrix
@@ -33,26 +38,39 @@ from .weights import Weights
 class Prepared:
     """Quantised activations in the opaque form that `op` reads for a run of `m` rows."""
 
-    op: "Op"
+    op: Runnable
     data: Tensor
     rows: int
     m: int
 
+    @property
+    def form(self) -> object:
+        """What a call checks, beside `data`."""
+        return id(self.op), self.rows, self.m
 
-class Op:
+    def point(self, args: Any) -> None:
+        args.prepared = pointer_to(self.data)
+
+
+class Op(Runnable):
     """Made by `prepare`. Calling it never compiles or waits, so a CUDA graph can capture it."""
 
     def __init__(self, weights: Weights, options: Options) -> None:
+        super().__init__(weights.device, lib.nib_run)
         problem = weights.problem
         self.weights = weights
-        self.device = weights.device
         self.layout = options.get("layout", "dense")
-        self.handle = ctypes.c_void_p()
         with using(self.device):
             check(lib.nib_prepare(weights.handle, options_struct(options), self.handle))
         weakref.finalize(self, lib.nib_op_destroy, self.handle)
-        self.out_dtype = out_dtype_of(options.get("out_type"), problem.acts)
+        self._out_type = out_type_of(options.get("out_type"), problem.acts)
         self.out_cols = problem.n // 2 if problem.halves else problem.n
+        self.key = register(self, self.layout, self.out_cols, self._out_type, memory=weights.memory)
+
+    @property
+    def out_dtype(self) -> DType:
+        dtype: DType = dtype_named(self._out_type)
+        return dtype
 
     def plan(self, m: int, expected_m: int = 0) -> Plan:
         struct = _abi.Plan()
@@ -99,69 +117,48 @@ class Op:
         `routing` is ids [tokens, top_k], offsets [experts + 1] or counts [experts], by layout.
         Rows with no expert are left as they are in `out`, and are zero if `out` is not given.
         """
-        device = self.device
-        args = _abi.RunArgs()
-        x_rows = self._set_input(args, x, tensor_scale)
+        if is_compiling():
+            from ._custom_ops import matmul
+
+            refuse_when_compiling(out=out, workspace=workspace)
+            arguments = bias, row_weights, routing, expert_map, expected_m
+            return matmul(self, x, tensor_scale, *arguments)
+        arrays = x, tensor_scale, bias, row_weights, routing, expert_map, out, workspace
+        return self._run(arrays, expected_m)
+
+    def _check(self, *arguments: Any) -> Call:
+        x, tensor_scale, bias, row_weights, routing, expert_map = arguments[:6]
+        out, workspace, expected_m = arguments[6:]
+        args = _abi.RunArgs(expected_m=expected_m)
+        has_batch_axes = self.layout == "dense" and is_array(x) and x.ndim != 2
+        x_rows, matrix = set_input(
+            self, args, as_rows("x", x) if has_batch_axes else x, tensor_scale
+        )
         top_k = 1
         if self.layout != "dense":
             top_k = self._set_routing(args, x_rows, routing, expert_map)
-            args.expected_m = expected_m
         elif routing is not None or expert_map is not None:
             raise Error("routing and expert_map have no place in the dense layout")
         args.m = m = self.m_of(x_rows, top_k)
         if isinstance(x, Prepared) and x.m != m:
             raise Error(f"x was prepared for m = {x.m}; this run has m = {m}")
-
-        shape = x_rows * top_k, self.out_cols
-        if out is None:
-            allocate = torch.empty if self.layout == "dense" else torch.zeros
-            out = allocate(shape, dtype=self.out_dtype, device=device)
-            args.y = out.data_ptr()
-        else:
-            args.y = address("out", out, device, (self.out_dtype,), shape, strided_rows=True)
-            args.y_stride = row_stride(out)
         if bias is not None:
             self._set_bias(args, bias)
+        rows = (x_rows * top_k,)
         if row_weights is not None:
-            args.row_weights = address("row_weights", row_weights, device, F32, shape[:1])
-        if workspace is None and (size := self.workspace_size(m)):
-            workspace = torch.empty(size, dtype=torch.uint8, device=device)
-        if workspace is not None:
-            args.workspace = address("workspace", workspace, device, BYTES)
-            args.workspace_bytes = workspace.numel()
-
-        args.stream = current_stream(device)
-        if is_current(device):
-            check(lib.nib_run(self.handle, args))
-        else:
-            with using(device):
-                check(lib.nib_run(self.handle, args))
-        return out
-
-    def _set_input(
-        self, args: _abi.RunArgs, x: Tensor | Matrix | Prepared, tensor_scale: Tensor | None
-    ) -> int:
-        if tensor_scale is not None and not isinstance(x, Tensor):
-            raise Error("tensor_scale is for unquantised input; this x carries its own scales")
-        if isinstance(x, Prepared):
-            if x.op is not self:
-                raise Error("x was prepared for another operation")
-            args.prepared = x.data.data_ptr()
-            return x.rows
-        if isinstance(x, Matrix):
-            if x.device != self.device:
-                raise Error(f"x is on {x.device}; expected {self.device}")
-            matrix = x.struct
-        else:
-            matrix = float_matrix(x, self.device, tensor_scale)
-        args.x = ctypes.pointer(matrix)
-        return int(matrix.rows)
+            args.row_weights = address("row_weights", row_weights, self.device, F32, rows)
+        fields = "bias", "row_weights", "routing", "expert_map"
+        places = [(matrix, "data"), (matrix, "tensor_scales"), *((args, f) for f in fields)]
+        shape = *(x.shape[:-1] if has_batch_axes else rows), self.out_cols
+        like, zeros = first_array(x), self.layout != "dense"
+        call = Call(args, places)
+        return self._check_outputs(call, m, shape, self._out_type, out, workspace, like, zeros)
 
     def _set_routing(
         self, args: _abi.RunArgs, x_rows: int, routing: Tensor | None, expert_map: Tensor | None
     ) -> int:
         """Returns the rows of Y for each row of X."""
-        if not isinstance(routing, Tensor):
+        if routing is None or not is_array(routing):
             raise Error(f"routing is {routing!r}; the {self.layout} layout needs a tensor")
         top_k = 1
         shape: tuple[int, ...]
@@ -171,24 +168,51 @@ class Op:
         else:
             shape = (self.weights.problem.experts + (self.layout == "contiguous"),)
         args.routing = address("routing", routing, self.device, INDEX_TYPES, shape)
-        args.routing_int64 = routing.dtype == torch.int64
+        args.routing_int64 = type_name(routing.dtype) == "int64"
         if expert_map is not None:
-            args.expert_map = address("expert_map", expert_map, self.device, (torch.int32,))
-            args.expert_map_size = expert_map.numel()
+            args.expert_map = address("expert_map", expert_map, self.device, INT32)
+            args.expert_map_size = element_count(expert_map)
         return top_k
 
     def _set_bias(self, args: _abi.RunArgs, bias: Tensor) -> None:
         problem = self.weights.problem
-        is_vector = problem.experts == 1 and isinstance(bias, Tensor) and bias.ndim == 1
+        is_vector = problem.experts == 1 and is_array(bias) and bias.ndim == 1
         shape = (problem.n,) if is_vector else (problem.experts, problem.n)
-        args.bias = address("bias", bias, self.device, FLOAT_NAMES, shape)
-        args.bias_type = _abi.parse("format", FLOAT_NAMES[bias.dtype])
+        args.bias = address("bias", bias, self.device, FLOATS, shape)
+        args.bias_type = _abi.parse("format", float_format("bias", bias.dtype))
 
 
-def prepare(
-    weights: Weights, out_dtype: torch.dtype | None = None, **options: Unpack[Options]
-) -> Op:
+def first_array(x: Tensor | Matrix | Prepared) -> Tensor:
+    return x.data if isinstance(x, Matrix | Prepared) else x
+
+
+def check_quantised_input(consumer: object, x: Matrix | Prepared, tensor_scale: object) -> None:
+    if tensor_scale is not None:
+        raise Error("tensor_scale is for unquantised input; this x carries its own scales")
+    if isinstance(x, Prepared) and x.op is not consumer:
+        raise Error("x was prepared for another operation")
+
+
+def set_input(
+    consumer: Runnable, args: Any, x: Tensor | Matrix | Prepared, tensor_scale: Tensor | None
+) -> tuple[int, _abi.Matrix | None]:
+    """Returns the rows of `x`, and its struct unless it is prepared."""
+    if isinstance(x, Matrix | Prepared):
+        check_quantised_input(consumer, x, tensor_scale)
+    if isinstance(x, Prepared):
+        x.point(args)
+        return x.rows, None
+    if isinstance(x, Matrix):
+        require_device("x", x.device, consumer.device)
+        matrix = x.struct
+    else:
+        matrix = float_matrix(x, consumer.device, tensor_scale)
+    args.x = ctypes.pointer(matrix)
+    return int(matrix.rows), matrix
+
+
+def prepare(weights: Weights, out_dtype: DType | None = None, **options: Unpack[Options]) -> Op:
     """Plans the multiplication and compiles its kernels, or loads them from the disk cache."""
     if out_dtype is not None:
-        options["out_type"] = out_type_of(out_dtype)
+        options["out_type"] = float_format("out_dtype", out_dtype)
     return Op(weights, options)

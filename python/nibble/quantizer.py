@@ -2,19 +2,26 @@
 
 import ctypes
 import functools
+import operator
 import weakref
-
-import torch
-from torch import Tensor
+from typing import Any, cast
 
 from . import _abi
+from ._calls import keep, launch, refuse_when_compiling, register, signature
 from ._library import Error, check, lib
 from ._tensors import (
     BYTES,
+    Device,
+    Tensor,
     address,
+    allocator,
+    constant_when_compiling,
     current_stream,
     float_matrix,
-    matrix_shape,
+    is_compiling,
+    pointer_to,
+    require_array,
+    require_device,
     resolve,
     target_of,
     using,
@@ -30,7 +37,7 @@ class Quantizer:
     def __init__(
         self,
         to: Encoding | str,
-        device: torch.device | str,
+        device: Device | str,
         *,
         rounding: str = "ceil",
         activation: str | None = None,
@@ -57,10 +64,21 @@ class Quantizer:
         with using(self.device):
             check(lib.nib_quantizer_create(desc, self.handle))
         weakref.finalize(self, lib.nib_quantizer_destroy, self.handle)
-        has_block_scales = self.encoding.bytes(1, 128)[1] > 0
-        self._needs_outer_scale = self.encoding.format == "nvfp4" or (
-            self.encoding.bits <= 8 and not has_block_scales
+        format, group = self.encoding.format, self.encoding.group
+        self.needs_outer_scale = format == "nvfp4" or (
+            format.startswith(("fp8", "int")) and not group
         )
+        self._calls: dict[object, Any] = {}
+        self._prepared_row_bytes = consumer.prepared_size(1) if consumer else 0
+        self.key = register(self, self.encoding, halves, self._prepared_row_bytes)
+
+    def cols_of(self, x: Tensor) -> int:
+        """Of the result."""
+        return x.shape[1] // 2 if self.halves else x.shape[1]
+
+    def prepared_bound(self, m: int) -> int:
+        """At least the consumer's `prepared_size(m)`, in arithmetic that can be traced."""
+        return m * self._prepared_row_bytes
 
     def __call__(
         self,
@@ -71,23 +89,43 @@ class Quantizer:
         out: Matrix | None = None,
     ) -> Matrix:
         """Standard form. A format that needs an outer scale gets `tensor_scale`, or one per row."""
-        source = float_matrix(x, self.device)
+        if is_compiling():
+            from . import _custom_ops
+
+            refuse_when_compiling(out=out)
+            settings = self.encoding, self.halves, scale_layout
+            return _custom_ops.quantize(self.key, x, tensor_scale, *settings)
+        layouts = signature((x, tensor_scale)) if out is None else None
+        key = layouts and (scale_layout, *layouts)
+        if call := self._calls.pop(key, None):
+            source, make = call
+            source.data, result = x.data_ptr(), make(tensor_scale)
+        else:
+            source = float_matrix(x, self.device)
+            result = self._checked_out(x, tensor_scale, scale_layout, out)
+        stream = current_stream(self.device)
+        launch(self.device, lib.nib_quantize, self.handle, source, result.struct, stream)
+        if key:
+            keep(self._calls, key, call or (source, result.maker()))
+        return cast(Matrix, result)
+
+    def _checked_out(
+        self, x: Tensor, tensor_scale: Tensor | None, scale_layout: str, out: Matrix | None
+    ) -> Matrix:
         if out is None:
-            out = Matrix.empty(
+            return Matrix.empty(
                 self.encoding,
-                source.rows,
-                source.cols // 2 if self.halves else source.cols,
+                len(x),
+                self.cols_of(x),
                 self.device,
-                row_scales=self._needs_outer_scale and tensor_scale is None,
+                row_scales=self.needs_outer_scale and tensor_scale is None,
                 tensor_scales=tensor_scale,
                 scale_layout=scale_layout,
+                like=x,
             )
-        elif out.device != self.device:
-            raise Error(f"out is on {out.device}; expected {self.device}")
-        elif tensor_scale is not None:
+        require_device("out", out.device, self.device)
+        if tensor_scale is not None:
             raise Error("tensor_scale has no place beside out, whose own tensor_scales are used")
-        with using(self.device):
-            check(lib.nib_quantize(self.handle, source, out.struct, current_stream(self.device)))
         return out
 
     def prepared(
@@ -99,20 +137,45 @@ class Quantizer:
         out: Tensor | None = None,
     ) -> Prepared:
         """The form that the consumer reads with no further pass. `out` is bytes to write it in."""
-        if self.consumer is None:
+        consumer, device = self.consumer, self.device
+        if consumer is None:
             raise Error("consumer is None; the prepared form needs a quantiser made with one")
-        source = float_matrix(x, self.device, tensor_scale)
-        m = self.consumer.m_of(source.rows, top_k)
-        if out is None:
-            out = torch.empty(self.consumer.prepared_size(m), dtype=torch.uint8, device=self.device)
-        pointer = address("out", out, self.device, BYTES)
-        with using(self.device):
-            stream = current_stream(self.device)
-            check(lib.nib_quantize_prepared(self.handle, source, m, pointer, out.numel(), stream))
-        return Prepared(self.consumer, out, source.rows, m)
+        if is_compiling():
+            from . import _custom_ops
+
+            refuse_when_compiling(out=out)
+            rows, m = x.shape[0], consumer.m_of(x.shape[0], top_k)
+            data = _custom_ops.quantize_prepared(self.key, x, tensor_scale, top_k)
+            return Prepared(consumer, data, rows, m)
+        layouts = signature((x, tensor_scale, out))
+        key = layouts and (top_k, *layouts)
+        if call := self._calls.pop(key, None):
+            source, m, allocate = call
+            source.data = x.data_ptr()
+            if tensor_scale is not None:
+                source.tensor_scales = tensor_scale.data_ptr()
+        else:
+            source = float_matrix(x, device, tensor_scale)
+            m = consumer.m_of(source.rows, top_k)
+            allocate = allocator((consumer.prepared_size(m),), "uint8", device, like=x)
+            if out is not None:
+                address("out", out, device, BYTES, written=True)
+        data = allocate() if out is None else out
+        arguments = source, m, pointer_to(data), data.nbytes, current_stream(device)
+        launch(device, lib.nib_quantize_prepared, self.handle, *arguments)
+        if key:
+            keep(self._calls, key, (source, m, allocate))
+        return Prepared(consumer, data, source.rows, m)
 
 
-_shared_quantizer = functools.cache(Quantizer)
+@functools.cache
+def _shared_quantizer(to: Encoding | str, device: Device, **settings: Any) -> Quantizer:
+    return Quantizer(to, device, **settings)
+
+
+@constant_when_compiling
+def _shared_key(format: str, group: int, scale_type: str, device: Device, **settings: Any) -> str:
+    return _shared_quantizer(Encoding(format, group, 1, scale_type), device, **settings).key
 
 
 def quantize(
@@ -127,8 +190,19 @@ def quantize(
     scale_layout: str = "row_major",
 ) -> Matrix:
     """Quantises on the device of `x`. The first call with each set of options may compile."""
-    matrix_shape("x", x)
-    quantizer = _shared_quantizer(
-        to, x.device, rounding=rounding, activation=activation, halves=halves, precise=precise
-    )
+    settings = {
+        "rounding": rounding,
+        "activation": activation,
+        "halves": halves,
+        "precise": precise,
+    }
+    if is_compiling():
+        from . import _custom_ops
+
+        to = Encoding.of(to)
+        group = operator.index(to.group)  # a constant, even if integers are dynamic
+        key = _shared_key(to.format, group, to.scale_type, x.device, **settings)
+        return _custom_ops.quantize(key, x, tensor_scale, to, halves, scale_layout)
+    require_array("x", x)
+    quantizer = _shared_quantizer(to, x.device, **settings)
     return quantizer(x, tensor_scale=tensor_scale, scale_layout=scale_layout)

@@ -4,11 +4,19 @@ import ctypes
 import weakref
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor
-
 from ._library import Error, check, lib
-from ._tensors import BYTES, address, current_stream, resolve, target_of, using
+from ._tensors import (
+    BYTES,
+    Device,
+    Tensor,
+    address,
+    current_stream,
+    empty,
+    require_device,
+    resolve,
+    target_of,
+    using,
+)
 from .encoding import Encoding
 from .matrix import Matrix
 from .planning import Problem, packed_size
@@ -18,18 +26,18 @@ class Weights:
     """Room for a problem's experts in the library's private layout. `repack` fills one."""
 
     def __init__(
-        self, problem: Problem, device: torch.device | str, memory: Tensor | None = None
+        self, problem: Problem, device: Device | str, memory: Tensor | None = None
     ) -> None:
         self.problem = problem
         self.device = resolve(device)
         if problem.target != (target := target_of(device)):
             raise Error(f"problem.target is {problem.target}; {self.device} is {target}")
         if memory is None:
-            memory = torch.empty(packed_size(problem), dtype=torch.uint8, device=self.device)
+            memory = empty((packed_size(problem),), "uint8", self.device)
         self.memory = memory
         self.handle = ctypes.c_void_p()
-        pointer = address("memory", memory, self.device, BYTES)
-        check(lib.nib_weights_create(problem.struct, pointer, memory.numel(), self.handle))
+        pointer = address("memory", memory, self.device, BYTES, written=True)
+        check(lib.nib_weights_create(problem.struct, pointer, memory.nbytes, self.handle))
         weakref.finalize(self, lib.nib_weights_destroy, self.handle)
         self._ranges: dict[int, int] = {}
         self._column_orders: dict[int, Tensor | None] = {}
@@ -46,8 +54,7 @@ class Weights:
     def repack(self, matrix: Matrix | Tensor, expert: int = 0) -> None:
         """Replaces one expert in place. Prepared operations and captured graphs see the change."""
         matrix = Matrix.of(matrix)
-        if matrix.device != self.device:
-            raise Error(f"matrix of expert {expert} is on {matrix.device}; expected {self.device}")
+        require_device(f"matrix of expert {expert}", matrix.device, self.device)
         self._check_expert(expert)
         needed = ctypes.c_int32()
         with using(self.device):
@@ -66,6 +73,7 @@ class Weights:
             self.device,
             row_scales=True,
             column_order=self._column_orders.get(expert),
+            like=self.memory,
         )
         with using(self.device):
             check(lib.nib_unpack(self.handle, expert, matrix.struct, current_stream(self.device)))
@@ -80,13 +88,15 @@ def pack(
     memory: Tensor | None = None,
 ) -> Weights:
     """Packs one [N, K] matrix, or one for each expert, for the device that holds them."""
-    if isinstance(experts, Matrix | Tensor):
+    if not isinstance(experts, Sequence):
         experts = [experts]
     if not experts:
         raise Error("experts is empty; expected at least one matrix")
     first = Matrix.of(experts[0])
     target = target_of(first.device)
     problem = Problem(target, first.encoding, acts, first.rows, first.cols, len(experts), halves)
+    if memory is None:
+        memory = empty((packed_size(problem),), "uint8", first.device, like=first.data)
     weights = Weights(problem, first.device, memory)
     for expert, matrix in enumerate(experts):
         weights.repack(matrix, expert)

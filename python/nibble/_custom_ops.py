@@ -1,0 +1,184 @@
+"""Operations as PyTorch custom ops, which their calls become under torch.compile.
+
+A custom op takes its operation's key, and quantised activations as their separate tensors. None
+has a gradient.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._calls import any_registered, registered
+from ._tensors import constant_when_compiling, dtype_named
+from .encoding import Encoding
+from .matrix import Matrix, block_arrays
+from .op import Op, Prepared, check_quantised_input
+
+# Unlike torch.library.custom_op's, these ops go through no Python but their own.
+_library = torch.library.Library("nibble", "DEF")
+
+# `form` is a Matrix's scale layout, "prepared", or "" for a plain tensor. `size` is a Matrix's
+# group, or the `m` that x was prepared for.
+_INPUT = (
+    "Tensor x, Tensor? scales, Tensor? row_scales, Tensor? tensor_scale, "
+    "str form, str format, SymInt size, SymInt rows"
+)
+_INPUT_COUNT = _INPUT.count(",") + 1
+
+
+def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    tags = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
+    name = _library.define(schema, tags=tags)
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"nibble::{name}", fake, lib=_library)
+
+
+def keep_in_place(memory: Any) -> None:
+    """Or a compiled CUDA graph would copy it. torch._dynamo.mark_static_address does the same."""
+    if isinstance(memory, Tensor):
+        memory._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
+
+
+# ---- Multiplications ----
+
+
+def _flatten(consumer: object, x: Any, tensor_scale: Tensor | None) -> tuple[Any, ...]:
+    """As _INPUT."""
+    if not isinstance(x, (Matrix, Prepared)):
+        return x, None, None, tensor_scale, "", "", 0, x.shape[0]
+    check_quantised_input(consumer, x, tensor_scale)
+    if isinstance(x, Prepared):
+        return x.data, None, None, None, "prepared", "", x.m, x.rows
+    tensors = x.data, x.scales, x.row_scales, x.tensor_scales
+    return *tensors, x.scale_layout, x.encoding.format, x.encoding.group, x.rows
+
+
+def _unflatten(consumer: Any, flat: tuple[Any, ...]) -> tuple[Any, Tensor | None]:
+    """`x` and `tensor_scale`."""
+    x, scales, row_scales, tensor_scale, form, format, size, rows = flat[:_INPUT_COUNT]
+    if not form:
+        return x, tensor_scale
+    if form == "prepared":
+        return Prepared(consumer, x, rows, size), None
+    outer: dict[str, Any] = {"row_scales": row_scales, "tensor_scales": tensor_scale}
+    return Matrix(Encoding(format, size), x, scales, scale_layout=form, **outer), None
+
+
+def _run(key: str, weights: Tensor, *flat: Any) -> Any:
+    operation = registered(key, weights)
+    arrays = *_unflatten(operation, flat), *flat[_INPUT_COUNT:-1], None, None
+    return operation._run(arrays, flat[-1])
+
+
+def _fake_matmul(key: str, weights: Tensor, *flat: Any) -> Any:
+    op, x, form, rows, routing = any_registered(key), flat[0], flat[4], flat[7], flat[-3]
+    if op.layout == "indexed" and routing is not None:
+        rows = routing.numel()
+    batch = x.shape[:-1] if op.layout == "dense" and not form else (rows,)
+    return x.new_empty((*batch, op.out_cols), dtype=op.out_dtype)
+
+
+def _fake_moe(key: str, weights: Tensor, *flat: Any) -> Any:
+    layer, x, rows = any_registered(key), flat[0], flat[7]
+    return x.new_empty((rows, layer.out_cols), dtype=layer.out_dtype)
+
+
+define(
+    f"matmul(str key, Tensor weights, {_INPUT}, Tensor? bias, Tensor? row_weights, "
+    "Tensor? routing, Tensor? expert_map, SymInt expected_m) -> Tensor",
+    _run,
+    _fake_matmul,
+)
+define(
+    f"moe(str key, Tensor weights, {_INPUT}, Tensor? ids, Tensor? router_weights, Tensor? logits, "
+    "Tensor? expert_map, Tensor? gate_up_bias, Tensor? down_bias, Tensor? down_tensor_scale, "
+    "SymInt expected_m) -> Tensor",
+    _run,
+    _fake_moe,
+)
+
+
+def matmul(op: Op, x: Any, tensor_scale: Tensor | None, *rest: Any) -> Tensor:
+    flat = _flatten(op, x, tensor_scale)
+    y: Tensor = torch.ops.nibble.matmul(op.key, op.weights.memory, *flat, *rest)
+    return y
+
+
+def moe(layer: Any, x: Any, tensor_scale: Tensor | None, *rest: Any) -> Tensor:
+    flat = _flatten(layer, x, tensor_scale)
+    y: Tensor = torch.ops.nibble.moe(layer.key, layer.gate_up.memory, *flat, *rest)
+    return y
+
+
+# ---- Quantisers ----
+
+
+@constant_when_compiling
+def _fields(key: str, has_tensor_scale: bool) -> tuple[str, ...]:
+    """Of the Matrix that a quantiser writes."""
+    quantizer = registered(key)
+    names = tuple(block_arrays(quantizer.encoding, 1, 256, "row_major"))
+    return names + ("row_scales",) * (quantizer.needs_outer_scale and not has_tensor_scale)
+
+
+def _quantize(key: str, x: Tensor, tensor_scale: Tensor | None, scale_layout: str) -> list[Tensor]:
+    matrix = registered(key)(x, tensor_scale=tensor_scale, scale_layout=scale_layout)
+    return [a for a in (matrix.data, matrix.scales, matrix.row_scales) if a is not None]
+
+
+def empty_matrix(
+    quantizer: Any, like: Tensor, rows: int, cols: int, has_tensor_scale: bool, scale_layout: str
+) -> list[Tensor]:
+    """For a fake op, whose `rows` may be symbolic."""
+    arrays = block_arrays.__wrapped__(quantizer.encoding, rows, int(cols), scale_layout)
+    results = [like.new_empty(a.shape, dtype=dtype_named(a.dtypes[0])) for a in arrays.values()]
+    if quantizer.needs_outer_scale and not has_tensor_scale:
+        results.append(like.new_empty((rows,), dtype=torch.float32))
+    return results
+
+
+def _fake_quantize(key: str, x: Tensor, tensor_scale: Tensor | None, layout: str) -> list[Tensor]:
+    quantizer = registered(key)
+    shape = x.shape[0], quantizer.cols_of(x)
+    return empty_matrix(quantizer, x, *shape, tensor_scale is not None, layout)
+
+
+def _empty_prepared(key: str, x: Tensor, tensor_scale: Tensor | None, top_k: int) -> Tensor:
+    quantizer = registered(key)
+    size = quantizer.prepared_bound(quantizer.consumer.m_of(x.shape[0], top_k))
+    return x.new_empty((size,), dtype=torch.uint8)
+
+
+def _quantize_prepared(key: str, x: Tensor, tensor_scale: Tensor | None, top_k: int) -> Tensor:
+    out = _empty_prepared(key, x, tensor_scale, top_k)
+    registered(key).prepared(x, top_k=top_k, tensor_scale=tensor_scale, out=out)
+    return out
+
+
+define(
+    "quantize(str key, Tensor x, Tensor? tensor_scale, str scale_layout) -> Tensor[]",
+    _quantize,
+    _fake_quantize,
+)
+define(
+    "quantize_prepared(str key, Tensor x, Tensor? tensor_scale, SymInt top_k) -> Tensor",
+    _quantize_prepared,
+    _empty_prepared,
+)
+
+
+def quantize(
+    key: str, x: Tensor, tensor_scale: Tensor | None, to: Encoding, halves: object, layout: str
+) -> Matrix:
+    results = torch.ops.nibble.quantize(key, x, tensor_scale, layout)
+    arrays = dict(zip(_fields(key, tensor_scale is not None), results, strict=True))
+    cols = x.shape[1] // 2 if halves else x.shape[1]
+    return Matrix(to, cols=cols, tensor_scales=tensor_scale, scale_layout=layout, **arrays)
+
+
+def quantize_prepared(key: str, x: Tensor, tensor_scale: Tensor | None, top_k: int) -> Tensor:
+    data: Tensor = torch.ops.nibble.quantize_prepared(key, x, tensor_scale, top_k)
+    return data
