@@ -35,6 +35,7 @@ constexpr bool ONE_STAGE_INTERVAL = OPERAND_BYTES(OPERAND) == 1 && BLOCK_K == IN
 struct wgmma_header {
     ring_barriers ring;
     u64 table_full, table_empty, inbox_full;
+    u64 scales_empty[X_GROUP_SCALES ? MAX_STAGES : 1]; // every consumer thread arrives
     epilogue_table table;
 };
 static_assert(sizeof(wgmma_header) <= HEADER_BYTES && HEADER_BYTES % 1024 == 0, "header size");
@@ -50,7 +51,7 @@ DEVICE void load_group_scales(const gemm_args &args, int lane) {
         NO_UNROLL for (int index = first; index < first + divide_up(columns, BLOCK_K);
                        index++, advance(cursor, args.stages)) {
             u32 to = shared_address(stage_at(cursor.stage) + LOADED_BYTES);
-            barrier_wait(&header().ring.empty[cursor.stage], cursor.parity);
+            barrier_wait(&header().scales_empty[cursor.stage], cursor.parity);
             NO_UNROLL for (int token = lane; token < at.count; token += 32) {
                 const float *row =
                     args.x_group_scales + x_row_of(args, at.first + token) * args.x_group_stride;
@@ -187,6 +188,8 @@ DEVICE void multiply_tile(float (&totals)[TILES][SUMS], const gemm_args &args, r
         if (!GROUP_SCALES)
             release_stage(reader, held);
         promote(totals, sums, reader, held, lane);
+        if (X_GROUP_SCALES)
+            barrier_arrive(&header().scales_empty[held]);
         if (GROUP_SCALES) {
             sync_threads(2 + threadIdx.x / 128, 128); // every lane has read its scales
             release_stage(reader, held);
@@ -358,6 +361,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
         barrier_init(&header().table_full, TABLE_THREADS);
         barrier_init(&header().table_empty, 32 * CONSUMER_WARPS);
         barrier_init(&header().inbox_full, 1);
+        for (int stage = 0; X_GROUP_SCALES && stage < MAX_STAGES; stage++)
+            barrier_init(&header().scales_empty[stage], 32 * CONSUMER_WARPS);
     }
     start_ring(header().ring, X_GROUP_SCALES ? 34 : 2, CONSUMER_WARPS * args.cluster_n, warp,
                THREADS / 32);

@@ -108,7 +108,8 @@ static nib_status complete_wgmma(const gemm_problem *p, gemm_tiling *t) {
     t->consumer_registers = warpgroups == 1 ? 216 : warpgroups == 2 ? 232 : 160;
     NIB_TRY(check_registers(t, need, t->consumer_registers));
 
-    t->header_bytes = (int)round_up(table_bytes(t) + RING_BYTES, 1024);
+    int scale_barriers = has_x_group_scales(p, t) ? 8 * MAX_STAGES : 0;
+    t->header_bytes = (int)round_up(table_bytes(t) + RING_BYTES + scale_barriers, 1024);
     t->stage_bytes = (int)round_up(t->block_m * stage_row_bytes(t) + stage_weight_bytes(p, t) +
                                        (x_scales ? 4 * t->block_m : 0),
                                    1024);
