@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import nibble
-from nibble import Encoding, Matrix
+from nibble import Encoding, Matrix, _abi
 from nibble.testing import reference
 from nibble.testing.reference import Expected
 from nibble.testing.samples import Sampler
@@ -146,7 +146,10 @@ def describe_device(device: str) -> dict[str, Any]:
         "cuda": str(torch.version.cuda),
         "nvrtc": "{}.{}".format(*nibble.compiler_version()),
     }
-    return {"device": torch.cuda.get_device_name(), "versions": versions}
+    gpu = _abi.Device()
+    _abi.lib.nib_device_get(-1, gpu)
+    nominal = {"bytes_per_second": gpu.bytes_per_second, "flops": gpu.flops}
+    return {"device": torch.cuda.get_device_name(), **nominal, "versions": versions}
 
 
 def save(report: dict[str, Any], path: Path | None) -> None:

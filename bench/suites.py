@@ -106,6 +106,8 @@ def _gemm_columns(case: Case) -> dict[str, Work]:
     columns = {"us": batch.work(ops)}
     if case.extras and case.suite != "pairs":
         columns["pdl_us"] = batch.work(_gemm_ops(case, batch.data, pdl=True))
+        if case.suite == "dense16":
+            columns["invariant_us"] = batch.work(batch.data.ops(batch_invariant=True))
         if batch.is_quantised:
             columns["prepared_us"] = batch.work(ops, "prepared")
             columns["from_16_bit_us"] = batch.work(ops, "floats")

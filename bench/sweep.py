@@ -7,6 +7,7 @@ import sys
 from typing import Any, NamedTuple
 
 import _checkout  # noqa: F401
+import cliffs
 import nibble
 import timing
 from cases import HEIGHTS, SHAPES, Layer, batch_of, common_arguments, data_of, describe_device, save
@@ -36,6 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--pairs", nargs="+", type=pair, default=[pair("mxfp4.bf16")], help=pair.__doc__)
     add("--top", type=int, default=8, help="plans per case, best estimate first; 0 for all (8)")
     add("--layout", default="dense", help="with one expert")
+    add("--cliffs", action="store_true", help="twelve real shapes, and M from 1 to 8192")
     add("--pdl", action="store_true")
     add("--show", type=int, help="print only this many of a case's fastest plans")
     for name in CONSTRAINTS:
@@ -43,7 +45,11 @@ def parse_arguments() -> argparse.Namespace:
         add(
             f"--{name.replace('_', '-')}", nargs="+", type=kind, help="only plans with one of these"
         )
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.cliffs:
+        arguments.shapes = arguments.shapes or cliffs.FITTING_SHAPES + cliffs.OTHER_SHAPES
+        arguments.m = arguments.m or cliffs.HEIGHTS
+    return arguments
 
 
 def list_trials(arguments: argparse.Namespace) -> list[Trial]:
@@ -59,6 +65,9 @@ def list_trials(arguments: argparse.Namespace) -> list[Trial]:
                 for rank, plan in enumerate(data.plans(m, **options))
                 if all(getattr(plan, name) in values for name, values in wanted.items())
             ]
+            if arguments.cliffs:
+                [op] = data.ops(**options)
+                trials.append(Trial(layer, m, cliffs.DEFAULT_RANK, op.plan(m), options))
             trials += matching[: arguments.top or None]
     return trials
 
@@ -90,7 +99,7 @@ def main() -> int:
     arguments = parse_arguments()
     seconds = arguments.timeout
     found = in_new_process(
-        lambda: (describe_device(arguments.device), list_trials(arguments)), seconds
+        lambda: (describe_device(arguments.device), list_trials(arguments)), 10 * seconds
     )
     if isinstance(found, Failure):
         sys.exit(found.reason)
@@ -116,6 +125,8 @@ def main() -> int:
         save(report, arguments.json)
         if results:
             print_case(results, arguments.show)
+    for line in cliffs.summary(report["rows"]):
+        print(line)
     return any("failure" in row for row in report["rows"])
 
 

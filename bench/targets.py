@@ -35,6 +35,7 @@ TARGETS = [
 ]
 # No pair may take longer than this multiple of the peer.
 SLOWEST = {"read": 3, BASELINE: 2}
+INVARIANT_COST = 1.25
 SETUP_LIMITS = [
     ("prepare_cold_s", max, 10),
     ("prepare_cached_ms", max, 50),
@@ -42,7 +43,7 @@ SETUP_LIMITS = [
 ]
 
 
-def _verdict(met: bool) -> str:
+def verdict(met: bool) -> str:
     return "met" if met else "MISSED"
 
 
@@ -61,7 +62,7 @@ def _means(rows: list[Row]) -> Iterator[str]:
             yield (
                 f"{suite} {weights or acts or 'all'} m={lowest}..{highest}: {mean:.3f} x {peer}"
                 f" over {len(ratios)} of {len(named)} rows; "
-                + ", ".join(f"{step:.2f} {_verdict(mean >= step)}" for step in steps)
+                + ", ".join(f"{step:.2f} {verdict(mean >= step)}" for step in steps)
             )
 
 
@@ -76,7 +77,7 @@ def _slow_paths(rows: list[Row]) -> Iterator[str]:
         if ratios:
             yield (
                 f"pairs: slowest of {len(ratios)} takes {max(ratios.values()):.2f} x {peer};"
-                f" {limit} {_verdict(not slow)} {', '.join(slow)}"
+                f" {limit} {verdict(not slow)} {', '.join(slow)}"
             )
 
 
@@ -84,8 +85,17 @@ def _setup(rows: list[Row]) -> Iterator[str]:
     for key, worst, limit in SETUP_LIMITS:
         if values := [row[key] for row in rows if row["suite"] == "setup"]:
             met = worst(*values, limit) == limit
-            yield f"setup: worst {key} is {worst(values)}; {limit} {_verdict(met)}"
+            yield f"setup: worst {key} is {worst(values)}; {limit} {verdict(met)}"
+
+
+def _batch_invariance(rows: list[Row]) -> Iterator[str]:
+    if ratios := [row["invariant_us"] / row["us"] for row in rows if "invariant_us" in row]:
+        mean = statistics.mean(ratios)
+        yield (
+            f"batch_invariant: takes {mean:.3f} x as long on average, {max(ratios):.2f} at most;"
+            f" {INVARIANT_COST} {verdict(mean <= INVARIANT_COST)}"
+        )
 
 
 def summary(rows: list[Row]) -> list[str]:
-    return [*_means(rows), *_slow_paths(rows), *_setup(rows)]
+    return [*_means(rows), *_slow_paths(rows), *_setup(rows), *_batch_invariance(rows)]

@@ -246,8 +246,13 @@ static void add_clusters(search *s, const family *f, const gemm_tiling *t, const
 }
 
 /* A row's bits follow from the order of its sums, so that is fixed here whatever M. */
-static nib_options batch_invariant(nib_options o, nib_kernel kernel) {
-    o.split_k = o.split_k ? o.split_k : 1;
+static nib_options batch_invariant(const gemm_problem *p, nib_kernel kernel) {
+    nib_options o = *p->options;
+    /* A narrow, deep layer has too few tiles for few rows, and loses little by a split with many.
+     */
+    bool deep = p->desc->experts == 1 && p->desc->k >= max_i64(3 * p->desc->n, 2048);
+    if (!o.split_k)
+        o.split_k = deep && kernel == NIB_KERNEL_WGMMA && o.cluster_n < 2 ? 2 : 1;
     if (kernel == NIB_KERNEL_STREAM && !o.block_n)
         o.block_n = 64;
     if (kernel == NIB_KERNEL_STREAM && !o.block_k)
@@ -257,8 +262,7 @@ static nib_options batch_invariant(nib_options o, nib_kernel kernel) {
 
 static void add_family(search *s, const family *f) {
     const gemm_problem *p = s->problem;
-    nib_options o =
-        p->options->batch_invariant ? batch_invariant(*p->options, f->kernel) : *p->options;
+    nib_options o = p->options->batch_invariant ? batch_invariant(p, f->kernel) : *p->options;
     gemm_tiling shape = {.kernel = f->kernel, .operand = operand_for(p, f->kernel)};
     if (!passes(s, 1, check_route(p, f->kernel, shape.operand)))
         return;

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import cliffs
+import plot
 import targets
 from nibble.testing.reference import Expected
 from workers import Failure, run_isolated
@@ -42,6 +44,30 @@ def test_sweep(tmp_path):
     report = run_script("sweep.py", tmp_path / "report.json", "--pairs", "int4:128.fp8:128")
     assert [(row["acts"], row["m"]) for row in report["rows"]] == [("fp8_g128", m) for m in (1, 32)]
     assert all(row["us"] > 0 for row in report["rows"])
+
+
+def test_cliffs():
+    layer = {"weights": "mxfp4", "acts": "bf16", "n": 8, "k": 32}
+    times = [(1, -1, 12), (1, 0, 10), (1, 1, 15), (2, -1, 11), (2, 0, 11), (4, -1, 10)]
+    rows = [layer | {"m": m, "rank": rank, "us": us} for m, rank, us in times]
+    assert list(cliffs.summary(rows)) == [
+        "worst choice: 1.200 x the best, mxfp4.bf16 8x32 m=1; MISSED",
+        "mean of 3 choices: 1.067 x the best; MISSED",
+        "largest fall as M grows: 1.200, mxfp4.bf16 8x32 m=1 to 4; MISSED",
+    ]
+
+
+def test_plot():
+    layer = {"suite": "dense16", "weights": "mxfp4", "n": 1000, "k": 3200}
+    rows = [
+        layer | {"m": m, "us": us, "peers": {"humming": 2 * us}} for m, us in ((1000, 9), (1, 3))
+    ]
+    [axes] = plot.plot(
+        {"device": "GPU", "bytes_per_second": 1e12, "flops": 1e15, "rows": rows}
+    ).axes
+    lines = {line.get_label(): list(line.get_ydata()) for line in axes.lines}
+    assert (lines["Nibble"], lines["Humming"]) == ([3, 9], [6, 18])
+    assert lines["Roofline"][0] == pytest.approx(1.7084)
 
 
 def test_a_target_is_a_geometric_mean():

@@ -152,8 +152,9 @@ def test_weights_need_only_element_alignment(device, weights, acts):
 
 
 @with_pairs(("mxfp4", "bf16"), ("mxfp4", "mxfp8"), ("nvfp4", "nvfp4"))
-def test_batch_invariance(device, weights, acts):
-    backend, k = Backend(device), 2880
+@pytest.mark.parametrize("k", [1440, 2880])  # on Hopper, whole and split in two
+def test_batch_invariance(device, weights, acts, k):
+    backend = Backend(device)
     matrix = backend.sample.weights(weights, 136, k)
     layer = backend.layer(matrix, acts, 257, batch_invariant=True, out_type="f32")
     pool = backend.sample.matrix(acts, 257, k)
