@@ -5,13 +5,16 @@
 
 enum {
     ROTATION_BYTES = 256 << 20, /* several times any GPU's L2 */
-    MAX_COPIES = 8192,
     CHECKED_SAMPLES = 32,
 };
 
 static void parse_sizes(bench *self) {
     const char *given = self->args->values[OPT_M];
-    char *list = text("%s", given ? given : self->device.target ? "1,16,128,2048" : "1,16");
+    const char *usual = self->args->values[OPT_TUNE]
+                            ? "1,4,8,16,32,64,128,256,512,1024,2048,4096,8192"
+                        : self->device.target ? "1,16,128,2048"
+                                              : "1,16";
+    char *list = text("%s", given ? given : usual);
     for (char *rest = list, *item; (item = strsep(&rest, ","));) {
         if (self->size_count == MAX_SIZES)
             die(EXIT_BAD_USAGE, "-m takes at most %d values", MAX_SIZES);
@@ -45,26 +48,28 @@ double matrix_bytes(const nib_matrix *matrix) {
 
 void bench_report(const bench *self, const timing *t) {
     const nib_plan *plan = &t->plan;
-    bool eight_bit = !strcmp(plan->route, "fp8") || !strcmp(plan->route, "int8");
-    double peak = self->device.flops * (eight_bit ? 2 : 1);
+    double peak = self->device.flops * (strchr(plan->route, '4')   ? 4
+                                        : strchr(plan->route, '8') ? 2
+                                                                   : 1);
     double roofline_us =
         1e6 * fmax(t->bytes / self->device.bytes_per_second, peak > 0 ? t->flops / peak : 0);
     double gb_per_second = t->bytes / t->us / 1e3, tflops = t->flops / t->us / 1e6;
     if (self->rows) {
         json_array_append_new(
             self->rows,
-            json_pack("{s:s*, s:s, s:s, s:I, s:I, s:I, s:s, s:s, s:f, s:f, s:f, s:f, s:I}", "layer",
-                      t->name, "weights", nib_format_name(t->weights.format), "acts",
-                      nib_format_name(t->acts.format), "m", (json_int_t)t->m, "n", (json_int_t)t->n,
-                      "k", (json_int_t)t->k, "kernel", nib_kernel_name(plan->kernel), "route",
-                      plan->route, "us", t->us, "roofline_us", roofline_us, "gb_per_second",
-                      gb_per_second, "tflops", tflops, "rotated_bytes",
-                      (json_int_t)t->rotated_bytes));
+            json_pack(
+                "{s:s*, s:s, s:s, s:I, s:I, s:I, s:s, s:s, s:b, s:b, s:f, s:f, s:f, s:f, s:I}",
+                "layer", t->name, "weights", nib_format_name(t->weights.format), "acts",
+                nib_format_name(t->acts.format), "m", (json_int_t)t->m, "n", (json_int_t)t->n, "k",
+                (json_int_t)t->k, "kernel", nib_kernel_name(plan->kernel), "route", plan->route,
+                "fell_back", plan->fell_back, "tuned", plan->tuned, "us", t->us, "roofline_us",
+                roofline_us, "gb_per_second", gb_per_second, "tflops", tflops, "rotated_bytes",
+                (json_int_t)t->rotated_bytes));
         return;
     }
     progress_clear();
     printf("%-14s %-8s %6" PRId64 " %6" PRId64 " %6" PRId64
-           "  %-26s %10.1f %7.1f %8.3f %7.1f%%  %s\n",
+           "  %-34s %10.1f %7.1f %8.3f %7.1f%%  %s\n",
            encoding_label(&t->weights).text, encoding_label(&t->acts).text, t->m, t->n, t->k,
            plan_label(plan).text, t->us, gb_per_second, tflops, 100 * roofline_us / t->us,
            t->name ? t->name : "");
@@ -93,7 +98,6 @@ static void time_size(const bench *self, const char *name, const nib_layer *laye
             "%s, M = %" PRId64 ": Y[%" PRId64 ", %" PRId64 "] is off by %.2e of sum |x*w|",
             plan_label(&plan).text, m, result.row, result.col, result.error);
 
-    int32_t rounds = self->device.target == NIB_CPU ? 1 : (int32_t)ceil_div(16, work->copies);
     timing measured = {
         .name = name,
         .weights = weights->encoding,
@@ -102,7 +106,7 @@ static void time_size(const bench *self, const char *name, const nib_layer *laye
         .n = n,
         .k = k,
         .plan = plan,
-        .us = product_time(work, rounds * work->copies),
+        .us = product_time(work, self->device.target == NIB_CPU ? 1 : TIMED_CALLS),
         .bytes = matrix_bytes(weights) + matrix_bytes(&x) +
                  (double)(m * n * float_bytes(work->out_type)),
         .flops = 2.0 * (double)m * (double)n * (double)k,
@@ -125,9 +129,10 @@ static void time_layer(const bench *self, const char *name, const nib_layer *lay
     if (!options.out_type)
         options.out_type = acts.format == NIB_F16 ? NIB_F16 : NIB_BF16;
 
+    bench_tune(self, &desc, layer->weights, options, 1);
     progress(0, self->size_count, "packing and preparing");
     product *work = product_create(&desc, layer, copies);
-    product_prepare(work, &options);
+    check(product_prepare(work, &options));
     for (int i = 0; i < self->size_count; i++) {
         progress(i, self->size_count, name ? name : "timing");
         time_size(self, name, layer, acts, work, self->sizes[i]);
@@ -143,9 +148,10 @@ void bench_heading(const bench *self) {
         printf("CPU, warm caches. Roofline: one thread's memory copy, %.1f GB/s.\n",
                device->bytes_per_second / 1e9);
     else
-        printf("%s, weights rotated past L2. Roofline: nominal %.0f GB/s and %.0f TFLOP/s.\n",
-               device->name, device->bytes_per_second / 1e9, device->flops / 1e12);
-    printf("%-14s %-8s %6s %6s %6s  %-26s %10s %7s %8s %8s\n", "weights", "acts", "M", "N", "K",
+        printf(
+            "%s\nWeights rotated past L2. Roofline: nominal %.0f GB/s and %.0f 16-bit TFLOP/s.\n",
+            machine_label(device).text, device->bytes_per_second / 1e9, device->flops / 1e12);
+    printf("%-14s %-8s %6s %6s %6s  %-34s %10s %7s %8s %8s\n", "weights", "acts", "M", "N", "K",
            "kernel", "us", "GB/s", "TFLOP/s", "roofline");
 }
 
@@ -216,6 +222,11 @@ static void time_model(const bench *self) {
 
 void bench_command(const arguments *args) {
     bench self = {.args = args, .options = plan_options(args), .device = device_option(args)};
+    if (args->values[OPT_TUNE]) {
+        refuse_options(args, CONSTRAINTS, "--tune");
+        if (self.device.target == NIB_CPU)
+            die(EXIT_BAD_INPUT, "--tune needs a GPU: the CPU has only one plan");
+    }
     parse_sizes(&self);
     self.rows = args->values[OPT_JSON] ? json_array() : NULL;
     if (self.device.target == NIB_CPU)
@@ -226,7 +237,8 @@ void bench_command(const arguments *args) {
         time_shape(&self);
     progress_clear();
     if (self.rows)
-        print_json(json_pack("{s:s, s:f, s:f, s:o}", "device", self.device.name, "bytes_per_second",
-                             self.device.bytes_per_second, "flops", self.device.flops, "rows",
-                             self.rows));
+        print_json(json_pack("{s:s, s:s, s:s, s:f, s:f, s:o}", "device", self.device.name, "target",
+                             nib_target_name(self.device.target), "version", nib_version(),
+                             "bytes_per_second", self.device.bytes_per_second, "flops",
+                             self.device.flops, "rows", self.rows));
 }

@@ -83,18 +83,32 @@ static nib_format input_type(const moe_bench *self) {
     return self->descs[GATE_UP].acts.format == NIB_F16 ? NIB_F16 : NIB_BF16;
 }
 
-static void create_layer(moe_bench *self, nib_options options) {
+/* As nib_moe_create prepares them. */
+static void tune_parts(const moe_bench *self, const bench *settings) {
+    nib_options options = settings->options;
+    options.layout = NIB_CONTIGUOUS;
+    options.pdl = true;
+    for (int part = 0; part < PARTS; part++) {
+        options.activation = part == GATE_UP ? NIB_ACT_SWIGLU : NIB_ACT_NONE;
+        options.out_type = part == GATE_UP ? input_type(self) : self->out_type;
+        bench_tune(settings, &self->descs[part], &self->sources[part], options, self->top_k);
+    }
+}
+
+static void create_layer(moe_bench *self, const bench *settings) {
+    nib_options options = settings->options;
+    self->out_type = options.out_type ? options.out_type : input_type(self);
     for (int part = 0; part < PARTS; part++) {
         const nib_weights_desc *desc = &self->descs[part];
         self->sources[part] = random_matrix(&self->host, desc->weights, desc->n, desc->k);
         self->expert_bytes += matrix_bytes(&self->sources[part]);
     }
+    tune_parts(self, settings);
     self->copy_count =
         bench_copies(self->memory.target, self->experts * self->expert_bytes, MAX_LAYER_COPIES);
     self->copies = allocate((size_t)self->copy_count, sizeof *self->copies);
     for (int part = 0; part < PARTS; part++)
         pack_copies(self, part);
-    self->out_type = options.out_type ? options.out_type : input_type(self);
     options.activation = NIB_ACT_SWIGLU;
     nib_moe_desc desc = {.size = sizeof desc, .top_k = self->top_k};
     for (layer_copy *copy = self->copies; copy < self->copies + self->copy_count; copy++)
@@ -312,7 +326,7 @@ static void time_tokens(const bench *settings, const moe_bench *self, int64_t to
         .rotated_bytes = (double)calls * used * self->expert_bytes,
     };
     check(nib_moe_plan(self->copies->moe, tokens, 0, &result.plan, NULL));
-    calls *= on_gpu ? (int32_t)ceil_div(16, calls) : 1;
+    calls *= on_gpu ? (int32_t)ceil_div(TIMED_CALLS, calls) : 1;
     check(nib_time(down->target, run_call, &batch, calls, &result.us));
     bench_report(settings, &result);
     arena_free(&memory);
@@ -321,7 +335,7 @@ static void time_tokens(const bench *settings, const moe_bench *self, int64_t to
 void bench_moe(const bench *settings) {
     moe_bench self = describe_layer(settings);
     progress(0, settings->size_count, "packing and preparing");
-    create_layer(&self, settings->options);
+    create_layer(&self, settings);
     progress_clear();
     bench_heading(settings);
     for (int i = 0; i < settings->size_count; i++) {

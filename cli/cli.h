@@ -36,11 +36,14 @@ void progress_clear(void);
 void print_json(json_t *value);
 
 typedef struct label {
-    char text[48];
+    char text[192];
 } label;
 
 label bytes_label(int64_t bytes);
 label encoding_label(const nib_encoding *encoding);
+
+/* The GPU and the versions, for a report that its owner sends back. */
+label machine_label(const nib_device *gpu);
 
 /* ---- Arguments (arguments.c) ---- */
 
@@ -76,18 +79,23 @@ typedef enum option_id {
     OPT_EXACT,
     OPT_BATCH_INVARIANT,
     OPT_PDL,
+    OPT_NO_NATIVE,
     OPT_BLOCK_M,
     OPT_BLOCK_N,
     OPT_BLOCK_K,
     OPT_STAGES,
     OPT_SPLIT_K,
     OPT_CLUSTER_N,
+    OPT_TUNE,
     OPT_DEMO,
     OPT_JSON,
     OPTION_COUNT
 } option_id;
 
 #define OPT(name) (UINT64_C(1) << OPT_##name)
+#define CONSTRAINTS                                                                                \
+    (OPT(KERNEL) | OPT(BLOCK_M) | OPT(BLOCK_N) | OPT(BLOCK_K) | OPT(STAGES) | OPT(SPLIT_K) |       \
+     OPT(CLUSTER_N) | OPT(NO_NATIVE))
 
 typedef struct arguments {
     const char *operands[2];
@@ -129,9 +137,9 @@ nib_model *open_model(const char *path);
 nib_tensor tensor_at(const nib_model *model, int64_t index);
 nib_layer_info layer_at(const nib_model *model, int64_t index);
 
-/* ---- Timing (bench.c, bench_moe.c) ---- */
+/* ---- Timing (bench.c, bench_moe.c, tune.c) ---- */
 
-enum { MAX_SIZES = 32 };
+enum { MAX_SIZES = 32, MAX_COPIES = 8192, TIMED_CALLS = 16 };
 
 typedef struct bench {
     const arguments *args;
@@ -160,6 +168,10 @@ nib_encoding bench_acts(const bench *self, nib_format weights);
 void bench_heading(const bench *self);
 void bench_report(const bench *self, const timing *t);
 void bench_moe(const bench *settings);
+
+/* With --tune, records the fastest plan for each size times `rows_per_token`. */
+void bench_tune(const bench *self, const nib_weights_desc *desc, const nib_matrix *weights,
+                nib_options options, int32_t rows_per_token);
 
 /* ---- Commands ---- */
 

@@ -126,7 +126,7 @@ void matmul_command(const arguments *args) {
     check(nib_layer_load(model, index, expert, &layer));
     nib_weights_desc desc = describe_product(device.target, layer->weights, acts);
     product *work = product_create(&desc, layer, 1);
-    product_prepare(work, &options);
+    check(product_prepare(work, &options));
     arena host = {.target = NIB_CPU};
     nib_matrix x = convert_input(&host, &tensor, m, layer, acts);
     nib_plan plan = product_bind(work, &x);

@@ -7,9 +7,7 @@
 #define ENCODINGS                                                                                  \
     (OPT(WEIGHT_GROUP) | OPT(GROUP_ROWS) | OPT(SCALE_TYPE) | OPT(ZERO_POINTS) | OPT(ACT_ORDER) |   \
      OPT(ACTS_GROUP))
-#define TUNING                                                                                     \
-    (OPT(OUT_TYPE) | OPT(KERNEL) | OPT(EXACT) | OPT(BATCH_INVARIANT) | OPT(PDL) | OPT(BLOCK_M) |   \
-     OPT(BLOCK_N) | OPT(BLOCK_K) | OPT(STAGES) | OPT(SPLIT_K) | OPT(CLUSTER_N))
+#define TUNING (CONSTRAINTS | OPT(OUT_TYPE) | OPT(EXACT) | OPT(BATCH_INVARIANT) | OPT(PDL))
 #define SHAPE (OPT(WEIGHTS) | OPT(ACTS) | OPT(N) | OPT(K))
 #define PLANNING (ENCODINGS | TUNING | OPT(LAYOUT) | OPT(EXPERTS) | OPT(RANGE))
 
@@ -31,11 +29,11 @@ static const command commands[] = {
     {"compile", "", "Write a shape's kernels as .cubin files. Needs no GPU.", 0, 0,
      OPT(ARCH) | SHAPE | OPT(OUTPUT), PLANNING | OPT(M) | OPT(ROUNDING), compile_command},
     {"bench", "[MODEL]", "Time a shape or a model's layers against the roofline.", 0, 1, 0,
-     SHAPE | OPT(M) | ENCODINGS | TUNING | OPT(EXPERTS) | OPT(TOP_K) | OPT(LAYER) | OPT(DEVICE) |
-         OPT(JSON),
+     SHAPE | OPT(M) | ENCODINGS | TUNING | OPT(EXPERTS) | OPT(TOP_K) | OPT(LAYER) | OPT(TUNE) |
+         OPT(DEVICE) | OPT(JSON),
      bench_command},
     {"selftest", "", "Check this machine's kernels against a float64 reference.", 0, 0, 0,
-     OPT(WEIGHTS) | OPT(ACTS) | OPT(KERNEL) | OPT(DEVICE) | OPT(DEMO), selftest_command},
+     OPT(WEIGHTS) | OPT(ACTS) | CONSTRAINTS | OPT(DEVICE) | OPT(DEMO), selftest_command},
 };
 
 static void print_commands(FILE *to) {

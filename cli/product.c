@@ -87,11 +87,17 @@ product *product_create(const nib_weights_desc *desc, const nib_layer *layer, in
                       .input_memory.target = desc->target,
                       .n = desc->n,
                       .copies = copies,
+                      .experts = desc->experts ? desc->experts : 1,
                       .weights = (nib_weights **)allocate((size_t)copies, sizeof(nib_weights *)),
                       .ops = (nib_op **)allocate((size_t)copies, sizeof(nib_op *)),
                       .run = {.size = sizeof self->run, .bias_type = layer->bias_type}};
-    self->run.bias =
-        upload(&self->memory, layer->bias, (size_t)(desc->n * float_bytes(layer->bias_type)));
+    if (layer->bias) {
+        size_t each = (size_t)(desc->n * float_bytes(layer->bias_type));
+        char *bias = arena_alloc(&self->memory, (size_t)self->experts * each);
+        for (int32_t expert = 0; expert < self->experts; expert++)
+            check(nib_copy(desc->target, bias + (size_t)expert * each, layer->bias, each));
+        self->run.bias = bias;
+    }
 
     arena staging = {.target = desc->target};
     nib_matrix source =
@@ -99,7 +105,8 @@ product *product_create(const nib_weights_desc *desc, const nib_layer *layer, in
     for (int32_t i = 0; i < copies; i++) {
         check(
             nib_weights_create(desc, arena_alloc(&self->memory, bytes), bytes, &self->weights[i]));
-        check(nib_pack(self->weights[i], 0, &source, NULL, NULL));
+        for (int32_t expert = 0; expert < self->experts; expert++)
+            check(nib_pack(self->weights[i], expert, &source, NULL, &self->range));
     }
     arena_free(&staging);
     return self;
@@ -123,15 +130,18 @@ void product_destroy(product *self) {
     free(self);
 }
 
-void product_prepare(product *self, const nib_options *options) {
+nib_status product_prepare(product *self, const nib_options *options) {
     destroy_operations(self);
     self->out_type = options->out_type;
-    for (int32_t i = 0; i < self->copies; i++)
-        check(nib_prepare(self->weights[i], options, &self->ops[i]));
+    self->layout = options->layout;
+    nib_status status = NIB_OK;
+    for (int32_t i = 0; i < self->copies && status == NIB_OK; i++)
+        status = nib_prepare(self->weights[i], options, &self->ops[i]);
+    return status;
 }
 
 static size_t y_bytes(const product *self) {
-    return (size_t)self->run.m * (size_t)self->n * (size_t)float_bytes(self->out_type);
+    return (size_t)self->x.rows * (size_t)self->n * (size_t)float_bytes(self->out_type);
 }
 
 /* All ones is NaN in every float type, so an element that a kernel skips cannot pass for right. */
@@ -141,11 +151,48 @@ static void *upload_nans(arena *memory, size_t bytes) {
     return copy;
 }
 
+static int64_t routing_length(const product *self) {
+    return self->layout == NIB_INDEXED ? self->run.m : self->experts + 1;
+}
+
+/* Few rows each get an expert of their own, and many are drawn uniformly. */
+static void draw_routing(const product *self, int32_t turn, int32_t *routing) {
+    int64_t m = self->run.m, experts = self->experts;
+    for (int64_t row = 0; row < m && self->layout != NIB_MASKED; row++) {
+        int64_t expert =
+            m > experts ? (int64_t)(random_bits() % (uint64_t)experts) : turn * m + row;
+        if (self->layout == NIB_INDEXED)
+            routing[row] = (int32_t)expert;
+        else
+            routing[expert + 1]++;
+    }
+    for (int64_t expert = 0; expert < experts; expert++) {
+        if (self->layout == NIB_CONTIGUOUS)
+            routing[expert + 1] += routing[expert];
+        else if (self->layout == NIB_MASKED)
+            routing[expert] = (int32_t)m;
+    }
+}
+
+static void route_rows(product *self) {
+    int64_t m = self->run.m = self->x.rows / (self->layout == NIB_MASKED ? self->experts : 1);
+    self->routings = m && m < self->experts ? (int32_t)(self->experts / m) : 1;
+    self->run.routing = NULL;
+    if (self->layout == NIB_DENSE)
+        return;
+    size_t count = (size_t)(self->routings * routing_length(self));
+    int32_t *routing = allocate(count, sizeof *routing);
+    for (int32_t turn = 0; turn < self->routings; turn++)
+        draw_routing(self, turn, routing + turn * routing_length(self));
+    self->run.routing = upload(&self->input_memory, routing, count * sizeof *routing);
+    free(routing);
+}
+
 nib_plan product_bind(product *self, const nib_matrix *x) {
     arena_free(&self->input_memory);
     nib_run_args *run = &self->run;
     self->x = upload_matrix(&self->input_memory, x);
-    run->m = x->rows;
+    route_rows(self);
     run->x = &self->x;
     run->y = upload_nans(&self->input_memory, y_bytes(self));
     check(nib_workspace_size(self->ops[0], run->m, &run->workspace_bytes));
@@ -159,7 +206,9 @@ static nib_status run_call(void *context, int32_t call, void *stream) {
     const product *self = context;
     nib_run_args run = self->run;
     run.stream = stream;
-    return nib_run(self->ops[call % self->copies], &run);
+    if (run.routing)
+        run.routing = (const int32_t *)run.routing + call % self->routings * routing_length(self);
+    return nib_run(self->ops[call / self->routings % self->copies], &run);
 }
 
 void *product_run(product *self) {
@@ -171,6 +220,8 @@ void *product_run(product *self) {
 }
 
 double product_time(product *self, int32_t calls) {
+    int32_t rotation = self->copies * self->routings;
+    calls = (int32_t)ceil_div(calls, rotation) * rotation;
     double microseconds;
     check(nib_time(self->memory.target, run_call, self, calls, &microseconds));
     return microseconds;
@@ -181,7 +232,10 @@ label plan_label(const nib_plan *plan) {
     int length = snprintf(result.text, sizeof result.text, "%s/%s", nib_kernel_name(plan->kernel),
                           plan->route);
     if (plan->kernel != NIB_KERNEL_CPU)
-        snprintf(result.text + length, sizeof result.text - (size_t)length, " %dx%dx%d",
-                 plan->block_m, plan->block_n, plan->block_k);
+        snprintf(result.text + length, sizeof result.text - (size_t)length, " %dx%dx%d%s",
+                 plan->block_m, plan->block_n, plan->block_k,
+                 plan->fell_back ? " fallback"
+                 : plan->tuned   ? " tuned"
+                                 : "");
     return result;
 }

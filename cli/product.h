@@ -29,18 +29,21 @@ void quantize_on_host(const nib_matrix *x, const nib_matrix *to, nib_rounding ro
 
 /* ---- Products (product.c) ---- */
 
-/* One operation per copy of the weights, so that timed calls can rotate over them. */
+/* One operation per copy of the weights, so that timed calls can rotate over them. Every expert has
+ * the same weights, so Y does not depend on the layout. */
 typedef struct product {
     arena memory;
     int64_t n;
     nib_format out_type;
-    int32_t copies;
+    nib_layout layout;
+    int32_t copies, experts, range;
     nib_weights **weights;
     nib_op **ops;
 
     arena input_memory; /* for what follows, until the next product_bind */
     nib_matrix x;
-    nib_run_args run;
+    int32_t routings; /* so that few rows still visit every expert */
+    nib_run_args run; /* with the first of them */
 } product;
 
 nib_weights_desc describe_product(nib_target target, const nib_matrix *weights, nib_encoding acts);
@@ -50,15 +53,15 @@ product *product_create(const nib_weights_desc *desc, const nib_layer *layer, in
 void product_destroy(product *self);
 
 /* Replaces any earlier operations. `options->out_type` must be set. */
-void product_prepare(product *self, const nib_options *options);
+nib_status product_prepare(product *self, const nib_options *options);
 
-/* Uploads X, and makes room for Y and the workspace. Returns the plan for that M. */
+/* Uploads X, routes every row, and makes room for Y and the workspace. Returns the plan. */
 nib_plan product_bind(product *self, const nib_matrix *x);
 
 /* Runs once, and returns Y in host memory for the caller to free. */
 void *product_run(product *self);
 
-/* Median microseconds per call. */
+/* Median microseconds per call, over whole rotations of at least `calls`. */
 double product_time(product *self, int32_t calls);
 
 label plan_label(const nib_plan *plan);

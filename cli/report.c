@@ -97,3 +97,14 @@ label encoding_label(const nib_encoding *encoding) {
              encoding->flags & NIB_HAS_COLUMN_ORDER ? "+order" : "");
     return result;
 }
+
+label machine_label(const nib_device *gpu) {
+    int32_t version = 0;
+    label result;
+    int length = snprintf(result.text, sizeof result.text, "%s (%s), nibble %s", gpu->name,
+                          nib_target_name(gpu->target), nib_version());
+    if (nib_compiler_version(&version) == NIB_OK)
+        snprintf(result.text + length, sizeof result.text - (size_t)length, ", NVRTC %d.%d",
+                 version / 1000, version % 1000 / 10);
+    return result;
+}

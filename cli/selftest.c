@@ -3,9 +3,13 @@
 
 #include "product.h"
 
-/* No tile divides N or these M. K has several groups, and ends in a partial one. */
-enum { TEST_N = 200, TEST_K = 736 };
-static const int64_t test_rows[] = {1, 13, 70, 261};
+/* No tile divides N or these rows. K has several groups, and ends in a partial one. */
+enum { TEST_N = 200, TEST_K = 736, TEST_EXPERTS = 3 };
+static const struct {
+    int64_t rows;
+    nib_layout layout;
+} cases[] = {
+    {1, NIB_DENSE}, {13, NIB_INDEXED}, {21, NIB_MASKED}, {70, NIB_CONTIGUOUS}, {261, NIB_DENSE}};
 
 typedef struct tally {
     int passed, failed;
@@ -24,85 +28,104 @@ static nib_encoding with_groups(nib_format format, bool weights) {
     return encoding;
 }
 
-static void test_kernel(product *work, const nib_weights_desc *desc, const nib_layer *layer,
-                        nib_kernel kernel, tally *total) {
+static verdict test_case(const nib_weights_desc *desc, const nib_layer *layer,
+                         const nib_options *options, int64_t rows) {
+    verdict result = {.error = NAN, .limit = NAN};
+    product *work = product_create(desc, layer, 1);
+    if (product_prepare(work, options) != NIB_OK) {
+        note("%s", nib_last_error());
+        product_destroy(work);
+        return result;
+    }
+    arena host = {.target = NIB_CPU};
+    nib_matrix x = random_matrix(&host, desc->acts, rows, desc->k);
+    nib_plan plan = product_bind(work, &x);
+    void *y = product_run(work);
+    result = reference_check(layer, &x, &plan, y, NIB_F32, 0);
+    if (!result.passed)
+        note("%s, %s, %" PRId64 " rows: Y[%" PRId64 ", %" PRId64 "] is off by %.2e of sum |x*w|",
+             plan_label(&plan).text, nib_layout_name(options->layout), rows, result.row, result.col,
+             result.error);
+    free(y);
+    arena_free(&host);
+    product_destroy(work);
+    return result;
+}
+
+static void test_kernel(nib_weights_desc desc, const nib_layer *layer, nib_options options,
+                        tally *total) {
     char sizes[64] = "";
     verdict worst = {.passed = true};
-    for (int i = 0; i < COUNT(test_rows); i++) {
-        int64_t m = test_rows[i];
-        nib_options options = {
-            .size = sizeof options, .out_type = NIB_F32, .kernel = kernel, .max_m = m};
+    for (int i = 0; i < COUNT(cases); i++) {
+        options.layout = cases[i].layout;
+        desc.experts = options.layout == NIB_DENSE ? 1 : TEST_EXPERTS;
+        options.max_m = cases[i].rows / (options.layout == NIB_MASKED ? TEST_EXPERTS : 1);
         nib_plan plan = {.size = sizeof plan};
-        nib_status planned = nib_plan_for(desc, &options, m, &plan);
+        nib_status planned = nib_plan_for(&desc, &options, options.max_m, &plan);
         if (planned == NIB_ERROR_UNSUPPORTED)
             continue;
         check(planned);
-        product_prepare(work, &options);
-        arena host = {.target = NIB_CPU};
-        nib_matrix x = random_matrix(&host, desc->acts, m, desc->k);
-        plan = product_bind(work, &x);
-        void *y = product_run(work);
-        verdict result = reference_check(layer, &x, &plan, y, NIB_F32, 0);
-        free(y);
-        arena_free(&host);
-
-        snprintf(sizes + strlen(sizes), sizeof sizes - strlen(sizes), " %" PRId64, m);
-        if (!result.passed)
-            note("%s, M = %" PRId64 ": Y[%" PRId64 ", %" PRId64 "] is off by %.2e of sum |x*w|",
-                 plan_label(&plan).text, m, result.row, result.col, result.error);
+        verdict result = test_case(&desc, layer, &options, cases[i].rows);
+        snprintf(sizes + strlen(sizes), sizeof sizes - strlen(sizes), " %" PRId64, cases[i].rows);
         if (worst.passed && (!result.passed || result.error >= worst.error))
             worst = result;
     }
     if (!sizes[0])
         return;
     progress_clear();
-    printf("%-4s  %-14s x %-8s  %-8s  error %.1e, limit %.1e, M =%s\n",
-           worst.passed ? "ok" : "FAIL", encoding_label(&desc->weights).text,
-           encoding_label(&desc->acts).text, nib_kernel_name(kernel), worst.error, worst.limit,
-           sizes);
+    printf("%-4s  %-14s x %-8s  %-8s  error %.1e, limit %.1e, rows%s\n",
+           worst.passed ? "ok" : "FAIL", encoding_label(&desc.weights).text,
+           encoding_label(&desc.acts).text, nib_kernel_name(options.kernel), worst.error,
+           worst.limit, sizes);
+    fflush(stdout); /* a kernel that hangs is the one after the last line */
     total->passed += worst.passed;
     total->failed += !worst.passed;
 }
 
-static void test_encodings(const nib_weights_desc *desc, nib_kernel only, tally *total) {
+static void test_encodings(const nib_weights_desc *desc, const nib_options *wanted, tally *total) {
     arena host = {.target = NIB_CPU};
     nib_matrix weights = random_matrix(&host, desc->weights, desc->n, desc->k);
     nib_matrix bias = random_matrix(&host, (nib_encoding){.format = NIB_BF16}, 1, desc->n);
     nib_layer layer = {.weights = &weights, .bias = bias.data, .bias_type = NIB_BF16};
-    product *work = product_create(desc, &layer, 1);
-    for (nib_kernel kernel = NIB_KERNEL_CPU; nib_kernel_name(kernel); kernel++)
-        if ((only == NIB_KERNEL_AUTO || kernel == only) &&
-            (kernel == NIB_KERNEL_CPU) == (desc->target == NIB_CPU))
-            test_kernel(work, desc, &layer, kernel, total);
-    product_destroy(work);
+    nib_options options = *wanted;
+    options.out_type = NIB_F32;
+    for (options.kernel = NIB_KERNEL_CPU; nib_kernel_name(options.kernel); options.kernel++)
+        if ((!wanted->kernel || options.kernel == wanted->kernel) &&
+            (options.kernel == NIB_KERNEL_CPU) == (desc->target == NIB_CPU))
+            test_kernel(*desc, &layer, options, total);
     arena_free(&host);
 }
 
 /* With a scale per row, and then with groups if the pair has them. */
-static void test_pair(nib_target target, nib_format weights, nib_format acts, nib_kernel only,
-                      tally *total) {
+static void test_pair(nib_target target, nib_format weights, nib_format acts,
+                      const nib_options *wanted, tally *total) {
     nib_weights_desc desc = {.size = sizeof desc,
                              .target = target,
                              .weights.format = weights,
                              .acts.format = acts,
                              .n = TEST_N,
                              .k = TEST_K};
-    test_encodings(&desc, only, total);
+    const gguf_block *block = gguf_block_of(weights);
+    if (block)
+        desc.k = ceil_div(TEST_K, block->cols) * block->cols;
+    test_encodings(&desc, wanted, total);
     desc.weights = with_groups(weights, true);
     desc.acts = with_groups(acts, false);
     size_t bytes;
     if ((desc.weights.group || desc.acts.group) && nib_packed_size(&desc, &bytes) == NIB_OK)
-        test_encodings(&desc, only, total);
+        test_encodings(&desc, wanted, total);
 }
 
 static void test_everything(const nib_device *device, const arguments *args) {
     nib_format only_weights = format_option(args, OPT_WEIGHTS, NIB_FORMAT_NONE);
     nib_format only_acts = format_option(args, OPT_ACTS, NIB_FORMAT_NONE);
-    nib_kernel only_kernel = plan_options(args).kernel;
+    nib_options wanted = plan_options(args);
     int formats = NIB_F32;
     while (nib_format_name((nib_format)formats))
         formats++;
 
+    if (device->target != NIB_CPU)
+        puts(machine_label(device).text);
     tally total = {0};
     for (int pair = 0; pair < formats * formats; pair++) {
         nib_format weights = (nib_format)(pair / formats), acts = (nib_format)(pair % formats);
@@ -110,7 +133,7 @@ static void test_everything(const nib_device *device, const arguments *args) {
             nib_supports(device->target, weights, acts, NIB_DENSE) != NIB_OK)
             continue;
         progress(pair, (int64_t)formats * formats, nib_format_name(weights));
-        test_pair(device->target, weights, acts, only_kernel, &total);
+        test_pair(device->target, weights, acts, &wanted, &total);
     }
     progress_clear();
     if (total.passed + total.failed == 0)
@@ -159,7 +182,7 @@ static void demo(const nib_device *device) {
     nib_weights_desc desc = describe_product(device->target, &weights, x.encoding);
     nib_options options = {.size = sizeof options, .out_type = NIB_F32, .max_m = M};
     product *work = product_create(&desc, &layer, 1);
-    product_prepare(work, &options);
+    check(product_prepare(work, &options));
     nib_plan plan = product_bind(work, &x);
     void *y = product_run(work);
     verdict result = reference_check(&layer, &x, &plan, y, NIB_F32, 0);
@@ -179,7 +202,7 @@ static void demo(const nib_device *device) {
 
 void selftest_command(const arguments *args) {
     if (args->values[OPT_DEMO])
-        refuse_options(args, OPT(WEIGHTS) | OPT(ACTS) | OPT(KERNEL), "--demo");
+        refuse_options(args, ~(OPT(DEMO) | OPT(DEVICE)), "--demo");
     nib_device device = device_option(args);
     if (args->values[OPT_DEMO])
         demo(&device);

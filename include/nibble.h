@@ -306,13 +306,15 @@ typedef struct nib_options {
 typedef struct nib_plan {
     size_t size;
     nib_kernel kernel;
-    char route[16]; /* what the multiplier sees: "f32", "bf16", "f16", "fp8" or "int8" */
+    char route[16]; /* what the multiplier sees: "f32", "bf16", "f16", "fp8", "int8", "mxfp8" or
+                       "fp4" */
     int32_t block_m, block_n, block_k, stages, split_k;
     int32_t cluster_n; /* neighbouring blocks that share one load of the activations */
     int32_t threads, ctas_per_sm, smem_bytes, tmem_columns;
     int32_t range;   /* the widest that this route holds */
     bool input_pass; /* standard-form input is converted by a kernel of its own first */
     bool fell_back;  /* a native Blackwell kernel failed its check, so this one stands in */
+    bool tuned;      /* it was recorded by nib_plan_record */
     nib_cpu_level cpu_level;
     double estimated_us;
 } nib_plan;
@@ -326,6 +328,11 @@ NIB_API nib_status nib_plan_for(const nib_weights_desc *desc, const nib_options 
 /* Every legal plan, best first. Fills up to `capacity` of them, each of plans[0].size bytes. */
 NIB_API nib_status nib_plan_list(const nib_weights_desc *desc, const nib_options *options,
                                  int64_t m, nib_plan *plans, int32_t capacity, int32_t *count);
+
+/* Makes one of those the choice for about `m` rows on the caller's model of GPU, in operations that
+ * any process prepares later. The record is a line of tuned-plans.txt, in the cache folder. */
+NIB_API nib_status nib_plan_record(const nib_weights_desc *desc, const nib_options *options,
+                                   int64_t m, const nib_plan *plan);
 
 /* Writes a bundle into an existing folder: the kernels that packing and `m` rows need (every M if
  * `m` is negative), for every range. Needs no GPU. `files` (optional) receives their number. */

@@ -17,6 +17,7 @@ from .planning import (
     packed_size,
     plan,
     plans,
+    record_plan,
     supports,
 )
 
@@ -58,6 +59,7 @@ __all__ = [
     "plans",
     "prepare",
     "quantize",
+    "record_plan",
     "supports",
     "target_of",
 ]

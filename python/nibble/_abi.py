@@ -94,7 +94,7 @@ class Plan(Descriptor):
         ("route", c_char * 16),
         *fields(i32, "block_m block_n block_k stages split_k cluster_n"),
         *fields(i32, "threads ctas_per_sm smem_bytes tmem_columns range"),
-        *fields(c_bool, "input_pass fell_back"),
+        *fields(c_bool, "input_pass fell_back tuned"),
         ("cpu_level", i32),
         ("estimated_us", c_double),
     ]
@@ -182,6 +182,7 @@ declare(lib.nib_weights_create, _desc, pointer, c_size_t, _handle_out)
 declare(lib.nib_pack, pointer, i32, _matrix, pointer, _i32_out)
 declare(lib.nib_unpack, pointer, i32, _matrix, pointer)
 declare(lib.nib_plan_for, _desc, _options, i64, _plan)
+declare(lib.nib_plan_record, _desc, _options, i64, _plan)
 declare(lib.nib_plan_list, _desc, _options, i64, _plan, i32, _i32_out)
 declare(lib.nib_compile, _desc, _options, i64, c_char_p, _i32_out)
 declare(lib.nib_prepare, pointer, _options, _handle_out)

@@ -92,6 +92,7 @@ class Plan:
     range: int
     input_pass: bool
     fell_back: bool
+    tuned: bool
     cpu_level: str
     estimated_us: float
 
@@ -166,6 +167,13 @@ def plans(problem: Problem, m: int, **options: Unpack[Options]) -> list[Plan]:
     structs = (_abi.Plan * count.value)(_abi.Plan())
     check(lib.nib_plan_list(*query, structs, len(structs), count))
     return [Plan.from_struct(struct) for struct in structs]
+
+
+def record_plan(problem: Problem, m: int, plan: Plan, **options: Unpack[Options]) -> None:
+    """Makes one of `plans` the choice for about `m` rows on this model of GPU, from now on."""
+    values = {**plan.constraints, "kernel": _abi.parse("kernel", plan.kernel)}
+    struct = _abi.Plan(**values, route=plan.route.encode())
+    check(lib.nib_plan_record(problem.struct, options_struct(options), m, struct))
 
 
 def compile_bundle(

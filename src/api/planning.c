@@ -45,6 +45,18 @@ nib_status nib_plan_for(const nib_weights_desc *desc, const nib_options *options
     return nib_plan_list(desc, options, m, plan, 1, &count);
 }
 
+nib_status nib_plan_record(const nib_weights_desc *desc, const nib_options *options, int64_t m,
+                           const nib_plan *plan) {
+    nib_weights_desc problem;
+    nib_options settings;
+    NIB_TRY(problem_intake(desc, options, m, &problem, &settings));
+    NIB_TRY(check_plan_struct("plan", plan));
+    const backend *planner = backend_of(problem.target);
+    if (!planner->plan_record)
+        return FAIL(NIB_ERROR_UNSUPPORTED, "the CPU has only one plan, so none can be recorded");
+    return planner->plan_record(&problem, &settings, m, plan);
+}
+
 nib_status nib_op_plan(const nib_op *op, int64_t m, int64_t expected_m, nib_plan *plan) {
     NIB_TRY(op_check_m(op, m));
     NIB_TRY(check_integer("", "expected_m", expected_m, 0, MAX_EXTENT));

@@ -61,6 +61,9 @@ typedef struct backend {
     /* Best first; fails if there is none. `count` may exceed `capacity`. */
     nib_status (*plan_list)(const nib_weights_desc *desc, const nib_options *options, int64_t m,
                             nib_plan *plans, int32_t capacity, int32_t *count);
+    /* NULL for a back end with no choice of plans. */
+    nib_status (*plan_record)(const nib_weights_desc *desc, const nib_options *options, int64_t m,
+                              const nib_plan *plan);
     nib_status (*compile)(const nib_weights_desc *desc, const nib_options *options, int64_t m,
                           const char *folder, int32_t *files);
 

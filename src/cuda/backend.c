@@ -50,6 +50,7 @@ const backend cuda_backend = {
     .pack = cuda_pack,
     .unpack = cuda_unpack,
     .plan_list = cuda_plan_list,
+    .plan_record = cuda_plan_record,
     .compile = cuda_compile,
     .prepare = cuda_prepare,
     .op_destroy = free,

@@ -201,6 +201,16 @@ void cache_write(const cubin *entry) {
     }
 }
 
+FILE *cache_open(const char *name, const char *mode) {
+    char root[PATH_MAX], path[PATH_MAX];
+    errno = ENOENT;
+    if (!root_path(root) || !format_path(path, "%s/%s", root, name))
+        return NULL;
+    if (*mode != 'r')
+        make_parents(path);
+    return fopen(path, mode);
+}
+
 static nib_status bundle_failure(const char *folder) {
     return nib_set_error(NIB_ERROR_FILE, "cannot write a bundle into \"%s\": %s", folder,
                          strerror(errno));

@@ -3,13 +3,17 @@
  *     ROOT/ENTRY-KEY.cubin             a bundle, if NIBBLE_CACHE_DIR names it
  *     ROOT/nvrtc-X.Y/ENTRY-KEY.cubin   what that compiler has built
  *     ROOT/compiler-HASH               which NVRTC was last found under this environment
+ *     ROOT/tuned-plans.txt             see tuned.c
  *
- * A file is its content followed by a checksum, and appears by a rename, whole or not at all.
+ * Any other file is its content followed by a checksum, and appears by a rename, whole or not at
+ * all.
  */
 #ifndef NIB_CUDA_CACHE_H
 #define NIB_CUDA_CACHE_H
 
 #include "cuda/runtime.h"
+
+#include <stdio.h>
 
 typedef struct cubin {
     const kernel_spec *spec;
@@ -28,6 +32,9 @@ bool cache_read(cubin *entry, int version);
 
 /* For what the loaded NVRTC has built. A failure only means a later miss. */
 void cache_write(const cubin *entry);
+
+/* Opens ROOT/name as fopen does, and for a write makes the folder first. */
+FILE *cache_open(const char *name, const char *mode);
 
 nib_status bundle_check_folder(const char *folder);
 

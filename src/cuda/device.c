@@ -63,7 +63,7 @@ static nib_status query_facts(int index, device_facts *facts) {
     };
     for (int i = 0; i < NIB_COUNT(queries); i++)
         NIB_TRY(DRIVER_CALL(cuDeviceGetAttribute, queries[i].value, queries[i].attribute, index));
-    NIB_TRY(DRIVER_CALL(cuDeviceGetName, facts->name, sizeof facts->name - 1, index));
+    NIB_TRY(DRIVER_CALL(cuDeviceGetName, device->name, sizeof device->name - 1, index));
     NIB_TRY(DRIVER_CALL(cuDeviceTotalMem, &facts->memory_bytes, index));
 
     const struct generation *generation = generation_of(major, minor);
@@ -71,7 +71,7 @@ static nib_status query_facts(int index, device_facts *facts) {
         return nib_set_error(NIB_ERROR_DEVICE,
                              "device %d (%s) has compute capability %d.%d; Nibble has targets for "
                              "6.x, 7.5, 8.x, 9.0, 10.0, 10.3 and 12.x",
-                             index, facts->name, major, minor);
+                             index, device->name, major, minor);
     facts->index = index;
     device->target = generation->target;
     device->bytes_per_second = 2e3 * memory_khz * bus_bits / 8; /* two transfers a clock */
@@ -124,7 +124,7 @@ nib_status cuda_device_get(int32_t index, nib_device *device) {
     }
     device_facts facts;
     NIB_TRY(facts_of(index, &facts));
-    memcpy(device->name, facts.name, sizeof device->name);
+    memcpy(device->name, facts.gpu.name, sizeof device->name);
     device->target = facts.gpu.target;
     device->multiprocessors = facts.gpu.multiprocessors;
     device->memory_bytes = (int64_t)facts.memory_bytes;

@@ -37,11 +37,16 @@ nib_status cuda_unpack(const nib_weights_desc *desc, const void *slice, const ni
 
 nib_status cuda_plan_list(const nib_weights_desc *desc, const nib_options *options, int64_t m,
                           nib_plan *plans, int32_t capacity, int32_t *count);
+nib_status cuda_plan_record(const nib_weights_desc *desc, const nib_options *options, int64_t m,
+                            const nib_plan *plan);
 nib_status cuda_compile(const nib_weights_desc *desc, const nib_options *options, int64_t m,
                         const char *folder, int32_t *files);
 nib_status cuda_prepare(const nib_weights_desc *desc, const nib_options *options,
                         const void *packed, void **op, int32_t *limit);
 void cuda_op_plan(const void *op, int64_t m, int64_t expected_m, nib_plan *plan);
+
+/* Points each bucket that has a recorded plan at that plan in `list`. */
+void tuned_plans_find(const cuda_op *op, const plan_list *list, const gemm_plan *tuned[BUCKETS]);
 
 /* Runs the kernels of `op` that have no verdict yet beside `portable`'s, and gives them one. */
 nib_status native_check(const cuda_op *op, const cuda_op *portable);

@@ -50,7 +50,7 @@ static nib_status add_plan_specs(const gemm_problem *p, int64_t m, kernel_spec *
         *count += add_specs(p, list.plans, 1, specs + *count);
     } else {
         plan_schedule all;
-        status = schedule_make(p, &list, &all);
+        status = schedule_make(p, &list, (const gemm_plan *[BUCKETS]){0}, &all);
         if (status == NIB_OK)
             *count += add_specs(p, all.variants, all.variant_count, specs + *count);
     }
@@ -111,7 +111,9 @@ nib_status cuda_compile(const nib_weights_desc *desc, const nib_options *options
 
 static nib_status load_schedule(cuda_op *op, const plan_list *list) {
     const plan_schedule *s = &op->schedule;
-    NIB_TRY(schedule_make(&op->problem, list, &op->schedule));
+    const gemm_plan *tuned[BUCKETS] = {0};
+    tuned_plans_find(op, list, tuned);
+    NIB_TRY(schedule_make(&op->problem, list, tuned, &op->schedule));
     kernel_spec specs[MAX_OP_SPECS];
     const kernel *loaded[MAX_OP_SPECS], **places[MAX_OP_SPECS];
     int count = 0;
@@ -222,8 +224,10 @@ int op_bucket(const cuda_op *op, int64_t m, int64_t expected_m) {
 
 void cuda_op_plan(const void *handle, int64_t m, int64_t expected_m, nib_plan *described) {
     const cuda_op *op = handle;
-    gemm_plan chosen = op->schedule.plans[op_bucket(op, m, expected_m)];
+    int bucket = op_bucket(op, m, expected_m);
+    gemm_plan chosen = op->schedule.plans[bucket];
     chosen.microseconds = estimate_microseconds(&op->problem, &chosen, expected_m);
     plan_describe(&op->problem, &chosen, described);
     described->fell_back = op->fell_back;
+    described->tuned = op->schedule.tuned[bucket];
 }

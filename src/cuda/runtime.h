@@ -8,6 +8,7 @@
 
 typedef struct gpu {
     void *context;
+    char name[128];
     nib_target target;
     int multiprocessors;
     int smem_per_block, smem_per_sm; /* bytes, with the opt-in */

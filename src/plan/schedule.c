@@ -33,13 +33,17 @@ bool same_kernel(const gemm_plan *a, const gemm_plan *b) {
            s->block_k == t->block_k && (!uses_pipeline(s) || a->stages == b->stages);
 }
 
+/* So short that a measured plan beats any estimate. */
+static const double TUNED_MICROSECONDS = 1e-9;
+
 /* One kernel's best plan in each bucket. */
 typedef struct contender {
     const gemm_plan *best[BUCKETS];
     double microseconds[BUCKETS];
 } contender;
 
-static int find_contenders(const gemm_problem *problem, const plan_list *list, int buckets,
+static int find_contenders(const gemm_problem *problem, const plan_list *list,
+                           const gemm_plan *const tuned[BUCKETS], int buckets,
                            contender *contenders) {
     int count = 0;
     for (int i = 0; i < list->count; i++) {
@@ -48,6 +52,8 @@ static int find_contenders(const gemm_problem *problem, const plan_list *list, i
         contender *c = &contenders[count - 1];
         for (int bucket = 0; bucket < buckets; bucket++) {
             double time = estimate_microseconds(problem, &list->plans[i], bucket_rows(bucket));
+            if (tuned[bucket] == &list->plans[i])
+                time = TUNED_MICROSECONDS;
             if (first || time < c->microseconds[bucket]) {
                 c->best[bucket] = &list->plans[i];
                 c->microseconds[bucket] = time;
@@ -92,13 +98,14 @@ static void adopt(plan_schedule *s, const contender *c) {
         if (c->microseconds[bucket] < s->plans[bucket].microseconds) {
             s->plans[bucket] = *c->best[bucket];
             s->plans[bucket].microseconds = c->microseconds[bucket];
+            s->tuned[bucket] = c->microseconds[bucket] == TUNED_MICROSECONDS;
         }
     }
     count_variants(s);
 }
 
 nib_status schedule_make(const gemm_problem *problem, const plan_list *list,
-                         plan_schedule *schedule) {
+                         const gemm_plan *const tuned[BUCKETS], plan_schedule *schedule) {
     contender *contenders = calloc((size_t)list->count, sizeof *contenders);
     if (!contenders)
         return nib_set_error(NIB_ERROR_MEMORY, "out of memory while planning");
@@ -108,7 +115,7 @@ nib_status schedule_make(const gemm_problem *problem, const plan_list *list,
     for (int bucket = 0; bucket < schedule->bucket_count; bucket++)
         schedule->plans[bucket].microseconds = 1e30;
 
-    int count = find_contenders(problem, list, schedule->bucket_count, contenders);
+    int count = find_contenders(problem, list, tuned, schedule->bucket_count, contenders);
     while (schedule->variant_count < MAX_VARIANTS) {
         const contender *best = NULL;
         double most = 0.002; /* less is not worth a compile */

@@ -11,6 +11,7 @@ typedef struct plan_schedule {
     int variant_count;
     gemm_plan plans[BUCKETS];
     int variant_of[BUCKETS];
+    bool tuned[BUCKETS];
     int bucket_count; /* as options->max_m needs */
 } plan_schedule;
 
@@ -20,8 +21,9 @@ int64_t bucket_rows(int bucket);
 
 bool same_kernel(const gemm_plan *a, const gemm_plan *b);
 
-/* `list` is in the order that plans_list gives, with any plans left out. */
+/* `list` is in the order that plans_list gives, with any plans left out. A bucket takes its plan
+ * from `tuned`, which points into the list, if that has one and there is room for its kernel. */
 nib_status schedule_make(const gemm_problem *problem, const plan_list *list,
-                         plan_schedule *schedule);
+                         const gemm_plan *const tuned[BUCKETS], plan_schedule *schedule);
 
 #endif

@@ -101,7 +101,7 @@ static void add_plans(const nib_weights_desc *desc, nib_options options, int64_t
     plan_schedule all = {.variant_count = 1};
     assert_int_equal(plans_list(&p, &list), NIB_OK);
     if (m == 0) {
-        assert_int_equal(schedule_make(&p, &list, &all), NIB_OK);
+        assert_int_equal(schedule_make(&p, &list, (const gemm_plan *[BUCKETS]){0}, &all), NIB_OK);
     } else {
         plans_rank(&p, &list, m);
         all.variants[0] = list.plans[0];
