@@ -20,7 +20,7 @@ BUILD_WITH = cmake -S . -B $(1) -DCMAKE_BUILD_TYPE=None \
 	-DCMAKE_C_FLAGS='-O1 -g1 $(addprefix -fsanitize=,$(2)) -fno-sanitize-recover=all' && \
 	MAKEFLAGS=--no-print-directory cmake --build $(1) --parallel $(JOBS) --target $(3)
 
-.PHONY: all run test sanitize fuzz lint format install clean
+.PHONY: all run test test-model sanitize fuzz lint format install clean
 .NOTPARALLEL:
 
 all:
@@ -44,6 +44,12 @@ fuzz: all $(PYTHON)
 		./fuzz_$$name corpus/$$name -dict=corpus/words.dict -max_len=16384 -timeout=25 \
 			-max_total_time=$(FUZZ_SECONDS) -print_final_stats=1 || exit; \
 	done
+
+# Needs an H100; see docs/blackwell.md.
+test-model: all $(PYTHON)
+	@$(WITH_NVRTC) for target in sm100 sm120; do \
+		NIBBLE_BUILD=build/model NIBBLE_MODEL_TARGET=$$target \
+		$(PYTHON) -m pytest -q -m native --numprocesses $(JOBS) --maxprocesses 14 || exit; done
 
 lint: all $(PYTHON)
 	@scripts/install-packages clang-format clang-tidy

@@ -4,7 +4,8 @@
 #include "common/packing.cuh"
 #include "sm100/budget.h"
 
-// Rows of ROW_BYTES, packed in groups of eight: swizzled if 64 or 128, and plain if 16.
+// Rows of ROW_BYTES, packed in groups of eight: swizzled if 64 or 128, and plain if 16. No row is
+// long enough to use the leading offset.
 template <int ROW_BYTES> DEVICE u64 shared_descriptor(const u8 *start) {
     constexpr u64 SWIZZLE = ROW_BYTES == 128  ? 2
                             : ROW_BYTES == 64 ? 4

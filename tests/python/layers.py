@@ -12,14 +12,18 @@ from nibble.testing import reference
 from nibble.testing.reference import Expected, require_all
 from nibble.testing.samples import Sampler
 
-GPU_KERNELS = ("general", "portable", "stream", "wgmma")
+NATIVE_KERNELS = ("tcgen05", "scaled")
+GPU_KERNELS = ("general", "portable", "stream", "wgmma", *NATIVE_KERNELS)
 KERNEL_TARGETS = {
     "stream": ("sm90", "sm100", "sm103"),
     "wgmma": ("sm90",),
     "tcgen05": ("sm100", "sm103"),
     "scaled": ("sm120", "sm121"),
 }
-BACKENDS = ["cpu", *(pytest.param(kernel, marks=pytest.mark.gpu) for kernel in GPU_KERNELS)]
+BACKENDS = ["cpu"] + [
+    pytest.param(name, marks=[pytest.mark.gpu] + [pytest.mark.native] * (name in NATIVE_KERNELS))
+    for name in GPU_KERNELS
+]
 LAYOUTS = ("dense", "indexed", "contiguous", "masked")
 GUARD_BYTES = 256
 
@@ -79,7 +83,12 @@ class Backend:
         return Layer(nibble.prepare(weights, **options), experts, options.get("activation"))
 
     def plans(self, problem, m, **options):
-        return nibble.plans(problem, m, **{"kernel": self.kernel} | options)
+        try:
+            return nibble.plans(problem, m, **{"kernel": self.kernel} | options)
+        except nibble.Error as error:
+            if self.kernel in NATIVE_KERNELS and "cannot be used on" in str(error):
+                pytest.skip(str(error))
+            raise
 
     def captured(self, work):
         """A function that repeats `work`: on a GPU, by replaying a graph."""

@@ -17,7 +17,7 @@ def shared_tile(backend, experts):
         first = matrices[0]
         shape = first.rows, first.cols, len(matrices), halves
         problem = nibble.Problem(backend.target, first.encoding, experts.acts, *shape)
-        plans = nibble.plans(problem, m, **options | changes)
+        plans = backend.plans(problem, m, **options | changes)
         tiles.append([(p.kernel, p.block_m, p.block_n, p.block_k) for p in plans])
     shared = [tile for tile in tiles[0] if tile in tiles[1]]
     # Tests that name no kernel family agree on a size, and so share their kernels.

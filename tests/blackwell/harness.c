@@ -1,0 +1,163 @@
+/* Makes a copy of the library take an H100 for a Blackwell GPU, and run its kernels over the model.
+ *
+ *   NIBBLE_MODEL_TARGET  sm100 or sm120
+ *   NIBBLE_MODEL_EDIT    FILE:LINE:TEXT, a line of a kernel source to replace
+ *
+ * The linker sends the library's calls of three functions here. Sources under kernels/, beside
+ * this file, take the place of the library's of the same name.
+ */
+#include "base/base.h"
+#include "cuda/driver.h"
+#include "cuda/nvrtc.h"
+#include "cuda/runtime.h"
+#include "cuda/sources.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <xxhash.h>
+
+/* With so few multiprocessors, a persistent block has several tiles of even a small problem. */
+enum { MULTIPROCESSORS = 3, CORE_THREADS = 128, MAX_SOURCES = 256, MAX_FUNCTIONS = 4096 };
+
+extern const kernel_source model_sources[];
+extern const int model_source_count;
+
+static driver_functions real_driver;
+static nvrtc_library real_nvrtc;
+static _Atomic(void *) tcgen05_functions[MAX_FUNCTIONS];
+static atomic_int tcgen05_count;
+
+static int get_attribute(int *value, int attribute, int device) {
+    bool sm120 = strcmp(environment("NIBBLE_MODEL_TARGET"), "sm120") == 0;
+    int result = real_driver.cuDeviceGetAttribute(value, attribute, device);
+    if (attribute == DEVICE_CAPABILITY_MAJOR)
+        *value = sm120 ? 12 : 10;
+    else if (attribute == DEVICE_MULTIPROCESSORS)
+        *value = MULTIPROCESSORS;
+    else if (sm120 && attribute == DEVICE_SMEM_PER_SM)
+        *value = 100 * 1024;
+    else if (sm120 && attribute == DEVICE_SMEM_PER_BLOCK_OPT_IN)
+        *value = 99 * 1024;
+    return result;
+}
+
+static int get_function(void **function, void *module, const char *name) {
+    int result = real_driver.cuModuleGetFunction(function, module, name);
+    if (result == 0 && strcmp(name, "nibble_tcgen05") == 0)
+        tcgen05_functions[tcgen05_count++ % MAX_FUNCTIONS] = *function;
+    return result;
+}
+
+/* Launches do not overlap, since they would share the model's state. */
+static int launch_kernel(const launch_config *config, void *function, void **arguments,
+                         void **extra) {
+    launch_config changed = *config;
+    if (changed.attribute_count &&
+        changed.attributes[changed.attribute_count - 1].id == LAUNCH_PROGRAMMATIC_SERIALIZATION)
+        changed.attribute_count--;
+    for (int i = 0; i < MAX_FUNCTIONS; i++)
+        if (tcgen05_functions[i] == function)
+            changed.block[0] = config->block[0] + CORE_THREADS;
+    return real_driver.cuLaunchKernelEx(&changed, function, arguments, extra);
+}
+
+/* Other kernels stay as they are, even where they share an edited file. */
+static bool is_modelled(const char *source) { return strncmp(source, "sm1", strlen("sm1")) == 0; }
+
+/* The text with NIBBLE_MODEL_EDIT applied, to be freed; NULL if that is for another file. */
+static char *edited(const char *name, const char *text) {
+    const char *edit = environment("NIBBLE_MODEL_EDIT");
+    size_t length = strlen(name);
+    if (strncmp(edit, name, length) != 0 || edit[length] != ':')
+        return NULL;
+    char *replacement, *result;
+    const char *start = text;
+    for (long line = strtol(edit + length + 1, &replacement, 10); line > 1; line--)
+        start = strchr(start, '\n') + 1;
+    if (asprintf(&result, "%.*s%s%s", (int)(start - text), text, replacement + 1,
+                 strchr(start, '\n')) < 0)
+        abort();
+    return result;
+}
+
+static int create_program(void **program, const char *text, const char *name, int count,
+                          const char *const *header_texts, const char *const *header_names) {
+    if (!is_modelled(name))
+        return real_nvrtc.nvrtcCreateProgram(program, text, name, count, header_texts,
+                                             header_names);
+    const char *texts[MAX_SOURCES], *names[MAX_SOURCES];
+    char *changed = NULL;
+    if (count + model_source_count > MAX_SOURCES)
+        abort();
+    for (int i = 0; i < count; i++) {
+        char *copy = changed ? NULL : edited(header_names[i], header_texts[i]);
+        changed = copy ? copy : changed;
+        names[i] = header_names[i];
+        texts[i] = copy ? copy : header_texts[i];
+    }
+    for (int i = 0; i < model_source_count; i++) {
+        int place = 0;
+        while (place < count && strcmp(names[place], model_sources[i].name) != 0)
+            place++;
+        count += place == count;
+        names[place] = model_sources[i].name;
+        texts[place] = model_sources[i].text;
+        text = strcmp(name, names[place]) == 0 ? texts[place] : text;
+    }
+    int result = real_nvrtc.nvrtcCreateProgram(program, text, name, count, texts, names);
+    free(changed);
+    return result;
+}
+
+static int compile_program(void *program, int count, const char *const *options) {
+    const char *changed[count];
+    for (int i = 0; i < count; i++)
+        changed[i] = strncmp(options[i], "-arch=", strlen("-arch=")) ? options[i] : "-arch=sm_90a";
+    return real_nvrtc.nvrtcCompileProgram(program, count, changed);
+}
+
+static void patch_driver(void) {
+    real_driver = driver;
+    driver.cuDeviceGetAttribute = get_attribute;
+    driver.cuModuleGetFunction = get_function;
+    driver.cuLaunchKernelEx = launch_kernel;
+}
+
+static void patch_nvrtc(void) {
+    real_nvrtc = nvrtc;
+    nvrtc.nvrtcCreateProgram = create_program;
+    nvrtc.nvrtcCompileProgram = compile_program;
+}
+
+/* NOLINTBEGIN(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp): the linker's names */
+nib_status __real_driver_load(void);
+nib_status __real_nvrtc_load(void);
+uint64_t __real_kernel_key(const kernel_spec *spec);
+
+nib_status __wrap_driver_load(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    NIB_TRY(__real_driver_load());
+    pthread_once(&once, patch_driver);
+    return NIB_OK;
+}
+
+nib_status __wrap_nvrtc_load(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    NIB_TRY(__real_nvrtc_load());
+    pthread_once(&once, patch_nvrtc);
+    return NIB_OK;
+}
+
+/* No key here is that of a real Blackwell kernel, which may lie in the same cache. */
+uint64_t __wrap_kernel_key(const kernel_spec *spec) {
+    const char *edit = is_modelled(spec->source) ? environment("NIBBLE_MODEL_EDIT") : "";
+    uint64_t key = XXH3_64bits_withSeed(edit, strlen(edit), __real_kernel_key(spec));
+    for (int i = 0; i < model_source_count && is_modelled(spec->source); i++)
+        key = XXH3_64bits_withSeed(model_sources[i].text, strlen(model_sources[i].text), key);
+    return key;
+}
+/* NOLINTEND(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp) */
