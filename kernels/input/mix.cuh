@@ -1,174 +1,172 @@
 // The norm's first phase: reads R and x, writes V, and leaves V and its squares in the scratch.
 //
 // An item is PIECE columns of DESTS neighbouring streams. Lanes take neighbouring items, so every
-// access to memory is coalesced.
+// access to memory is coalesced. A thread takes one item in each of its turns.
 #pragma once
 
-#include "common/activation.cuh"
-#include "input/span.cuh"
+#include "input/gates.cuh"
 
-constexpr bool COMBINES = MIXING == MIX_POST_COMBINED;
 constexpr int SOURCES = COMBINES || IS_PRE ? STREAMS : DESTS;
-constexpr int GATES = MIXING == MIX_PRE ? STREAMS : MIXING == MIX_POST || COMBINES ? DESTS : 0;
+constexpr int X_PIECES = MIXING == MIX_PRE_ELEMENTWISE ? STREAMS : MIXING != MIX_NONE && !IS_PRE;
+constexpr int WEIGHT_PIECES = !WEIGHTS ? 0 : WIDTH % at_least_1(WEIGHTS) == 0 ? 1 : DESTS;
 constexpr u32 ITEMS = SPAN / (PIECE * DESTS);
-constexpr u32 BATCHES = times_needed(ITEMS, THREADS *BATCH);
+constexpr u32 TURNS = times_needed(ITEMS, THREADS);
 // All of the block's items have one token and one set of streams.
 constexpr bool SHARES_COEFFICIENTS = DESTS * WIDTH % SPAN == 0;
 
-struct coefficients {
-    float gate[GATES ? GATES : 1];
-    float combination[COMBINES ? STREAMS : 1][DESTS];
+struct item {
+    u32 index; // of its first value, in the span
+    place at;
+    bool inside; // a thread with no item reads the first again, and writes nothing
 };
 
-struct mixed_piece {
-    stored<TYPE, PIECE> v;
-    floats<PIECE> weighted;
-    float squares;
+struct requested_item {
+    stored<TYPE, PIECE> sources[SOURCES];
+    stored<X_TYPE, PIECE> x[at_least_1(X_PIECES)]; // or the elementwise gates
+    stored<WEIGHT_TYPE, PIECE> weights[at_least_1(WEIGHT_PIECES)];
 };
 
-DEVICE float through(norm_affine affine, float value) {
-    return fmaf(affine.scale, value, affine.bias);
-}
+struct mixed_item {
+    stored<TYPE, PIECE> v[DESTS];
+    floats<PIECE> weighted[DESTS];
+    float squares[DESTS];
+};
 
-// Lemire, Kaser and Kurz, "Faster remainder by direct computation".
-DEVICE float repeated(const repeating_array &array, u32 index, float otherwise) {
-    u32 at = __umul64hi(array.inverse * index, array.count);
-    return array.values ? array.values[at] : otherwise;
-}
-
-DEVICE float gate_of(const norm_args &args, float u, float scale, float bias) {
-    if (GATE == GATE_GIVEN)
-        return u;
-    float z = __fadd_rn(__fmul_rn(through(args.gate_in, u), scale), bias);
-    return through(args.gate_out, GATE == GATE_SILU ? __fmul_rn(z, sigmoid(z)) : sigmoid(z));
-}
-
-// Gates and combinations are read one at a time, so they may have any strides.
-DEVICE float coefficient_at(const norm_view &view, u32 token, u32 stream, u32 column) {
-    return *(const float *)(address_in<FORMAT_F32>(view, {token, stream, 0}) +
-                            column * view.column_stride);
-}
-
-DEVICE coefficients read_coefficients(const norm_args &args, place at) {
-    coefficients c;
-    UNROLL for (int i = 0; i < GATES; i++) {
-        u32 index = at.token * STREAMS + at.stream + i;
-        c.gate[i] = gate_of(args, coefficient_at(args.gates, at.token, at.stream + i, 0),
-                            repeated(args.gate_scales, index, 1.0f),
-                            repeated(args.gate_biases, index, 0.0f));
+DEVICE item item_of(u32 turn) {
+    u32 number = turn * THREADS + threadIdx.x;
+    bool inside = (turn + 1) * THREADS <= ITEMS || number < ITEMS;
+    u32 column = (inside ? number : 0) * PIECE;
+    if (SHARES_COEFFICIENTS) {
+        place start = place_of(0);
+        return {column, {start.token, start.stream, start.column + column}, inside};
     }
-    UNROLL for (int i = 0; i < (COMBINES ? STREAMS * DESTS : 0); i++) {
-        c.combination[i / DESTS][i % DESTS] =
-            coefficient_at(args.combination, at.token, i / DESTS, at.stream + i % DESTS);
-    }
-    return c;
+    u32 index = DESTS == 1 ? column : column / WIDTH * (DESTS * WIDTH) + column % WIDTH;
+    return {index, place_of(index), inside};
 }
 
-DEVICE void mix_item(const norm_args &args, place at, const coefficients &c,
-                     floats<PIECE> (&v)[DESTS]) {
-    floats<PIECE> x = {};
-    if (MIXING != MIX_NONE && !IS_PRE)
-        x = load_piece<X_TYPE>(args.x, {at.token, 0, at.column});
-    UNROLL for (int s = 0; s < SOURCES; s++) {
-        place source = {at.token, COMBINES ? s : at.stream + s, at.column};
-        floats<PIECE> r = load_piece<TYPE>(args.residual, source);
-        if (MIXING == MIX_PRE_ELEMENTWISE)
-            x = load_piece<X_TYPE>(args.gates, source);
-        UNROLL for (int i = 0; i < PIECE; i++) {
-            if constexpr (COMBINES) {
-                UNROLL for (int d = 0; d < DESTS; d++) {
-                    float sum = s ? v[d].at[i] : __fmul_rn(c.gate[d], x.at[i]);
-                    v[d].at[i] = fmaf(c.combination[s][d], r.at[i], sum);
-                }
-            } else if constexpr (IS_PRE) {
-                float gate = GATES ? c.gate[s] : gate_of(args, x.at[i], 1.0f, 0.0f);
-                v[0].at[i] = s ? fmaf(gate, r.at[i], v[0].at[i]) : __fmul_rn(gate, r.at[i]);
-            } else {
-                v[s].at[i] = MIXING == MIX_POST  ? fmaf(c.gate[s], x.at[i], r.at[i])
-                             : MIXING == MIX_ADD ? r.at[i] + x.at[i]
-                                                 : r.at[i];
-            }
-        }
-    }
-}
-
-DEVICE mixed_piece weigh(const norm_args &args, u32 index, const floats<PIECE> &v) {
+DEVICE requested_item request_item(const norm_args &args, const item &it) {
     constexpr int WEIGHT_BYTES = BYTES<WEIGHT_TYPE>;
-    mixed_piece result = {narrow<TYPE>(v)};
-    floats<PIECE> weights;
-    if (WEIGHTS)
-        weights = load_piece<WEIGHT_TYPE>(
-            args.weight + position_in < WEIGHTS ? WEIGHTS : 1 > (index).offset * WEIGHT_BYTES,
-            WEIGHT_BYTES);
-    UNROLL for (int i = 0; i < PIECE; i++) {
-        float value = widen_float(bits_at<TYPE, PIECE>(result.v, i), TYPE);
-        result.squares = fmaf(value, value, result.squares);
-        result.weighted.at[i] = WEIGHTS ? value * weights.at[i] : value;
+    requested_item request;
+    UNROLL for (int s = 0; s < SOURCES; s++) {
+        place source = {it.at.token, COMBINES ? s : it.at.stream + s, it.at.column};
+        request.sources[s] = load_piece<TYPE>(args.residual, source);
+        if (MIXING == MIX_PRE_ELEMENTWISE)
+            request.x[s] = load_piece<X_TYPE>(args.gates, source);
     }
-    return result;
+    if (X_PIECES && !IS_PRE)
+        request.x[0] = load_piece<X_TYPE>(args.x, {it.at.token, 0, it.at.column});
+    UNROLL for (int d = 0; d < WEIGHT_PIECES; d++) {
+        u32 offset = position_in<at_least_1(WEIGHTS)>(it.index + d * WIDTH).offset;
+        request.weights[d] =
+            load_piece<WEIGHT_TYPE>(args.weight + offset * WEIGHT_BYTES, WEIGHT_BYTES);
+    }
+    return request;
 }
 
-// The order of the sum follows from the desc alone, so that every variant gives the same bits.
-DEVICE void stage_piece(scratch &s, u32 index, const mixed_piece &piece, bool inside) {
-    float squares = piece.squares;
-    UNROLL for (int step = 1; step < SUM_LANES; step *= 2) {
-        squares += __shfl_xor_sync(ALL_LANES, squares, step);
+// Of column i and the item's stream d.
+DEVICE float mixed_value(const norm_args &args, const requested_item &request,
+                         const coefficients &c, int d, int i) {
+    auto source = [&](int s) { return value_at<TYPE, PIECE>(request.sources[s], i); };
+    auto x = [&](int s) { return value_at<X_TYPE, PIECE>(request.x[s], i); };
+    float sum = 0.0f;
+    if constexpr (COMBINES) {
+        sum = __fmul_rn(c.gate[d], x(0));
+        UNROLL for (int s = 0; s < SOURCES; s++) {
+            sum = fmaf(c.combination[s * DESTS + d], source(s), sum);
+        }
+    } else if constexpr (IS_PRE) {
+        UNROLL for (int s = 0; s < SOURCES; s++) {
+            float gate = GATES ? c.gate[s] : gate_of(args, x(s), 1.0f, 0.0f);
+            sum = s ? fmaf(gate, source(s), sum) : __fmul_rn(gate, source(s));
+        }
+    } else {
+        sum = MIXING == MIX_POST  ? fmaf(c.gate[d], x(0), source(d))
+              : MIXING == MIX_ADD ? source(d) + x(0)
+                                  : source(d);
     }
-    if (inside && threadIdx.x % SUM_LANES == 0)
-        s.partials[index / (PIECE * SUM_LANES)] = squares;
-    UNROLL for (int i = 0; i < PIECE; i += PIECE < 4 ? 1 : 4) {
-        const float *from = piece.weighted.at + i;
-        float *to = s.staged + staged_place(index + i);
-        if constexpr (PIECE < 4) {
-            if (inside)
+    return sum;
+}
+
+DEVICE mixed_item mix_item(const norm_args &args, const requested_item &request,
+                           const coefficients &c) {
+    mixed_item m = {};
+    UNROLL for (int d = 0; d < DESTS; d++) {
+        floats<PIECE> v;
+        UNROLL for (int i = 0; i < PIECE; i++) v.at[i] = mixed_value(args, request, c, d, i);
+        m.v[d] = MIXING == MIX_NONE ? request.sources[d] : narrow<TYPE>(v);
+        const auto &weights = request.weights[WEIGHT_PIECES > 1 ? d : 0];
+        UNROLL for (int i = 0; i < PIECE; i++) {
+            float value = value_at<TYPE, PIECE>(m.v[d], i);
+            m.squares[d] = fmaf(value, value, m.squares[d]);
+            m.weighted[d].at[i] =
+                WEIGHTS ? value * value_at<WEIGHT_TYPE, PIECE>(weights, i) : value;
+        }
+    }
+    return m;
+}
+
+DEVICE void stage_item(scratch &s, const item &it, const mixed_item &m) {
+    UNROLL for (int d = 0; d < DESTS; d++) {
+        UNROLL for (int i = 0; i < PIECE; i += PIECE < 4 ? 1 : 4) {
+            const float *from = m.weighted[d].at + i;
+            float *to = s.staged + staged_place(it.index + d * WIDTH + i);
+            if constexpr (PIECE < 4)
                 *to = *from;
-        } else if (inside) {
-            *(float4 *)to = make_float4(from[0], from[1], from[2], from[3]);
+            else
+                *(float4 *)to = make_float4(from[0], from[1], from[2], from[3]);
         }
     }
 }
 
-DEVICE bool is_item(u32 item) { return ITEMS % (THREADS * BATCH) == 0 || item < ITEMS; }
-
-// Of an item's first value, in the span. A thread with no item reads the first again.
-DEVICE u32 index_of(u32 item) {
-    u32 column = (is_item(item) ? item : 0) * PIECE;
-    return DESTS == 1 || SHARES_COEFFICIENTS ? column
-                                             : column / WIDTH * (DESTS * WIDTH) + column % WIDTH;
+// The order of the sum of squares follows from the desc alone, so every variant gives the same
+// bits.
+DEVICE void stage_squares(scratch &s, const item &it, mixed_item &m) {
+    UNROLL for (int step = 1; step < SUM_LANES; step *= 2) {
+        UNROLL for (int d = 0; d < DESTS; d++) {
+            m.squares[d] += __shfl_xor_sync(ALL_LANES, m.squares[d], step);
+        }
+    }
+    UNROLL for (int d = 0; d < DESTS; d++) {
+        if (it.inside && threadIdx.x % SUM_LANES == 0)
+            s.partials[(it.index + d * WIDTH) / (PIECE * SUM_LANES)] = m.squares[d];
+    }
 }
 
-// A batch has all of its loads before its first store, which might otherwise alias them.
+// A thread has AHEAD items on their way from before it waits for the coefficients, and requests
+// another as soon as one has left its registers.
 DEVICE void mix_span(const norm_args &args, scratch &s) {
-    const place start = place_of(0);
-    auto place_of_item = [start](u32 index) -> place {
-        if (SHARES_COEFFICIENTS)
-            return {start.token, start.stream, start.column + index};
-        return place_of(index);
-    };
-    coefficients shared;
+    constexpr int RING = at_least_1(AHEAD);
+    requested_item ring[RING];
+    requested_coefficient own;
     if (SHARES_COEFFICIENTS)
-        shared = read_coefficients(args, start);
-#pragma unroll(BATCHES <= 2 ? 2 : 1)
-    for (u32 batch = 0; batch < BATCHES; batch++) {
-        u32 first = batch * BATCH * THREADS + threadIdx.x;
-        mixed_piece pieces[BATCH][DESTS];
-        UNROLL for (int i = 0; i < BATCH; i++) {
-            u32 index = index_of(first + i * THREADS);
-            place at = place_of_item(index);
-            floats<PIECE> v[DESTS];
-            mix_item(args, at, SHARES_COEFFICIENTS ? shared : read_coefficients(args, at), v);
-            UNROLL for (int d = 0; d < DESTS; d++) pieces[i][d] =
-                weigh(args, index + d * WIDTH, v[d]);
-        }
-        UNROLL for (int i = 0; i < BATCH; i++) {
-            u32 index = index_of(first + i * THREADS);
-            bool inside = is_item(first + i * THREADS);
-            place at = place_of_item(index);
-            UNROLL for (int d = 0; d < DESTS; d++, at.stream++) {
-                if (inside && args.mixed.data)
-                    store_piece<TYPE, PIECE>(args.mixed, at, pieces[i][d].v);
-                stage_piece(s, index + d * WIDTH, pieces[i][d], inside);
+        own = request_coefficient(args, place_of(0), threadIdx.x % 32);
+    UNROLL for (int i = 0; i < AHEAD; i++) ring[i] = request_item(args, item_of(i));
+    __syncwarp(); // or the assembler would leave some of those loads until others have arrived
+    coefficients c;
+    if (SHARES_COEFFICIENTS)
+        c = share_coefficients(args, own);
+#pragma unroll(AHEAD &&TURNS <= 2 * RING ? 2 : 1)
+    for (u32 first = 0; first < TURNS; first += RING) {
+        UNROLL for (int i = 0; i < RING; i++) {
+            if (TURNS % RING && first + i >= TURNS)
+                break;
+            const item it = item_of(first + i);
+            if (!AHEAD)
+                ring[i] = request_item(args, it);
+            if (!SHARES_COEFFICIENTS)
+                c = read_coefficients(args, it.at);
+            mixed_item m = mix_item(args, ring[i], c);
+            if (it.inside)
+                stage_item(s, it, m);
+            if (AHEAD && first + i + AHEAD < TURNS)
+                ring[i] = request_item(args, item_of(first + i + AHEAD));
+            if (it.inside && args.mixed.data) {
+                UNROLL for (int d = 0; d < DESTS; d++) {
+                    place at = {it.at.token, it.at.stream + d, it.at.column};
+                    store_piece<TYPE, PIECE>(args.mixed, at, m.v[d]);
+                }
             }
+            stage_squares(s, it, m);
         }
     }
 }

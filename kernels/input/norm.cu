@@ -120,10 +120,9 @@ DEVICE held_chunk read_slot(const norm_args &args, const scratch &s, const slot_
 
 // Whole warps agree on whether they have a slot.
 template <typename Visit> DEVICE void for_each_slot(Visit visit) {
-    NO_UNROLL for (u32 slot = threadIdx.x; slot < rounded_up(SLOTS, 32); slot += THREADS) {
-        visit(place_of_slot(slot));
-        if (SLOTS <= THREADS)
-            break;
+    NO_UNROLL for (u32 first = 0; first < SLOTS; first += THREADS) {
+        if (rounded_up(SLOTS, 32) % THREADS == 0 || first + threadIdx.x < rounded_up(SLOTS, 32))
+            visit(place_of_slot(first + threadIdx.x));
     }
 }
 

@@ -7,7 +7,7 @@
 //   PIECE            values in one access         ALIGNED      else they move one at a time
 //   SUM_LANES        lanes that share a partial sum of squares
 //   DESTS            streams of V that a thread mixes from one read of its columns
-//   BATCH            such reads in flight         THREADS, BLOCKS_PER_SM
+//   AHEAD            such reads in flight         THREADS, BLOCKS_PER_SM
 //   SEGMENT          columns of one image row in a run of chunks; 0 to write no image
 //   SCRATCH_WORDS    the size of `scratch`        IN_SHARED    else it lies in the workspace
 #pragma once
@@ -22,6 +22,7 @@ constexpr u32 GROUP_PARTIALS = GROUP / (PIECE * SUM_LANES);
 constexpr u32 SEGMENTS = SEGMENT ? SPAN / SEGMENT : 0;
 
 DEVICE constexpr u32 common_divisor(u32 a, u32 b) { return b ? common_divisor(b, a % b) : a; }
+DEVICE constexpr u32 at_least_1(u32 count) { return count ? count : 1; }
 DEVICE constexpr u32 times_needed(u32 total, u32 each) { return (total + each - 1) / each; }
 DEVICE constexpr u32 rounded_up(u32 value, u32 unit) { return times_needed(value, unit) * unit; }
 
@@ -75,29 +76,25 @@ template <int TYPE_> DEVICE u8 *address_in(const norm_view &view, place at) {
 
 template <int N> struct floats { float at[N]; };
 
-template <int TYPE_> DEVICE floats<PIECE> load_piece(const u8 *from, i64 stride) {
-    constexpr int WORDS = PIECE * BYTES<TYPE_> / 4;
-    floats<PIECE> v;
-    if constexpr (!ALIGNED || WORDS < 2) {
-        UNROLL for (int i = 0; i < PIECE; i++) v.at[i] = load_float(from + i * stride, 0, TYPE_);
-    } else {
-        words<WORDS> w = load_words<WORDS>(from);
-        UNROLL for (int i = 0; i < WORDS; i++) {
-            if constexpr (TYPE_ == FORMAT_F32)
-                v.at[i] = as_float(w.at[i]);
-            else
-                widen_pair(w.at[i], TYPE_ == FORMAT_BF16, v.at[2 * i], v.at[2 * i + 1]);
-        }
-    }
-    return v;
-}
-
-template <int TYPE_> DEVICE floats<PIECE> load_piece(const norm_view &view, place at) {
-    return load_piece<TYPE_>(address_in<TYPE_>(view, at), column_stride<TYPE_>(view));
-}
-
 // N values as they are stored.
 template <int TYPE_, int N> using stored = words<times_needed(N *BYTES<TYPE_>, 4)>;
+
+template <int TYPE_> DEVICE stored<TYPE_, PIECE> load_piece(const u8 *from, i64 stride) {
+    if constexpr (ALIGNED && PIECE * BYTES<TYPE_> >= 8)
+        return load_words<PIECE * BYTES<TYPE_> / 4>(from);
+    stored<TYPE_, PIECE> w = {};
+    UNROLL for (int i = 0; i < PIECE; i++, from += stride) {
+        if (TYPE_ == FORMAT_F32)
+            w.at[i] = *(const u32 *)from;
+        else
+            w.at[i / 2] |= (u32)(*(const u16 *)from) << (i % 2 * 16);
+    }
+    return w;
+}
+
+template <int TYPE_> DEVICE stored<TYPE_, PIECE> load_piece(const norm_view &view, place at) {
+    return load_piece<TYPE_>(address_in<TYPE_>(view, at), column_stride<TYPE_>(view));
+}
 
 template <int TYPE_, int N> DEVICE stored<TYPE_, N> narrow(const floats<N> &v) {
     stored<TYPE_, N> w;
@@ -110,8 +107,12 @@ template <int TYPE_, int N> DEVICE stored<TYPE_, N> narrow(const floats<N> &v) {
     return w;
 }
 
-template <int TYPE_, int N> DEVICE u32 bits_at(const stored<TYPE_, N> &w, int i) {
-    return TYPE_ == FORMAT_F32 ? w.at[i] : w.at[i / 2] >> (i % 2 * 16);
+template <int TYPE_, int N> DEVICE float value_at(const stored<TYPE_, N> &w, int i) {
+    if (TYPE_ == FORMAT_F32)
+        return as_float(w.at[i]);
+    float low, high;
+    widen_pair(w.at[i / 2], TYPE_ == FORMAT_BF16, low, high);
+    return i % 2 ? high : low;
 }
 
 template <int TYPE_, int N>
@@ -124,7 +125,7 @@ DEVICE void store_piece(const norm_view &view, place at, const stored<TYPE_, N> 
             if (TYPE_ == FORMAT_F32)
                 *(u32 *)to = w.at[i];
             else
-                *(u16 *)to = bits_at<TYPE_, N>(w, i);
+                *(u16 *)to = w.at[i / 2] >> (i % 2 * 16);
         }
     }
 }

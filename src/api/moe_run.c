@@ -84,7 +84,9 @@ static nib_status tokens_intake(const nib_moe *moe, nib_moe_args *args, nib_matr
     const nib_weights_desc *desc = &moe->gate_up->weights->desc;
     if (args->x && (args->prepared || args->tokens))
         return BAD_ARGUMENT("args->x is given; args->prepared and args->tokens must then be 0");
-    if (args->prepared || args->tokens) {
+    if (!args->x && !args->tokens)
+        return NIB_OK;
+    if (!args->x) {
         NIB_TRY(check_unweighted(moe));
         NIB_TRY(check_given(owner, "prepared", args->prepared));
         NIB_TRY(check_aligned(owner, "prepared", args->prepared, VECTOR_ALIGNMENT));
@@ -211,14 +213,14 @@ static nib_status run_steps(const nib_moe *moe, const nib_moe_args *args, const 
     }
     nib_matrix activated = padded_matrix(moe->gate_up->options.out_type, slots, down->desc.k,
                                          base + w->activated, args->down_tensor_scale);
-    bool routed = false;
-    NIB_TRY(down->backend->moe_dispatch(moe->steps, &job, &routed));
-    NIB_TRY(multiply(moe->gate_up, &job, job.op_workspaces[0],
-                     routed ? ROUTING_JUST_DONE : ROUTING_TO_DO, args->x ? &gathered : NULL,
-                     args->gate_up_bias, &activated));
+    moe_extras also = {0};
+    NIB_TRY(down->backend->moe_dispatch(moe->steps, &job, &also));
+    NIB_TRY(multiply(
+        moe->gate_up, &job, job.op_workspaces[0], also.routed ? ROUTING_JUST_DONE : ROUTING_TO_DO,
+        args->x && !also.quantized ? &gathered : NULL, args->gate_up_bias, &activated));
     NIB_TRY(multiply(moe->down, &job, job.op_workspaces[1],
-                     routed ? ROUTING_DONE_A_RUN_AGO : ROUTING_TO_DO, &activated, args->down_bias,
-                     &job.results));
+                     also.routed ? ROUTING_DONE_A_RUN_AGO : ROUTING_TO_DO, &activated,
+                     args->down_bias, &job.results));
     return down->backend->moe_sum(moe->steps, &job);
 }
 

@@ -39,6 +39,12 @@ typedef struct moe_job {
     int64_t expected_m;
 } moe_job;
 
+/* What else a back end chose to do while it dispatched. */
+typedef struct moe_extras {
+    bool routed;    /* both operations' rows */
+    bool quantized; /* X, so that it gathered gate_up's prepared form */
+} moe_extras;
+
 /* NULL if they are all 1. */
 static inline const float *moe_router_weights(const moe_job *job) {
     return job->args->logits ? job->chosen_weights : job->args->router_weights;
@@ -104,9 +110,9 @@ typedef struct backend {
     nib_status (*moe_prepare)(nib_target target, nib_format out_type, void **steps);
     /* NULL for a back end whose `compile` always fails. */
     nib_status (*moe_compile)(nib_target target, nib_format out_type, const char *folder);
-    /* Routes the slots, and gathers their rows of X in the order of the experts. Sets `routed`
-     * if it also does the routing of both operations. */
-    nib_status (*moe_dispatch)(const void *steps, const moe_job *job, bool *routed);
+    /* Routes the slots, and gathers their rows of X in the order of the experts. `also` starts
+     * false. */
+    nib_status (*moe_dispatch)(const void *steps, const moe_job *job, moe_extras *also);
     nib_status (*moe_sum)(const void *steps, const moe_job *job);
 } backend;
 

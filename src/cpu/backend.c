@@ -215,9 +215,9 @@ static nib_status moe_prepare(nib_target target, nib_format out_type, void **ste
     return NIB_OK;
 }
 
-static nib_status moe_dispatch(const void *steps, const moe_job *job, bool *routed) {
+static nib_status moe_dispatch(const void *steps, const moe_job *job, moe_extras *also) {
     (void)steps;
-    *routed = false;
+    (void)also;
     cpu_moe_dispatch(job);
     return NIB_OK;
 }

@@ -152,35 +152,72 @@ static bool describe_rows(const moe_job *job, moe_gather_args *gather) {
     return any;
 }
 
-nib_status cuda_moe_dispatch(const void *handle, const moe_job *job, bool *routed) {
-    const moe_steps *steps = handle;
-    NIB_TRY(gpu_enter(&steps->device));
-    NIB_TRY(check_pointers(job->args));
+static moe_gather_args gather_args_of(const moe_job *job, const moe_routing_args *routing,
+                                      bool *scaled) {
     moe_gather_args gather = {
-        .routing = routing_of(job),
+        .routing = *routing,
         .x_type = job->args->x ? (int)job->args->x->encoding.format : 0,
         .weighted = job->desc->weights_on_input && moe_router_weights(job),
     };
-    bool scaled = describe_rows(job, &gather);
+    *scaled = describe_rows(job, &gather);
+    return gather;
+}
+
+static nib_status dispatch_few(const moe_steps *steps, const moe_job *job,
+                               const moe_routing_args *routing, launch *how, moe_extras *also) {
+    bool scaled;
+    moe_gather_args gather = gather_args_of(job, routing, &scaled);
+    also->routed = job->experts <= MOE_ROW_THREADS;
+    for (int i = 0; i < 2; i++)
+        gather.tables[i] =
+            op_tile_table(job->ops[i], job->slots, job->expected_m, job->op_workspaces[i]);
+    return launch_step(steps, scaled ? MOE_ROUTE_AND_GATHER_SCALED : MOE_ROUTE_AND_GATHER,
+                       job->tokens + also->routed, MOE_ROW_THREADS, how, &gather);
+}
+
+/* gate_up's own input pass, on each token and not on each of its slots. It writes where it would
+ * have, at the start of gate_up's workspace. */
+static nib_status quantize_tokens(moe_job *job) {
+    const cuda_op *op = job->ops[0];
+    void *prepared = job->op_workspaces[0];
+    cuda_prepared_arrays(op, job->slots, job->tokens, prepared, job->input);
+    cuda_prepared_arrays(op, job->slots, job->slots, job->gathered[0].data, job->gathered);
+    int variant = op->schedule.variant_of[op_bucket(op, job->slots, job->slots)];
+    input_config config =
+        input_config_of(&op->problem, &op->schedule.variants[variant].tiling, true);
+    input_job pass = {job->args->x, NULL, prepared, op_column_order(op), true, job->args->stream};
+    return input_launch(&op->device, op->kernels[variant][ROLE_FROM_FLOAT], &config, &pass);
+}
+
+static nib_status dispatch_many(const moe_steps *steps, moe_job job,
+                                const moe_routing_args *routing, launch *how, moe_extras *also) {
+    NIB_TRY(launch_step(steps, MOE_SORT, job.experts + 1, MOE_SORT_THREADS, how, routing));
+    const cuda_op *gate_up = job.ops[0];
+    const nib_matrix *x = job.args->x;
+    also->quantized =
+        x && x->encoding.format != gate_up->desc.acts.format && !job.desc->weights_on_input;
+    if (also->quantized)
+        NIB_TRY(quantize_tokens(&job));
+    bool scaled;
+    moe_gather_args gather = gather_args_of(&job, routing, &scaled);
+    return launch_step(steps, scaled ? MOE_GATHER_SCALED : MOE_GATHER, job.tokens,
+                       row_threads(job.input[0].bytes), how, &gather);
+}
+
+nib_status cuda_moe_dispatch(const void *handle, const moe_job *job, moe_extras *also) {
+    const moe_steps *steps = handle;
+    NIB_TRY(gpu_enter(&steps->device));
+    NIB_TRY(check_pointers(job->args));
+    moe_routing_args routing = routing_of(job);
     launch how = {.pdl = job->options->pdl, .stream = job->args->stream};
-    if (gather.routing.logits && job->tokens > MOE_FEW_TOKENS) {
+    if (routing.logits && job->tokens > MOE_FEW_TOKENS) {
         NIB_TRY(launch_step(steps, MOE_CHOOSE, ceil_div(job->tokens, MOE_CHOOSE_THREADS / WARP),
-                            MOE_CHOOSE_THREADS, &how, &gather.routing));
-        gather.routing.logits = NULL;
+                            MOE_CHOOSE_THREADS, &how, &routing));
+        routing.logits = NULL;
     }
-    int64_t slots = job->slots;
-    if (slots <= MOE_FEW_SLOTS) {
-        *routed = job->experts <= MOE_ROW_THREADS;
-        for (int i = 0; i < 2; i++)
-            gather.tables[i] =
-                op_tile_table(job->ops[i], slots, job->expected_m, job->op_workspaces[i]);
-        return launch_step(steps, scaled ? MOE_ROUTE_AND_GATHER_SCALED : MOE_ROUTE_AND_GATHER,
-                           job->tokens + *routed, MOE_ROW_THREADS, &how, &gather);
-    }
-    NIB_TRY(
-        launch_step(steps, MOE_SORT, job->experts + 1, MOE_SORT_THREADS, &how, &gather.routing));
-    return launch_step(steps, scaled ? MOE_GATHER_SCALED : MOE_GATHER, job->tokens,
-                       row_threads(job->input[0].bytes), &how, &gather);
+    if (job->slots <= MOE_FEW_SLOTS)
+        return dispatch_few(steps, job, &routing, &how, also);
+    return dispatch_many(steps, *job, &routing, &how, also);
 }
 
 nib_status cuda_moe_sum(const void *steps, const moe_job *job) {

@@ -22,7 +22,7 @@ void cuda_prepared_arrays(const void *op, int64_t m, int64_t rows, const void *p
                           row_array arrays[ROW_ARRAYS]);
 nib_status cuda_moe_prepare(nib_target target, nib_format out_type, void **steps);
 nib_status cuda_moe_compile(nib_target target, nib_format out_type, const char *folder);
-nib_status cuda_moe_dispatch(const void *steps, const moe_job *job, bool *routed);
+nib_status cuda_moe_dispatch(const void *steps, const moe_job *job, moe_extras *also);
 nib_status cuda_moe_sum(const void *steps, const moe_job *job);
 
 #endif

@@ -14,7 +14,7 @@ typedef enum norm_variant {
 
 /* kernels/input/span.cuh explains these. */
 typedef struct norm_tiling {
-    int span, piece, sum_lanes, dests, batch, threads, blocks_per_sm, segment;
+    int span, piece, sum_lanes, dests, ahead, threads, blocks_per_sm, segment;
     int64_t scratch_bytes;
     bool aligned, in_shared;
 } norm_tiling;

@@ -18,11 +18,15 @@ enum {
     MANY_THREADS = 256,   /* in one of several blocks that take turns to load and to quantise */
     MANY_SPAN = 4096,     /* is enough to pay for a block's start */
     BLOCK_RESERVE = 1024, /* of shared memory, by the driver */
-    BATCH_REGISTERS = 48, /* for loads in flight */
+    ITEM_REGISTERS = 96,  /* for loads in flight, coefficients and the item being mixed */
+    MOST_AHEAD = 4,
+    MOST_SUM_LANES = 8,
     MOST_COEFFICIENTS = 32,
 };
 
-static int words_of(nib_format type, int values) { return values * format_get(type)->bits / 32; }
+static int words_of(nib_format type, int values) {
+    return (int)ceil_div((int64_t)values * format_get(type)->bits, 32);
+}
 
 /* A row is divided only where no block scale, rotation or padding would be. */
 static int segment_of(const nib_norm_desc *desc, const input_config *image) {
@@ -68,13 +72,24 @@ static void share_reads(const nib_norm_desc *desc, const gpu *device, bool may_w
     }
 }
 
-/* What one item keeps in registers while its batch loads. */
-static int item_registers(const nib_norm_desc *desc, const norm_tiling *t) {
+static bool shares_coefficients(const nib_norm_desc *desc, int dests, int64_t span) {
+    return !mixing_has_gates(desc->mixing) || (int64_t)dests * desc->width % span == 0;
+}
+
+/* How many items a thread has the registers to request ahead of their turn. */
+static int most_ahead(const nib_norm_desc *desc, const norm_tiling *t) {
+    bool elementwise = desc->mixing == NIB_MIX_PRE_ELEMENTWISE;
     int sources = mixing_sums_streams(desc->mixing) ? desc->streams : t->dests;
-    int others = desc->mixing == NIB_MIX_PRE_ELEMENTWISE ? sources : mixing_has_x(desc->mixing);
-    int coefficients = (int64_t)t->dests * desc->width % t->span ? sources * t->dests : 0;
-    return words_of(desc->type, sources * t->piece) + words_of(desc->x_type, others * t->piece) +
-           t->dests * t->piece + coefficients;
+    int others = elementwise ? sources : mixing_has_x(desc->mixing);
+    int weights = !desc->weight_count ? 0 : desc->width % desc->weight_count ? t->dests : 1;
+    int request = sources * words_of(desc->type, t->piece) +
+                  others * words_of(desc->x_type, t->piece) +
+                  weights * words_of(desc->weight_type, t->piece);
+    int gates = elementwise || !mixing_has_gates(desc->mixing) ? 0 : sources;
+    int coefficients = desc->mixing == NIB_MIX_POST_COMBINED ? (sources + 1) * t->dests : gates;
+    int held = coefficients * (shares_coefficients(desc, t->dests, t->span) ? 1 : 3) +
+               t->dests * words_of(desc->type, t->piece) + t->piece;
+    return t->aligned ? (int)min_i64(MOST_AHEAD, max_i64(ITEM_REGISTERS - held, 0) / request) : 0;
 }
 
 static void choose_threads(const nib_norm_desc *desc, const gpu *device, bool many,
@@ -82,12 +97,12 @@ static void choose_threads(const nib_norm_desc *desc, const gpu *device, bool ma
     int64_t items = t->span / (t->piece * t->dests);
     bool alone = t->in_shared && 2 * (t->scratch_bytes + BLOCK_RESERVE) > device->smem_per_sm;
     int64_t most = many && !alone ? MANY_THREADS : MAX_THREADS;
-    int64_t batch = min_i64(4, max_i64(1, BATCH_REGISTERS / item_registers(desc, t)));
-    /* With many tokens a thread takes a whole batch, and with few as little as it can. */
-    int64_t each = max_i64(ceil_div(items, most), many && t->aligned ? batch : 1);
-    t->threads = (int)round_up(ceil_div(items, each), WARP);
-    each = ceil_div(items, t->threads);
-    t->batch = t->aligned ? (int)ceil_div(each, ceil_div(each, batch)) : 1;
+    int ahead = most_ahead(desc, t);
+    /* With many tokens a thread takes all that it can request at once, and with few as little as
+     * it can. */
+    int64_t turns = max_i64(ceil_div(items, most), many ? ahead : 1);
+    t->threads = (int)round_up(ceil_div(items, turns), WARP);
+    t->ahead = (int)min_i64(ahead, ceil_div(items, t->threads));
     t->blocks_per_sm = MAX_THREADS / (int)max_i64(t->threads, MANY_THREADS);
 }
 
@@ -101,13 +116,15 @@ norm_tiling norm_tiling_of(const nib_norm_desc *desc, const input_config *image,
         .aligned = variant != NORM_STRIDED,
         .segment = variant != NORM_STRIDED ? segment_of(desc, image) : 0,
     };
-    t.sum_lanes = (int)gcd_i64(unit / t.piece, WARP);
+    t.sum_lanes = (int)gcd_i64(unit / t.piece, MOST_SUM_LANES);
     set_span(desc, device, lcm_i64(desc->group, t.segment ? t.segment : 1), &t);
     if (t.aligned)
         share_reads(desc, device, variant == NORM_MANY, &t);
-    for (int times = MANY_SPAN / t.span; variant == NORM_MANY && times > 1; times--)
-        if (widen(desc, device, (int64_t)times * t.span, &t))
+    for (int times = MANY_SPAN / t.span; variant == NORM_MANY && times > 1; times--) {
+        int64_t span = (int64_t)times * t.span;
+        if (shares_coefficients(desc, t.dests, span) && widen(desc, device, span, &t))
             break;
+    }
     choose_threads(desc, device, variant == NORM_MANY, &t);
     return t;
 }
@@ -135,7 +152,7 @@ void norm_kernel_spec(const norm_problem *problem, const input_config *image, co
     kernel_define(spec, "ALIGNED", t->aligned);
     kernel_define(spec, "SUM_LANES", t->sum_lanes);
     kernel_define(spec, "DESTS", t->dests);
-    kernel_define(spec, "BATCH", t->batch);
+    kernel_define(spec, "AHEAD", t->ahead);
     kernel_define(spec, "THREADS", t->threads);
     kernel_define(spec, "BLOCKS_PER_SM", t->blocks_per_sm);
     kernel_define(spec, "SEGMENT", t->segment);
