@@ -4,6 +4,7 @@ import argparse
 import functools
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
@@ -134,14 +135,20 @@ def common_arguments(description: str | None) -> argparse.ArgumentParser:
     add("--json", type=Path, metavar="FILE", help="rewritten after every row")
     add("--device", choices=["cuda", "cpu"], default="cuda")
     add("--rotate-mb", type=int, default=256, help="distinct weights to rotate over (256)")
-    add("--timeout", type=float, default=60, help="seconds for one case (60)")
+    add(
+        "--timeout",
+        type=float,
+        default=60,
+        help="seconds for one case (60; ten times that with the cpu suite)",
+    )
     return parser
 
 
 def describe_device(device: str) -> dict[str, Any]:
     versions = {"nibble": nibble.__version__, "torch": str(torch.__version__)}
     if device == "cpu":
-        return {"device": "cpu", "versions": versions}
+        model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        return {"device": model[1] if model else "cpu", "versions": versions}
     versions |= {
         "cuda": str(torch.version.cuda),
         "nvrtc": "{}.{}".format(*nibble.compiler_version()),

@@ -31,7 +31,13 @@ def parse_arguments() -> argparse.Namespace:
     add("--no-extras", action="store_true", help="skip the columns beside `us`")
     add("--no-warm", action="store_true", help="skip compiling in parallel: the caches are full")
     add("--commit", help="for the report, where git cannot say")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if "cpu" in arguments.suite:
+        if set(arguments.suite) != {"cpu"} and arguments.device != "cpu":
+            parser.error("a report is of one device: run the cpu suite on its own")
+        arguments.device = "cpu"
+        arguments.timeout *= 10
+    return arguments
 
 
 def list_cases(arguments: argparse.Namespace) -> Iterator[Case]:
@@ -95,7 +101,8 @@ def results_of(arguments: argparse.Namespace) -> Iterator[tuple[Case, Row | Fail
     if not cases:
         sys.exit("the filters leave no case")
     timed = [case for case in cases if case.suite != "setup"]
-    broken = {} if arguments.no_warm else warm_caches(timed, arguments.timeout)
+    compiled = [case for case in timed if case.suite != "cpu" and not arguments.no_warm]
+    broken = warm_caches(compiled, arguments.timeout) if compiled else {}
 
     def measure_without_broken_peers(case: Case) -> Row:
         left_out = {peer: broken[case, peer] for peer in case.peers if (case, peer) in broken}

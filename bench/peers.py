@@ -20,7 +20,7 @@ EPS = 2**-8  # peers may add partial sums in BF16, but must compute the same pro
 
 def versions() -> dict[str, str]:
     found = {}
-    for name in ("humming-kernels", "triton", "nvidia-cublas"):
+    for name in ("humming-kernels", "triton", "nvidia-cublas", "llama-cpp-python"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
     return found

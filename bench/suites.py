@@ -15,6 +15,7 @@ import torch
 import nibble
 import timing
 from cases import HEIGHTS, SHAPES, Batch, Data, Layer, batch_of, data_of
+from cpu_cases import cpu_batch_of
 from moe_cases import MoeBatch, moe_batch_of, moe_data_of
 from moe_peers import humming_experts
 from nibble import Encoding
@@ -58,6 +59,9 @@ SUITES = {
     # Here a pair is the quantiser's input and output, and N is unused.
     "input": Suite(
         [("bf16", to) for to in ("mxfp8", "mxfp4", "nvfp4")], [(0, 4096)], [8192], ("copy",)
+    ),
+    "cpu": Suite(
+        [(name, "q8_1") for name in ("mxfp4", "q4_0", "q4_k")], [(14336, 4096)], [1, 512], ("ggml",)
     ),
     "pairs": Suite([*PAIRS, *_GROUPED_PAIRS], SHAPES[:1], [1, 2048], ("read", BASELINE)),
     "setup": Suite([*_BF16_PAIRS, ("mxfp4", "mxfp8")], SHAPES[1:2], [0], ()),
@@ -160,6 +164,8 @@ def _moe_batch(case: Case) -> MoeBatch:
 
 
 def _columns(case: Case) -> dict[str, Work]:
+    if case.suite == "cpu":
+        return cpu_batch_of(case.layer, case.m).columns(case.extras)
     if case.suite == "moe":
         batch = _moe_batch(case)
         return {"us": batch.work()} | ({"pdl_us": batch.work(pdl=True)} if case.extras else {})
@@ -170,6 +176,8 @@ def _peer_variants(case: Case, peer: str) -> list[Work]:
     layer = case.layer
     if case.suite == "moe":
         return humming_experts(_moe_batch(case), fp8=peer == "humming_token")
+    if peer == "ggml":
+        return cpu_batch_of(layer, case.m).ggml()
     if peer == BASELINE:
         pair = dataclasses.replace(layer, weights=Encoding("mxfp4"), acts=Encoding("bf16"))
         return [_baseline(pair, case.m)]
@@ -218,6 +226,9 @@ def measure(case: Case) -> Row:
     row = case.row() | {name: times.pop(name) for name in columns}
     if case.suite == "moe":
         row["plan"] = _moe_batch(case).plans()
+    elif case.suite == "cpu":
+        plan = cpu_batch_of(case.layer, case.m).plan()
+        row["plan"] = f"{plan.cpu_level}/{plan.route} threads={plan.threads}"
     elif case.suite != "input":
         row["plan"] = str(_gemm_ops(case, data_of(case.layer))[0].plan(case.m))
     elif _input_sizes(case)[0]:

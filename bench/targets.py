@@ -1,4 +1,4 @@
-"""The H100 targets, and how a run's rows stand against them."""
+"""The targets, and how a run's rows stand against them."""
 
 import statistics
 from collections.abc import Iterator
@@ -32,6 +32,8 @@ TARGETS = [
     Target("moe", None, MANY, "humming", (1.00, 1.25), "bf16"),
     Target("moe", None, MANY, "humming_token", (0.85, 1.05), "mxfp8"),
     Target("input", None, MANY, "copy", (0.70, 0.85)),
+    Target("cpu", None, FEW, "ggml", (1.00, 1.15)),
+    Target("cpu", None, MANY, "ggml", (1.10, 1.50)),
 ]
 # No pair may take longer than this multiple of the peer.
 SLOWEST = {"read": 3, BASELINE: 2}

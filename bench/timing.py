@@ -62,6 +62,7 @@ class Replay:
 
     def __call__(self) -> float:
         if self.graph is None:
+            time.sleep(0.02)  # until the last contender's threads have stopped spinning
             started = time.perf_counter()
             self._run()
             return (time.perf_counter() - started) * 1e6 / self.calls

@@ -48,6 +48,8 @@ static const struct {
     [OPT_SPLIT_K] = {"--split-k", "N", "likewise"},
     [OPT_CLUSTER_N] = {"--cluster-n", "N", "likewise"},
     [OPT_TUNE] = {"--tune", NULL, "first find the fastest plans, and record them for this GPU"},
+    [OPT_CPU_LEVEL] = {"--cpu-level", "LEVEL", "portable, avx2, avx512 or avx512_bf16 (the best)"},
+    [OPT_THREADS] = {"--threads", "N", "on the CPU (one to each core)"},
     [OPT_DEMO] = {"--demo", NULL, "quantise, run and check one built-in layer"},
     [OPT_JSON] = {"--json", NULL, "print JSON"},
 };
@@ -202,7 +204,11 @@ nib_options plan_options(const arguments *args) {
         .stages = number_option(args, OPT_STAGES, 1, 0),
         .split_k = number_option(args, OPT_SPLIT_K, 1, 0),
         .cluster_n = number_option(args, OPT_CLUSTER_N, 1, 0),
+        .cpu_threads = number_option(args, OPT_THREADS, 1, 0),
     };
+    if (args->values[OPT_CPU_LEVEL])
+        check_name(OPT_CPU_LEVEL,
+                   nib_cpu_level_parse(args->values[OPT_CPU_LEVEL], &result.cpu_level));
     if (args->values[OPT_KERNEL])
         check_name(OPT_KERNEL, nib_kernel_parse(args->values[OPT_KERNEL], &result.kernel));
     return result;
@@ -212,9 +218,11 @@ nib_device device_option(const arguments *args) {
     enum { CPU, CUDA, BEST };
     const nib_device cpu = {.size = sizeof cpu, .name = "CPU", .target = NIB_CPU};
     nib_device gpu = {.size = sizeof gpu};
-    int choice = choice_option(args, OPT_DEVICE, BEST);
+    bool tunes_cpu = args->values[OPT_CPU_LEVEL] || args->values[OPT_THREADS];
+    int choice = choice_option(args, OPT_DEVICE, tunes_cpu ? CPU : BEST);
     if (choice == CPU)
         return cpu;
+    refuse_options(args, OPT(CPU_LEVEL) | OPT(THREADS), "--device cuda");
     nib_status found = nib_device_get(-1, &gpu);
     if (choice == CUDA) {
         check(found);

@@ -87,6 +87,8 @@ typedef enum option_id {
     OPT_SPLIT_K,
     OPT_CLUSTER_N,
     OPT_TUNE,
+    OPT_CPU_LEVEL,
+    OPT_THREADS,
     OPT_DEMO,
     OPT_JSON,
     OPTION_COUNT

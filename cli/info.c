@@ -18,6 +18,17 @@ static json_t *supported_pairs(nib_target target) {
     return pairs;
 }
 
+static json_t *describe_cpu(void) {
+    nib_weights_desc desc = {sizeof desc, NIB_CPU, {NIB_BF16}, {NIB_BF16}, .n = 1, .k = 1};
+    nib_plan best = {.size = sizeof best};
+    check(nib_plan_for(&desc, NULL, 1, &best));
+    json_t *levels = json_array();
+    for (nib_cpu_level level = NIB_CPU_LEVEL_PORTABLE; level <= best.cpu_level; level++)
+        json_array_append_new(levels, json_string(nib_cpu_level_name(level)));
+    return json_pack("{s:s, s:s, s:i, s:o}", "name", "CPU", "target", "cpu", "threads",
+                     best.threads, "levels", levels);
+}
+
 static json_t *describe_cuda(json_t *devices) {
     json_t *cuda = json_object();
     int32_t count = 0, version = 0;
@@ -88,7 +99,11 @@ static void print_targets(json_t *targets) {
 }
 
 static void print_machine(const json_t *devices, const json_t *cuda) {
-    printf("Nibble %s\nCPU    available\n", nib_version());
+    const json_t *cpu = json_array_get(devices, 0), *levels = json_object_get(cpu, "levels");
+    printf("Nibble %s\nCPU    threads: %.0f, levels:", nib_version(), number_at(cpu, "threads"));
+    for (size_t i = 0; i < json_array_size(levels); i++)
+        printf(" %s", json_string_value(json_array_get(levels, i)));
+    putchar('\n');
     if (json_object_get(cuda, "reason"))
         printf("GPU    none: %s\n", text_at(cuda, "reason"));
     for (size_t i = 1; i < json_array_size(devices); i++) {
@@ -103,7 +118,7 @@ static void print_machine(const json_t *devices, const json_t *cuda) {
 }
 
 void info_command(const arguments *args) {
-    json_t *devices = json_pack("[{s:s, s:s}]", "name", "CPU", "target", "cpu");
+    json_t *devices = json_pack("[o]", describe_cpu());
     json_t *cuda = describe_cuda(devices), *targets = json_object();
     for (int target = 0; target < TARGET_LIMIT; target++)
         if (nib_target_name((nib_target)target))

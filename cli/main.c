@@ -8,6 +8,7 @@
     (OPT(WEIGHT_GROUP) | OPT(GROUP_ROWS) | OPT(SCALE_TYPE) | OPT(ZERO_POINTS) | OPT(ACT_ORDER) |   \
      OPT(ACTS_GROUP))
 #define TUNING (CONSTRAINTS | OPT(OUT_TYPE) | OPT(EXACT) | OPT(BATCH_INVARIANT) | OPT(PDL))
+#define CPU (OPT(CPU_LEVEL) | OPT(THREADS))
 #define SHAPE (OPT(WEIGHTS) | OPT(ACTS) | OPT(N) | OPT(K))
 #define PLANNING (ENCODINGS | TUNING | OPT(LAYOUT) | OPT(EXPERTS) | OPT(RANGE))
 
@@ -22,18 +23,18 @@ static const command commands[] = {
      OPT(LAYER) | OPT(OUTPUT), OPT(EXPERT), dequantize_command},
     {"matmul", "MODEL", "Run a layer, and write the tensor \"y\".", 1, 1,
      OPT(LAYER) | OPT(INPUT) | OPT(OUTPUT),
-     OPT(EXPERT) | OPT(ACTS) | OPT(ACTS_GROUP) | OPT(ROUNDING) | OPT(DEVICE) | TUNING,
+     OPT(EXPERT) | OPT(ACTS) | OPT(ACTS_GROUP) | OPT(ROUNDING) | OPT(DEVICE) | TUNING | CPU,
      matmul_command},
     {"plan", "", "Show the kernel and tiles for a shape. Needs no GPU.", 0, 0,
-     OPT(ARCH) | SHAPE | OPT(M), PLANNING | OPT(JSON), plan_command},
+     OPT(ARCH) | SHAPE | OPT(M), PLANNING | CPU | OPT(JSON), plan_command},
     {"compile", "", "Write a shape's kernels as .cubin files. Needs no GPU.", 0, 0,
      OPT(ARCH) | SHAPE | OPT(OUTPUT), PLANNING | OPT(M) | OPT(ROUNDING), compile_command},
     {"bench", "[MODEL]", "Time a shape or a model's layers against the roofline.", 0, 1, 0,
      SHAPE | OPT(M) | ENCODINGS | TUNING | OPT(EXPERTS) | OPT(TOP_K) | OPT(LAYER) | OPT(TUNE) |
-         OPT(DEVICE) | OPT(JSON),
+         OPT(DEVICE) | CPU | OPT(JSON),
      bench_command},
     {"selftest", "", "Check this machine's kernels against a float64 reference.", 0, 0, 0,
-     OPT(WEIGHTS) | OPT(ACTS) | CONSTRAINTS | OPT(DEVICE) | OPT(DEMO), selftest_command},
+     OPT(WEIGHTS) | OPT(ACTS) | CONSTRAINTS | OPT(DEVICE) | CPU | OPT(DEMO), selftest_command},
 };
 
 static void print_commands(FILE *to) {

@@ -37,11 +37,15 @@ int main(void) {
     nib_op *op;
     float y[N];
     check(nib_prepare(weights, &(nib_options){sizeof(nib_options), .out_type = NIB_F32}, &op));
-    check(nib_run(op, &(nib_run_args){sizeof(nib_run_args), .m = 1, .x = &x, .y = y}));
+    nib_run_args args = {sizeof args, .m = 1, .x = &x, .y = y};
+    check(nib_workspace_size(op, args.m, &args.workspace_bytes));
+    check(nib_alloc(desc.target, args.workspace_bytes, &args.workspace));
+    check(nib_run(op, &args));
     printf("y = %g %g %g %g\n", y[0], y[1], y[2], y[3]);
 
     nib_op_destroy(op);
     nib_weights_destroy(weights);
+    nib_free(desc.target, args.workspace);
     nib_free(desc.target, memory);
     return 0;
 }

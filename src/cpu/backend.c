@@ -2,9 +2,9 @@
 #include "base/backend.h"
 #include "cpu/norm.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 static nib_status allocate(size_t bytes, void **memory) {
     if (posix_memalign(memory, 256, bytes) == 0)
@@ -22,12 +22,6 @@ static nib_status duplicate(const void *from, size_t bytes, void **to) {
     return copy(*to, from, bytes);
 }
 
-static double now_us(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec * 1e6 + (double)now.tv_nsec / 1e3;
-}
-
 static int compare_times(const void *a, const void *b) {
     double first = *(const double *)a, second = *(const double *)b;
     return (first > second) - (first < second);
@@ -37,19 +31,17 @@ static nib_status time_work(nib_timed_work work, void *context, int32_t calls,
                             double *microseconds) {
     double times[7];
     for (int i = 0; i < NIB_COUNT(times); i++) {
-        double start = now_us();
+        double start = cpu_microseconds();
         for (int32_t call = 0; call < calls; call++)
             NIB_TRY(work(context, call, NULL));
-        times[i] = (now_us() - start) / calls;
+        times[i] = (cpu_microseconds() - start) / calls;
     }
     qsort(times, NIB_COUNT(times), sizeof times[0], compare_times);
     *microseconds = times[NIB_COUNT(times) / 2];
     return NIB_OK;
 }
 
-static size_t slice_bytes(const nib_weights_desc *desc) {
-    return cpu_stored_bytes(&desc->weights, desc->n, desc->k);
-}
+static size_t slice_bytes(const nib_weights_desc *desc) { return cpu_packing_of(desc).slice_bytes; }
 
 static nib_status pack(const nib_weights_desc *desc, const nib_matrix *source, void *slice,
                        int32_t limit, void *stream, int32_t *range) {
@@ -58,28 +50,26 @@ static nib_status pack(const nib_weights_desc *desc, const nib_matrix *source, v
     *range = matrix_range(source);
     if (*range > limit)
         return NIB_OK;
-    nib_matrix packed = cpu_stored_matrix(&desc->weights, desc->n, desc->k, slice);
-    matrix_copy(&packed, source);
-    if (source->column_order)
-        memcpy((void *)packed.column_order, source->column_order, desc->k * sizeof(int32_t));
+    cpu_packing packing = cpu_packing_of(desc);
+    cpu_pack(&packing, source, slice);
     return NIB_OK;
 }
 
 static nib_status unpack(const nib_weights_desc *desc, const void *slice, const nib_matrix *to,
                          void *stream) {
     (void)stream;
-    nib_matrix packed = cpu_stored_matrix(&desc->weights, desc->n, desc->k, slice);
-    matrix_copy(to, &packed);
+    cpu_packing packing = cpu_packing_of(desc);
+    cpu_unpack(&packing, slice, to);
     return NIB_OK;
 }
 
+/* The tiles are the same in every plan. */
 static const nib_plan only_plan = {
     .size = sizeof(nib_plan),
     .kernel = NIB_KERNEL_CPU,
-    .route = "f64",
-    .block_m = TILE_M,
-    .block_n = TILE_N,
-    .block_k = TILE_K,
+    .block_m = TASK_ROWS,
+    .block_n = STRIP,
+    .block_k = BLOCK,
     .stages = 1,
     .split_k = 1,
     .cluster_n = 1,
@@ -106,12 +96,29 @@ static nib_status check_constraints(const nib_options *options) {
     return check_constraint("cluster_n", options->cluster_n, only_plan.cluster_n);
 }
 
+static nib_status describe_op(const nib_weights_desc *desc, const nib_options *options,
+                              const void *packed, cpu_op *op) {
+    NIB_TRY(check_constraints(options));
+    *op = (cpu_op){*desc, *options, cpu_packing_of(desc), packed};
+    return cpu_choose_level(&op->options.cpu_level);
+}
+
+static void op_plan(const void *handle, int64_t m, int64_t expected_m, nib_plan *plan) {
+    (void)m;
+    static const char *const routes[] = {"int8", "bf16", "f32"};
+    const cpu_op *op = handle;
+    *plan = only_plan;
+    snprintf(plan->route, sizeof plan->route, "%s", routes[cpu_route_of(op, expected_m)]);
+    plan->threads = cpu_thread_count(&op->options);
+    plan->cpu_level = op->options.cpu_level;
+}
+
 static nib_status plan_list(const nib_weights_desc *desc, const nib_options *options, int64_t m,
                             nib_plan *plans, int32_t capacity, int32_t *count) {
-    (void)desc, (void)m;
-    NIB_TRY(check_constraints(options));
+    cpu_op op;
+    NIB_TRY(describe_op(desc, options, NULL, &op));
     if (capacity)
-        plans[0] = only_plan;
+        op_plan(&op, m, m, plans);
     *count = 1;
     return NIB_OK;
 }
@@ -126,14 +133,11 @@ static nib_status compile(const nib_weights_desc *desc, const nib_options *optio
 
 static nib_status prepare(const nib_weights_desc *desc, const nib_options *options,
                           const void *packed, void **op, int32_t *limit) {
-    NIB_TRY(check_constraints(options));
+    cpu_op described;
+    NIB_TRY(describe_op(desc, options, packed, &described));
+    cpu_start_threads(options);
     *limit = only_plan.range;
-    return duplicate(&(cpu_op){*desc, *options, packed}, sizeof(cpu_op), op);
-}
-
-static void op_plan(const void *op, int64_t m, int64_t expected_m, nib_plan *plan) {
-    (void)op, (void)m, (void)expected_m;
-    *plan = only_plan;
+    return duplicate(&described, sizeof described, op);
 }
 
 static size_t prepared_size(const void *handle, int64_t m) {
@@ -161,23 +165,28 @@ static void write_prepared(const cpu_op *op, const nib_quantizer_desc *desc, con
             to.row_scales[row] = *to.tensor_scales;
 }
 
-static size_t workspace_size(const void *handle, int64_t m) {
-    const cpu_op *op = handle;
+/* The workspace starts with room for quantised input. */
+static size_t scratch_offset(const cpu_op *op, int64_t m) {
     return format_is_float(op->desc.acts.format) ? 0 : prepared_size(op, m);
+}
+
+static size_t workspace_size(const void *op, int64_t m) {
+    return scratch_offset(op, m) + cpu_scratch_bytes(op, m);
 }
 
 static nib_status run(const void *handle, const nib_run_args *args, routing_state routing) {
     (void)routing;
     const cpu_op *op = handle;
+    void *scratch = (char *)args->workspace + scratch_offset(op, args->m);
     if (args->x && args->x->encoding.format == op->desc.acts.format) {
-        cpu_multiply(op, args->x, args);
+        cpu_multiply(op, args->x, args, scratch);
         return NIB_OK;
     }
     if (args->x)
         write_prepared(op, &(nib_quantizer_desc){.rounding = op->options.rounding}, args->x,
                        args->m, args->workspace);
     nib_matrix x = cpu_prepared_matrix(op, args->m, args->x ? args->workspace : args->prepared);
-    cpu_multiply(op, &x, args);
+    cpu_multiply(op, &x, args, scratch);
     return NIB_OK;
 }
 

@@ -1,16 +1,17 @@
-/* The portable CPU back end. Packed weights and the prepared form are both standard form. */
+/* The CPU back end. Its prepared form is standard form. */
 #ifndef NIB_CPU_H
 #define NIB_CPU_H
 
 #include "base/backend.h"
 #include "base/base.h"
 #include "base/shape.h"
-#include "format/matrix.h"
+#include "cpu/kernels.h"
 
 typedef struct cpu_op {
     nib_weights_desc desc;
-    nib_options options;
-    const char *packed;
+    nib_options options; /* cpu_level is never AUTO */
+    cpu_packing packing;
+    const uint8_t *packed;
 } cpu_op;
 
 /* ---- Memory: a matrix's arrays, one after another, each aligned to 16 bytes ---- */
@@ -25,14 +26,20 @@ nib_matrix cpu_stored_matrix(const nib_encoding *encoding, int64_t rows, int64_t
 
 typedef void (*cpu_task)(void *argument, int64_t index);
 
-/* Runs the tasks with the parallel_for in `options` (which may be NULL), or else on threads of its
- * own. `work`, about one unit for each multiply-add, decides how many are worth starting. */
+/* Runs the tasks with the parallel_for in `options` (which may be NULL), or else on the pool's
+ * threads. `work`, about one unit for each cycle of one thread, decides how many are worth waking.
+ */
 void cpu_parallel(const nib_options *options, cpu_task task, void *argument, int64_t count,
                   double work);
 
-/* ---- Arithmetic ---- */
+int cpu_thread_count(const nib_options *options);
 
-enum { TILE_M = 32, TILE_N = 64, TILE_K = 64 };
+/* So that no run has to. */
+void cpu_start_threads(const nib_options *options);
+
+double cpu_microseconds(void);
+
+/* ---- Arithmetic ---- */
 
 /* `up` is read only by the gated kinds. Each of PyTorch's steps is rounded to `step_type`. */
 float cpu_activate(nib_activation activation, float x, float up, nib_format step_type);
@@ -45,7 +52,11 @@ static inline int64_t half_index(nib_halves halves, int64_t outputs, int64_t out
 void cpu_quantize(const nib_quantizer_desc *desc, const nib_options *threads, const nib_matrix *x,
                   const nib_matrix *to);
 
-void cpu_multiply(const cpu_op *op, const nib_matrix *x, const nib_run_args *args);
+cpu_route cpu_route_of(const cpu_op *op, int64_t expected_m);
+
+/* `scratch` has that many bytes, and is aligned to 16. */
+size_t cpu_scratch_bytes(const cpu_op *op, int64_t m);
+void cpu_multiply(const cpu_op *op, const nib_matrix *x, const nib_run_args *args, void *scratch);
 
 /* ---- Routing ---- */
 

@@ -34,6 +34,7 @@ typedef struct quantize_job {
     const nib_quantizer_desc *desc;
     const nib_matrix *x, *to;
     int64_t task_rows;
+    const cpu_kernels *kernels;
 } quantize_job;
 
 void cpu_read_activated(const nib_quantizer_desc *desc, const nib_matrix *x, int64_t row,
@@ -61,18 +62,36 @@ static void read_activated(const void *context, int64_t row, int64_t col, int co
     cpu_read_activated(job->desc, job->x, row, col, count, values);
 }
 
+static void quantize_q8_1_row(const quantize_job *job, int64_t row) {
+    uint8_t *to = matrix_row(job->to, row);
+    int64_t blocks = job->to->cols / BLOCK;
+    if (!job->desc->activation) {
+        job->kernels->quantize_q8_1(matrix_row(job->x, row), job->x->encoding.format, blocks, to);
+        return;
+    }
+    for (int64_t block = 0; block < blocks; block++) {
+        float values[BLOCK];
+        read_activated(job, row, block * BLOCK, BLOCK, values);
+        job->kernels->quantize_q8_1(values, NIB_F32, 1, to + block * Q8_1_BYTES);
+    }
+}
+
 static void quantize_task(void *argument, int64_t index) {
     const quantize_job *job = argument;
     value_source source = {read_activated, job};
     int64_t end = min_i64((index + 1) * job->task_rows, job->to->rows);
     for (int64_t row = index * job->task_rows; row < end; row += job->to->encoding.group_rows)
-        quantize_rows(&source, job->to, job->desc->rounding, row);
+        if (job->to->encoding.format == NIB_Q8_1)
+            quantize_q8_1_row(job, row);
+        else
+            quantize_rows(&source, job->to, job->desc->rounding, row);
 }
 
 void cpu_quantize(const nib_quantizer_desc *desc, const nib_options *threads, const nib_matrix *x,
                   const nib_matrix *to) {
-    const double work_per_element = 16;
-    quantize_job job = {desc, x, to, max_i64(to->encoding.group_rows, 8)};
+    double work_per_element = to->encoding.format == NIB_Q8_1 && !desc->activation ? 1 : 16;
+    quantize_job job = {desc, x, to, max_i64(to->encoding.group_rows, 4),
+                        cpu_kernels_of(threads ? threads->cpu_level : NIB_CPU_LEVEL_AUTO)};
     matrix_clear_padding(to);
     if (desc->rotation) {
         cpu_write_image(&(cpu_image){desc, *to}, threads, x);

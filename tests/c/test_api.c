@@ -29,7 +29,7 @@ enum { N = 6, K = 64, EXPERTS = 2, NARROW_RANGE = 10 };
 
 /* Two experts of MXFP4 ones, and a row of F32 ones that the operation quantises to MXFP8. */
 typedef struct layer {
-    _Alignas(16) char memory[1024], workspace[256];
+    _Alignas(16) char memory[2048], workspace[2048];
     uint8_t codes[N][K / 2], scales[N][K / 32];
     float input[K], y[N];
     nib_weights_desc desc;
@@ -153,7 +153,7 @@ static void bad_sources_are_named(void **state) {
     nib_weights *empty;
     nib_op *op;
     FAILS(nib_weights_create(&l->desc, l->memory, 16, &empty), NIB_ERROR_ARGUMENT, "bytes is 16");
-    FAILS(nib_weights_create(&l->desc, l->memory + 8, 1000, &empty), NIB_ERROR_ARGUMENT, "aligned");
+    FAILS(nib_weights_create(&l->desc, l->memory + 8, 2000, &empty), NIB_ERROR_ARGUMENT, "aligned");
     SUCCEEDS(nib_weights_create(&l->desc, l->memory, sizeof l->memory, &empty));
     SUCCEEDS(nib_pack(empty, 0, &l->w, NULL, NULL));
     FAILS(nib_prepare(empty, NULL, &op), NIB_ERROR_ARGUMENT, "expert 1 of weights is not packed");
@@ -323,7 +323,7 @@ static void the_caller_may_supply_threads(void **state) {
     l->options.parallel_context = &calls;
     SUCCEEDS(nib_prepare(l->weights, &l->options, &op));
     expect_output(l, op, K);
-    assert_int_equal(calls, 2); /* to quantise, then to multiply */
+    assert_int_equal(calls, 3); /* to quantise, to convert, then to multiply */
     nib_op_destroy(op);
 }
 

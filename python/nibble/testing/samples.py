@@ -24,11 +24,7 @@ PAIRS = [
 ]
 GGUF_WEIGHTS = [name for name in gguf_blocks.BLOCKS if name != "q8_1"]
 GGUF_PAIRS = [
-    *(
-        (weights, acts)
-        for weights in ("q4_0", "q5_0", "q8_0", "iq4_nl")
-        for acts in ("bf16", "f16", "q8_1")
-    ),
+    *((weights, acts) for weights in GGUF_WEIGHTS for acts in ("bf16", "f16", "q8_1")),
     *((weights, "q8_1") for weights in (*_FP4, *INTEGER_BITS)),
 ]
 

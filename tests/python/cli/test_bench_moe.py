@@ -13,7 +13,8 @@ def test_it_times_a_layer(device, weights, acts):
     assert [(row["m"], row["n"], row["k"]) for row in rows] == [(m, width, hidden) for m in (1, 5)]
     for row in rows:
         assert (row["layer"], row["acts"]) == ("top-3 of 8 experts", acts)
-        assert row["us"] > row["roofline_us"] > 0
+        assert row["roofline_us"] > 0
+        assert row["us"] > (row["roofline_us"] if device == "cuda" else 0)  # caches beat memory
         flops = 2 * 3 * width * hidden * 3 * row["m"]
         assert row["tflops"] == pytest.approx(1e-6 * flops / row["us"], rel=1e-4)
 

@@ -246,7 +246,8 @@ def test_bench_times_a_shape(device):
     shapes = [(row["weights"], row["m"], row["n"], row["k"]) for row in rows]
     assert shapes == [("nvfp4", 1, 256, 512), ("nvfp4", 5, 256, 512)]
     for row in rows:
-        assert row["us"] > row["roofline_us"] > 0
+        assert row["roofline_us"] > 0
+        assert row["us"] > (row["roofline_us"] if device == "cuda" else 0)  # caches beat memory
         assert row["tflops"] == pytest.approx(2e-6 * row["m"] * 256 * 512 / row["us"], rel=1e-4)
 
 

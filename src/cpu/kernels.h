@@ -1,0 +1,95 @@
+/* What one instruction-set level offers. The files in simd/ are compiled once for each level. */
+#ifndef NIB_CPU_KERNELS_H
+#define NIB_CPU_KERNELS_H
+
+#include "cpu/packing.h"
+
+/* What the multiplier sees. One 32-bit word holds 4, 2 or 1 of these. */
+typedef enum cpu_route { ROUTE_INT8, ROUTE_BF16, ROUTE_F32 } cpu_route;
+
+/* Up to STREAM_ROWS rows of X each decode the weights in registers. More share a decoded chunk. */
+enum { STREAM_ROWS = 3, TILE_ROWS = 6, TASK_ROWS = 32 * TILE_ROWS };
+
+enum { Q8_1_BYTES = 4 + BLOCK };
+
+static inline int block_words(cpu_route route) { return 8 << route; }
+
+/* A chunk is the part of K for which a decoded strip fits the first-level cache. Its sum starts
+ * from zero, so that long sums of one sign keep their precision. */
+static inline int chunk_blocks(cpu_route route) { return 16 >> route; }
+
+/* One block of X, as the kernels read it. A batch of rows lies as [chunk][row][block]. */
+typedef struct input_block {
+    float scale;       /* int8 only */
+    float sum;         /* of the values, for the weights' offsets */
+    int32_t starts[2]; /* int8 only: minus the weights' zero times the sum of a scale's elements */
+    int32_t words[];
+} input_block;
+
+static inline int64_t input_block_bytes(cpu_route route) {
+    return (int64_t)sizeof(input_block) + 4 * block_words(route);
+}
+
+static inline int64_t input_chunk_bytes(cpu_route route) {
+    return chunk_blocks(route) * input_block_bytes(route);
+}
+
+/* A row of X in standard form, and the column that each stored column of the weights meets. */
+typedef struct input_row {
+    const nib_matrix *x;
+    int64_t row;
+    const int32_t *order; /* NULL for the same one */
+} input_row;
+
+typedef struct weight_strip {
+    const cpu_packing *packing;
+    const uint8_t *panels[2]; /* the same, if the strip has only one */
+} weight_strip;
+
+/* What turns a strip's sums into columns of Y. */
+typedef struct strip_epilogue {
+    double scales[STRIP], bias[STRIP];
+    int32_t in_use[STRIP]; /* all ones, or 0 for padding */
+    nib_activation activation;
+    nib_halves halves;
+    nib_format out_type;
+    int columns;
+} strip_epilogue;
+
+typedef struct output_row {
+    input_row input;
+    void *y;
+    float scale, router_weight;
+    float least_sum; /* from `convert` */
+} output_row;
+
+typedef struct cpu_kernels {
+    /* Writes a row's chunks `stride` bytes apart. Returns the least magnitude of a sum that FP32's
+     * range cannot have spoilt, or NaN if the row holds one. */
+    float (*convert)(const cpu_packing *p, cpu_route route, const input_row *from, uint8_t *to,
+                     int64_t stride);
+
+    /* Both write every sum. `stream` is NULL at the portable level, and has no BF16 route. */
+    void (*stream)(const weight_strip *w, cpu_route route, const uint8_t *x, int64_t stride,
+                   float sums[STRIP]);
+    void (*tiles)(const weight_strip *w, cpu_route route, const uint8_t *x, int rows,
+                  float (*sums)[STRIP]);
+
+    /* Writes from column `first_col`. Sums that left FP32's range are redone in double precision.
+     */
+    void (*finish)(const weight_strip *w, const strip_epilogue *epilogue, const output_row *row,
+                   int64_t first_col, const float sums[STRIP]);
+
+    /* The bytes of q8_1_encode, from F32, BF16 or F16. */
+    void (*quantize_q8_1)(const void *values, nib_format type, int64_t blocks, uint8_t *to);
+} cpu_kernels;
+
+extern const cpu_kernels portable_kernels, avx2_kernels, avx512_kernels;
+
+/* Replaces AUTO by the best level, and refuses one that this processor lacks. */
+nib_status cpu_choose_level(nib_cpu_level *level);
+
+/* Of a level that the processor has, or AUTO. */
+const cpu_kernels *cpu_kernels_of(nib_cpu_level level);
+
+#endif

@@ -1,0 +1,57 @@
+/* AVX2 with FMA and F16C. */
+#include "cpu/kernels.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define LANES 8
+#define TARGET __attribute__((target("avx2,fma,f16c")))
+#include "cpu/simd/epilogue.h"
+#include "cpu/simd/product.h"
+
+INLINE vint load_u8(const uint8_t *at) {
+    return (vint)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)at));
+}
+
+INLINE vint load_u16(const uint8_t *at) {
+    return (vint)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)at));
+}
+
+INLINE vfloat load_f16(const uint8_t *at) {
+    return _mm256_cvtph_ps(_mm_loadu_si128((const void *)at));
+}
+
+INLINE void store_f16(uint8_t *at, vfloat values) {
+    _mm_storeu_si128((void *)at, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vfloat lesser(vfloat a, vfloat b) { return _mm256_min_ps(a, b); }
+INLINE vfloat greater(vfloat a, vfloat b) { return _mm256_max_ps(a, b); }
+
+INLINE vbits look_up_bytes(const uint8_t table[16], vbits indices) {
+    __m256i repeated = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
+    return (vbits)_mm256_shuffle_epi8(repeated, (__m256i)indices);
+}
+
+/* Eight products of a code below 32 fit in 16 bits. Larger codes go a nibble at a time. */
+INLINE vint dot_field(const vbits *w, const int32_t *x, int shift, uint32_t mask) {
+    __m256i sum = _mm256_setzero_si256();
+    UNROLLED(int i = 0; i < DOT_WORDS; i++) {
+        __m256i field = (__m256i)(w[i] >> shift & mask);
+        sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(field, _mm256_set1_epi32(x[i])));
+    }
+    return (vint)_mm256_madd_epi16(sum, _mm256_set1_epi16((short)(1 << shift)));
+}
+
+INLINE vint dot_bytes(vint sum, const vbits w[DOT_WORDS], const int32_t x[DOT_WORDS], bool small) {
+    return small ? sum + dot_field(w, x, 0, UINT32_MAX)
+                 : sum + dot_field(w, x, 0, 0x0F0F0F0F) + dot_field(w, x, 4, 0x0F0F0F0F);
+}
+
+INLINE vint multiply_short(vint a, int32_t b) {
+    return (vint)_mm256_madd_epi16((__m256i)a, _mm256_set1_epi32(b));
+}
+
+const cpu_kernels avx2_kernels = {convert, stream, tiles, finish, quantize_q8_1};
+#endif

@@ -1,0 +1,46 @@
+/* Any processor: the compiler maps 128-bit vectors to whatever it has. Only the F32 route. */
+#define LANES 4
+#define TARGET
+#include "cpu/simd/epilogue.h"
+#include "cpu/simd/product.h"
+
+INLINE vint load_u8(const uint8_t *at) { return (vint){at[0], at[1], at[2], at[3]}; }
+
+INLINE vint load_u16(const uint8_t *at) {
+    uint16_t values[LANES];
+    memcpy(values, at, sizeof values);
+    return (vint){values[0], values[1], values[2], values[3]};
+}
+
+/* As decode_e4m3 does it. */
+INLINE vfloat load_f16(const uint8_t *at) {
+    vbits codes = (vbits)load_u16(at), magnitude = (codes & 0x7FFF) << 13;
+    vfloat normal = (vfloat)(magnitude + (112 << 23));
+    vbits value = (vbits)lesser(normal, 2 * normal - 0x1p-14F);
+    vbits special = (vbits)(magnitude >= 31 << 23) & INFINITY_BITS;
+    return (vfloat)(value | special | (codes & 0x8000) << 16);
+}
+
+INLINE void store_f16(uint8_t *at, vfloat values) {
+    for (int i = 0; i < LANES; i++)
+        float_store(at, i, NIB_F16, values[i]);
+}
+
+/* `mask` is the result of a comparison. */
+INLINE vfloat choose(vint mask, vfloat yes, vfloat no) {
+    return (vfloat)((mask & (vint)yes) | (~mask & (vint)no));
+}
+
+INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c) { return a * b + c; }
+INLINE vfloat lesser(vfloat a, vfloat b) { return choose(a < b, a, b); }
+INLINE vfloat greater(vfloat a, vfloat b) { return choose(a > b, a, b); }
+
+INLINE vbits look_up_bytes(const uint8_t table[16], vbits indices) {
+    uint8_t bytes[sizeof indices];
+    memcpy(bytes, &indices, sizeof bytes);
+    for (size_t i = 0; i < sizeof bytes; i++)
+        bytes[i] = table[bytes[i]];
+    return load(bytes);
+}
+
+const cpu_kernels portable_kernels = {convert, NULL, tiles, finish, quantize_q8_1};

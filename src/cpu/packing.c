@@ -1,0 +1,217 @@
+#include "cpu/packing.h"
+
+#include "cpu/cpu.h"
+#include "format/gguf.h"
+
+#include <string.h>
+
+static const cpu_packing lowerings[] = {
+    [NIB_BF16] = {CODES_BF16},
+    [NIB_F16] = {CODES_F16},
+    [NIB_MXFP4] = {CODES_E2M1, SCALE_PER_BLOCK, HEADER_E8M0, 12, 1, 1},
+    [NIB_NVFP4] = {CODES_E2M1, SCALE_PER_HALF, HEADER_E4M3, 12, 2, 1},
+    [NIB_MXFP8] = {CODES_E4M3, SCALE_PER_BLOCK, HEADER_E8M0, 0, 1, 1},
+    [NIB_FP8] = {CODES_E4M3},
+    [NIB_INT2] = {CODES_2, .zero = 2},
+    [NIB_INT3] = {CODES_3, .zero = 4},
+    [NIB_INT4] = {CODES_4, .zero = 8},
+    [NIB_INT8] = {CODES_8, .zero = 128},
+    [NIB_Q2_0] = {CODES_2, SCALE_PER_BLOCK, HEADER_FLOAT, 1, 1, 2},
+    [NIB_Q4_0] = {CODES_4, SCALE_PER_BLOCK, HEADER_FLOAT, 8, 1, 2},
+    [NIB_Q5_0] = {CODES_5, SCALE_PER_BLOCK, HEADER_FLOAT, 16, 1, 2},
+    [NIB_Q8_0] = {CODES_8, SCALE_PER_BLOCK, HEADER_FLOAT, 128, 1, 2},
+    [NIB_Q4_K] = {CODES_4, SCALE_AND_OFFSET, HEADER_K, 0, 2, 2, 0, 12, 4},
+    [NIB_Q5_K] = {CODES_5, SCALE_AND_OFFSET, HEADER_K, 0, 2, 2, 0, 12, 4},
+    [NIB_Q6_K] = {CODES_6, SCALE_PER_HALF, HEADER_Q6_K, 32, 1, 2, 208, 16, 192},
+    [NIB_IQ4_NL] = {CODES_IQ4, SCALE_PER_BLOCK, HEADER_FLOAT, 128, 1, 2},
+    [NIB_IQ4_XS] = {CODES_IQ4, SCALE_PER_BLOCK, HEADER_IQ4_XS, 128, 1, 2, 0, 6, 2},
+};
+
+cpu_packing cpu_packing_of(const nib_weights_desc *desc) {
+    const nib_encoding *encoding = &desc->weights;
+    const format_info *info = format_get(encoding->format);
+    bool split = desc->halves == NIB_HALVES_SPLIT;
+    cpu_packing p = lowerings[encoding->format];
+    p.scale_type = NIB_F16;
+    if (info->scale == SCALE_FLOAT && encoding->group) {
+        bool aligned_tiles = encoding->group_rows > 1 && !(split && desc->n % STRIP);
+        p.header = aligned_tiles ? HEADER_SHARED : HEADER_FLOAT;
+        p.scale_type = encoding->scale_type;
+        p.scale_fields = 1;
+        p.scale_width = format_get(p.scale_type)->bits / 8;
+    }
+    p.header_bytes =
+        (p.scale_fields * p.scale_width + p.byte_fields) * (p.header == HEADER_SHARED ? 1 : PANEL);
+    if (encoding->flags & NIB_HAS_ZERO_POINTS) {
+        p.scaling = SCALE_AND_OFFSET;
+        p.header_bytes += PANEL * (int)sizeof(int16_t);
+    }
+    int64_t span = info->block ? info->block : encoding->group ? encoding->group : desc->k;
+    while ((int64_t)BLOCK << p.header_shift < span)
+        p.header_shift++;
+
+    p.halves = desc->halves;
+    p.n = desc->n;
+    p.k = desc->k;
+    p.blocks = ceil_div(p.k, BLOCK);
+    p.panels = split ? 2 * ceil_div(p.n / 2, PANEL) : ceil_div(p.n, PANEL);
+    p.headers_offset = p.blocks * code_bits(p.codes) * LINE;
+    int64_t headers = ceil_div(p.blocks, (int64_t)1 << p.header_shift);
+    p.panel_bytes = round_up(p.headers_offset + headers * p.header_bytes, LINE);
+    p.row_scales_offset = p.panels * p.panel_bytes;
+    p.order_offset = p.row_scales_offset + p.panels * PANEL * (int64_t)sizeof(float);
+    bool ordered = encoding->flags & NIB_HAS_COLUMN_ORDER;
+    p.slice_bytes = p.order_offset + (ordered ? round_up(4 * p.k, LINE) : 0);
+    return p;
+}
+
+row_range packing_rows(const cpu_packing *p, int64_t panel) {
+    int parts = p->halves == NIB_HALVES_SPLIT ? 2 : 1;
+    int64_t height = p->n / parts, first = panel / parts * PANEL;
+    return (row_range){panel % parts * height + first,
+                       (int)max_i64(min_i64(PANEL, height - first), 0)};
+}
+
+/* One description of the layout serves both directions. */
+typedef struct transfer {
+    const cpu_packing *p;
+    const nib_matrix *matrix;
+    uint8_t *slice;
+    bool packing;
+} transfer;
+
+#define INLINE static inline __attribute__((always_inline))
+
+INLINE void move(const transfer *t, void *packed, void *standard, size_t bytes) {
+    memcpy(t->packing ? packed : standard, t->packing ? standard : packed, bytes);
+}
+
+static void move_header(const transfer *t, int64_t row, int lane, int64_t index, uint8_t *header) {
+    const cpu_packing *p = t->p;
+    const nib_matrix *matrix = t->matrix;
+    int block_bytes = format_get(matrix->encoding.format)->block_bytes;
+    uint8_t *gguf_block = matrix_row(matrix, row) + index * block_bytes;
+    for (int i = 0; i < p->scale_fields; i++, header += PANEL * p->scale_width) {
+        int64_t block = index * p->scale_fields + i;
+        uint8_t *packed = header + (p->header == HEADER_SHARED ? 0 : lane * p->scale_width);
+        if (block_bytes)
+            move(t, packed, gguf_block + p->scale_at + 2 * i, 2);
+        else if (block * matrix->encoding.group < p->k)
+            move(t, packed, matrix_scale_at(matrix, row, block), p->scale_width);
+    }
+    for (int i = 0; i < p->byte_fields; i++)
+        move(t, header + i * PANEL + lane, gguf_block + p->bytes_at + i, 1);
+    if (matrix->zero_points)
+        move(t, header + 2 * lane,
+             (uint8_t *)matrix->zero_points + row * matrix->zero_stride + 2 * index, 2);
+}
+
+/* `width` bits, at `place` in each code. */
+INLINE void move_plane(const transfer *t, uint8_t *lines, int width, int place, uint32_t *quads) {
+    uint32_t mask = 0x01010101U * ((1U << width) - 1);
+    int per_line = 8 / width;
+    for (int line = 0; line < width; line++) {
+        uint32_t word = 0, *own = quads + line * per_line;
+        for (int i = 0; t->packing && i < per_line; i++)
+            word |= (own[i] >> place & mask) << i * width;
+        move(t, lines + line * LINE, &word, sizeof word);
+        for (int i = 0; !t->packing && i < per_line; i++)
+            own[i] |= (word >> i * width & mask) << place;
+    }
+}
+
+/* Between a stream of codes, which may end early, and a byte for each. */
+INLINE void spread_codes(const uint8_t *stream, int count, int bits, uint8_t *codes) {
+    uint8_t whole[BLOCK + 1] = {0};
+    memcpy(whole, stream, count == BLOCK ? BLOCK * bits / 8 : ceil_div(count * bits, 8));
+#pragma GCC unroll 32
+    for (int i = 0; i < BLOCK; i++)
+        codes[i] = (whole[i * bits / 8] | whole[i * bits / 8 + 1] << 8) >> i * bits % 8 &
+                   ((1 << bits) - 1);
+}
+
+INLINE void move_codes(const transfer *t, int64_t row, int64_t block, int bits, uint8_t *lines) {
+    const nib_matrix *matrix = t->matrix;
+    nib_format format = matrix->encoding.format;
+    uint8_t *data = matrix_row(matrix, row);
+    int count = (int)min_i64(BLOCK, matrix->cols - block * BLOCK), low = low_plane_bits(bits);
+    bool is_gguf = format_is_gguf(format);
+    gguf_run run = is_gguf ? gguf_read_run(format, data, block) : (gguf_run){0};
+    uint32_t quads[BLOCK / 4] = {0}, flip = t->p->codes == CODES_8 ? 0x80808080 : 0;
+    if (t->packing) {
+        if (!is_gguf)
+            spread_codes(data + block * (BLOCK * bits / 8), count, bits, run.codes);
+        memcpy(quads, run.codes, BLOCK);
+    }
+    for (int i = 0; i < BLOCK / 4 && t->packing; i++)
+        quads[i] ^= flip;
+    move_plane(t, lines, low, 0, quads);
+    if (bits > low)
+        move_plane(t, lines + low * LINE, bits - low, low, quads);
+    if (t->packing)
+        return;
+    for (int i = 0; i < BLOCK / 4; i++)
+        quads[i] ^= flip;
+    memcpy(run.codes, quads, BLOCK);
+    if (is_gguf)
+        gguf_write_run(format, data, block, &run);
+    else
+        matrix_write_codes(matrix, row, block * BLOCK, count, run.codes);
+}
+
+INLINE void move_blocks(const transfer *t, int64_t row, int bits, uint8_t *lane) {
+    for (int64_t block = 0; block < t->p->blocks; block++)
+        move_codes(t, row, block, bits, lane + block * bits * LINE);
+}
+
+/* Headers go first, because writing a GGUF run keeps the scales that it finds. */
+static void move_row(const transfer *t, int64_t row, int lane, uint8_t *panel) {
+    const cpu_packing *p = t->p;
+    for (int64_t index = 0; p->header_bytes && index << p->header_shift < p->blocks; index++)
+        move_header(t, row, lane, index, panel + p->headers_offset + index * p->header_bytes);
+    switch (code_bits(p->codes)) {
+#define CASE(bits)                                                                                 \
+    case bits:                                                                                     \
+        move_blocks(t, row, bits, panel + 4 * lane);                                               \
+        break;
+        CASE(2)
+        CASE(3) CASE(4) CASE(5) CASE(6) CASE(8)
+#undef CASE
+            default : for (int64_t col = 0; col < p->k; col++)
+                          move(t, panel + 2 * (col * PANEL + lane),
+                               matrix_row(t->matrix, row) + 2 * col, 2);
+    }
+}
+
+static void move_panel(void *argument, int64_t index) {
+    const transfer t = *(const transfer *)argument;
+    uint8_t *panel = t.slice + index * t.p->panel_bytes;
+    float *row_scales = (float *)(t.slice + t.p->row_scales_offset) + index * PANEL;
+    if (t.packing) {
+        memset(panel, 0, t.p->panel_bytes);
+        memset(row_scales, 0, PANEL * sizeof(float));
+    }
+    row_range rows = packing_rows(t.p, index);
+    for (int lane = 0; lane < rows.count; lane++) {
+        move_row(&t, rows.first + lane, lane, panel);
+        if (t.packing)
+            row_scales[lane] = matrix_outer_scale(t.matrix, rows.first + lane);
+        else
+            t.matrix->row_scales[rows.first + lane] = row_scales[lane];
+    }
+}
+
+void cpu_pack(const cpu_packing *p, const nib_matrix *source, uint8_t *slice) {
+    cpu_parallel(NULL, move_panel, &(transfer){p, source, slice, true}, p->panels,
+                 (double)(p->n * p->k));
+    memset(slice + p->order_offset, 0, p->slice_bytes - p->order_offset);
+    if (source->column_order)
+        memcpy(slice + p->order_offset, source->column_order, p->k * sizeof(int32_t));
+}
+
+/* On one thread, since panels may share a scale. */
+void cpu_unpack(const cpu_packing *p, const uint8_t *slice, const nib_matrix *to) {
+    matrix_clear_padding(to);
+    for (int64_t panel = 0; panel < p->panels; panel++)
+        move_panel(&(transfer){p, to, (uint8_t *)slice, false}, panel);
+}

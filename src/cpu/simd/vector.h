@@ -1,0 +1,87 @@
+/* Vectors of LANES 32-bit lanes, and the primitives that a level supplies.
+ *
+ * A level defines LANES and TARGET, includes the kernels, and defines the primitives. The arguments
+ * of INLINE functions that pick a format or a size are constants. */
+#ifndef NIB_SIMD_VECTOR_H
+#define NIB_SIMD_VECTOR_H
+
+#include "cpu/cpu.h"
+#include "format/codec.h"
+
+#define INLINE static inline __attribute__((always_inline)) TARGET
+#define OUTLINE static __attribute__((noinline)) TARGET
+#define UNROLLED _Pragma("GCC unroll 32") for
+#define ROLLED _Pragma("GCC unroll 1") for
+#define VECTORISED _Pragma("omp simd") for
+
+typedef float vfloat __attribute__((vector_size(4 * LANES)));
+typedef int32_t vint __attribute__((vector_size(4 * LANES)));
+typedef uint32_t vbits __attribute__((vector_size(4 * LANES)));
+
+enum {
+    STRIP_VECTORS = STRIP / LANES,
+    HAS_INT8 = LANES >= 8,
+    HAS_BF16 = LANES == 16,
+    UNROLLED_WORDS = 8,
+    DOT_WORDS = LANES == 8 ? 4 : 1, /* that dot_bytes takes at once */
+};
+
+/* LANES adjacent values, at any address. */
+INLINE vint load_u8(const uint8_t *at);
+INLINE vint load_u16(const uint8_t *at);
+INLINE vfloat load_f16(const uint8_t *at);
+INLINE void store_f16(uint8_t *at, vfloat values);
+
+/* Fused, except at the portable level. */
+INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c);
+
+/* Each gives `b` if either is NaN. */
+INLINE vfloat lesser(vfloat a, vfloat b);
+INLINE vfloat greater(vfloat a, vfloat b);
+
+/* Of bytes below 16. */
+INLINE vbits look_up_bytes(const uint8_t table[16], vbits indices);
+
+/* These exist only where HAS_INT8 or HAS_BF16 says so. */
+#if LANES >= 8
+/* sum + unsigned bytes of `w` times signed bytes of `x`. `small` says that `w`'s are below 32. */
+INLINE vint dot_bytes(vint sum, const vbits w[DOT_WORDS], const int32_t x[DOT_WORDS], bool small);
+
+/* a * b, where a is from 0 to 32767 and b fits in 16 bits. */
+INLINE vint multiply_short(vint a, int32_t b);
+#else
+#define dot_bytes(sum, w, x, small) (__builtin_unreachable(), sum)
+#define multiply_short(a, b) (__builtin_unreachable(), a)
+#endif
+
+#if LANES == 16
+INLINE vfloat dot_bf16(vfloat sum, vbits w, int32_t x);
+
+/* By the low 4 bits of each lane. */
+INLINE vfloat look_up_floats(vfloat table, vbits indices);
+#else
+#define dot_bf16(sum, w, x) (__builtin_unreachable(), sum)
+#define look_up_floats(table, indices) (__builtin_unreachable(), (table) + (vfloat)(indices))
+#endif
+
+INLINE vbits load(const void *at) {
+    vbits value;
+    memcpy(&value, at, sizeof value);
+    return value;
+}
+
+INLINE void store(void *at, vfloat value) { memcpy(at, &value, sizeof value); }
+
+INLINE vint splat_int(int32_t value) { return (vint){0} + value; }
+INLINE vfloat splat(float value) { return value - (vfloat){0}; }
+INLINE vfloat to_float(vint value) { return __builtin_convertvector(value, vfloat); }
+INLINE vint truncated(vfloat value) { return __builtin_convertvector(value, vint); }
+
+INLINE vfloat load_floats(const uint8_t *array, int64_t index, nib_format type) {
+    if (type == NIB_F32)
+        return (vfloat)load(array + 4 * index);
+    return type == NIB_F16 ? load_f16(array + 2 * index)
+                           : (vfloat)((vbits)load_u16(array + 2 * index) << 16);
+}
+
+#endif

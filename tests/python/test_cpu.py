@@ -1,0 +1,198 @@
+"""Each instruction-set level of the CPU back end against the reference."""
+
+import pytest
+import torch
+
+import nibble
+from layers import LAYOUTS, Backend, assert_same_bits, take_rows, with_pairs
+from nibble import Encoding, Matrix
+from nibble.testing import reference
+from nibble.testing.samples import GGUF_WEIGHTS
+
+LEVELS = ("portable", "avx2", "avx512", "avx512_bf16")
+BEST = nibble.plan(nibble.Problem("cpu", "mxfp4", "bf16", 64, 64), 1).cpu_level
+INTEGERS = [
+    "int2",
+    "int3",
+    "int8",
+    Encoding("int2", 64, scale_type="bf16", zero_points=True),
+    Encoding("int3", 32, zero_points=True),
+    Encoding("int4", 128, scale_type="f16"),
+    Encoding("int4", zero_points=True),
+    Encoding("int4", 64, zero_points=True, column_order=True),
+    Encoding("int8", 128, zero_points=True),
+]
+FP8_TILES = Encoding("fp8", 128, 32)
+PAIRS = [
+    *((w, a) for w in ("mxfp4", "nvfp4", *INTEGERS, *GGUF_WEIGHTS) for a in ("q8_1", "bf16")),
+    *((weights, "f16") for weights in ("mxfp4", "q4_k", "f16", "fp8")),
+    *((name, name) for name in ("bf16", "mxfp8", "nvfp4", "int8")),
+    (FP8_TILES, Encoding("fp8", 128)),
+    (FP8_TILES, "bf16"),
+]
+
+
+@pytest.fixture(params=LEVELS)
+def level(request):
+    if LEVELS.index(request.param) > LEVELS.index(BEST):
+        pytest.skip(f"the processor lacks {request.param}")
+    return request.param
+
+
+@pytest.fixture
+def cpu(monkeypatch):
+    """No route of the CPU's rounds an operand, whatever its name."""
+    monkeypatch.setattr(reference, "tolerance", lambda *_: 2**-12)
+    return Backend("cpu")
+
+
+def f32_layer(cpu, weights, acts, level, **options):
+    return cpu.layer(weights, acts, 0, cpu_level=level, out_type="f32", **options)
+
+
+def depth(weights, acts):
+    """More than one chunk, and ragged where the formats allow."""
+    names = {Encoding.of(each).format for each in (weights, acts)}
+    if names & set(GGUF_WEIGHTS):
+        return 768
+    return 736 if names & {"mxfp4", "mxfp8", "q8_1"} else 720 if "nvfp4" in names else 715
+
+
+@with_pairs(*PAIRS)
+def test_every_kernel(cpu, level, weights, acts):
+    k = depth(weights, acts)
+    layer = f32_layer(cpu, cpu.sample.weights(weights, 75, k), acts, level)
+    for m in (1, 15):  # decoded in registers, and tiles of each height
+        layer.check(cpu.sample.matrix(acts, m, k), bias=cpu.sample.normal(75))
+        assert layer.plan.cpu_level == level
+
+
+@with_pairs(*((w, a) for w in ("q4_k", "q5_k", *INTEGERS[5:7]) for a in ("q8_1", "bf16")))
+def test_each_weight_alone(cpu, level, weights, acts):
+    """A weight near 0 is a difference of large terms, and has no neighbour to hide its error."""
+    matrix = cpu.sample.weights(weights, 160, 256)
+    if matrix.zero_points is not None:
+        matrix.zero_points[:4, 0] = cpu.tensor([-32768, -1, 16, 32767])
+    elif weights in GGUF_WEIGHTS:
+        matrix.data[::2, 2:4] = matrix.data[::2, 0:2]  # dmin = d, so that some weights are 0
+    x = torch.diag(cpu.sample.normal(256)).bfloat16()
+    f32_layer(cpu, matrix, acts, level).check(nibble.quantize(x, acts))
+
+
+@pytest.mark.parametrize("weights", ["mxfp4", "q4_0", "q5_0", "q6_k", "q8_0", "iq4_nl", "int8"])
+def test_the_largest_integer_products(cpu, level, weights):
+    """Every code, 32 times over, against -128 and 127: no 16-bit sum may saturate."""
+    matrix = cpu.sample.weights(weights, 256, 256)
+    scales = {"q6_k": slice(208, 210), "mxfp4": slice(0), "int8": slice(0)}.get(weights, slice(2))
+    blocks = matrix.data.view(256, 1 if weights == "q6_k" else 8, -1)
+    kept = blocks[..., scales].clone()
+    blocks[:] = torch.arange(256, dtype=torch.uint8)[:, None, None]
+    blocks[..., scales] = kept
+    x = cpu.sample.matrix("q8_1", 8, 256)
+    x.data.view(4, 2, 8, 36)[..., 4:] = cpu.tensor([128, 127], torch.uint8)[:, None, None]
+    layer = f32_layer(cpu, matrix, "q8_1", level)
+    layer.check(x)
+    layer.check(take_rows(x, slice(2)))
+
+
+@pytest.mark.parametrize("acts", ["q8_1", "bf16"])
+@pytest.mark.parametrize("k", [28672, 2**19])
+def test_long_sums_of_equal_terms(cpu, level, acts, k):
+    """Their roundings all lean one way."""
+    x = nibble.quantize(cpu.tensor([[1.3], [1.7], [0.37], [1.01]]).repeat(1, k), acts)
+    ones = Matrix("int8", cpu.full((2, k), 77, torch.uint8), row_scales=cpu.tensor([1, 0.3]))
+    layer = f32_layer(cpu, ones, acts, level)
+    layer.check(x)
+    layer.check(take_rows(x, slice(1)))
+
+
+@pytest.mark.parametrize(
+    ("acts", "weight_scale", "x_exponent", "outer_exponent"),
+    [
+        ("bf16", 254, -120, 0),  # the weights overflow FP32, and X is nearly subnormal
+        ("bf16", 254, -130, 0),  # X is subnormal
+        ("bf16", 0, 100, 0),  # the weights are subnormal
+        ("bf16", 0, -20, 100),  # the sum underflows before its outer scale
+        ("bf16", 250, 20, -100),  # and overflows
+        ("q8_1", 0, -10, 100),
+        ("q8_1", 254, 10, -100),
+        ("mxfp8", 0, 120, 0),
+        ("mxfp8", 254, -125, 0),
+    ],
+)
+def test_scales_at_the_ends_of_the_range(
+    cpu, level, acts, weight_scale, x_exponent, outer_exponent
+):
+    matrix = cpu.sample.weights("mxfp4", 40, 128)
+    matrix.scales.fill_(weight_scale)
+    matrix = matrix.replace(row_scales=cpu.full((40,), 2.0**outer_exponent, torch.float32))
+    x = nibble.quantize((cpu.sample.normal(7, 128).double() * 2.0**x_exponent).float(), acts)
+    layer = f32_layer(cpu, matrix, acts, level)
+    layer.check(x)
+    layer.check(take_rows(x, slice(1)))
+
+
+@with_pairs(("mxfp4", "q8_1"), ("mxfp4", "bf16"), ("nvfp4", "q8_1"), ("mxfp8", "bf16"))
+def test_nan_scales_stay_in_their_columns(cpu, level, weights, acts):
+    matrix = cpu.sample.weights(weights, 40, 128)
+    matrix.scales[3, 1] = 0x7F if weights == "nvfp4" else 0xFF
+    for m in (1, 7):
+        y = f32_layer(cpu, matrix, acts, level).check(cpu.sample.matrix(acts, m, 128))
+        assert y.isnan().sum() == y[:, 3].isnan().sum() == m
+
+
+@pytest.mark.parametrize("name", ["fp8", "f16", "bf16"])
+def test_every_float_code(cpu, level, name):
+    if name == "fp8":
+        matrix = Matrix(name, torch.arange(256, dtype=torch.uint8)[:, None])
+    else:
+        codes = torch.arange(2**16).short()[:, None].view(reference.FLOATS[name])
+        matrix = Matrix(name, codes[~codes.isinf()][:, None])
+    acts = "f16" if name == "f16" else "bf16"
+    for m in (1, 4):
+        f32_layer(cpu, matrix, acts, level).check(cpu.full((m, 1), 1, reference.FLOATS[acts]))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
+@pytest.mark.parametrize(
+    ("weights", "acts", "halves", "activation", "n"),
+    [
+        ("mxfp4", "q8_1", "interleaved", "swiglu_clamped", 74),
+        ("q4_k", "bf16", "split", "swiglu", 74),
+        (FP8_TILES, "bf16", "split", "swiglu", 74),
+        (FP8_TILES, "f16", "split", "swiglu", 96),
+        ("q6_k", "q8_1", None, "silu", 37),
+    ],
+    ids=str,
+)
+def test_experts_and_epilogues(cpu, level, layout, weights, acts, halves, activation, n):
+    experts = [cpu.sample.weights(weights, n, 256) for _ in range(4)]
+    routing, x_rows = cpu.routing(layout, 4, 21)
+    layer = cpu.layer(
+        experts, acts, 21, halves=halves, layout=layout, activation=activation, cpu_level=level
+    )
+    layer.check(
+        cpu.sample.matrix(acts, x_rows, 256),
+        routing=routing,
+        bias=cpu.sample.normal(4, n) * 8,
+        row_weights=cpu.sample.normal(x_rows if layout == "masked" else 21),
+    )
+    assert torch.equal(reference.decode(layer.op.weights.unpack(3)), reference.decode(experts[3]))
+
+
+@pytest.mark.parametrize(("experts", "m"), [(2, 1700), (150, 300)])
+def test_more_rows_or_experts_than_one_pass_holds(cpu, experts, m):
+    matrices = [cpu.sample.weights("q4_0", 20, 64) for _ in range(experts)]
+    layer = cpu.layer(matrices, "q8_1", m, layout="indexed")
+    layer.check(cpu.sample.matrix("q8_1", m, 64), routing=cpu.sample.integers(0, experts, m))
+
+
+@with_pairs(("mxfp4", "q8_1"), ("q4_k", "q8_1"), ("nvfp4", "bf16"), ("q5_k", "f16"))
+def test_bits_depend_on_neither_threads_nor_other_rows(cpu, level, weights, acts):
+    matrix, x = cpu.sample.weights(weights, 300, 768), cpu.sample.matrix(acts, 201, 768)
+    want = f32_layer(cpu, matrix, acts, level, cpu_threads=1).run(x)
+    for threads in (2, 5):
+        layer = f32_layer(cpu, matrix, acts, level, cpu_threads=threads, batch_invariant=True)
+        for rows in (slice(None), slice(7, 8), slice(100, 103), slice(3, 12)):
+            assert_same_bits(layer.run(take_rows(x, rows)), want[rows], f"{threads} {rows}")
+        assert layer.plan.threads == threads
