@@ -24,6 +24,8 @@ def pytest_addoption(parser):
     parser.addoption(
         "--hang-seconds", type=float, default=90, help="end a process whose GPU test takes longer"
     )
+    parser.addoption("--cases", type=int, default=500, help="of the differential test, per device")
+    parser.addoption("--seed", type=int, default=0, help="of the differential test")
 
 
 def pytest_configure(config):
