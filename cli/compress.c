@@ -4,7 +4,7 @@
 
 #include "quantize.h"
 
-enum { CHUNK_ELEMENTS = 1 << 21 };
+enum { CHUNK_ELEMENTS = 1 << 20 };
 enum { CODES, SCALES, EXTRA }; /* positions in item->stored */
 
 static const scheme schemes[] = {

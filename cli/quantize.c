@@ -4,7 +4,7 @@
 
 #include "quantize.h"
 
-enum { COPY_BYTES = 16 << 20 };
+enum { COPY_BYTES = 4 << 20 };
 
 typedef struct job {
     const char *path;

@@ -2,7 +2,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include "layer.h"
 
@@ -101,9 +100,16 @@ nib_status nib_tensor_evict(const nib_model *model, int64_t index) {
     REQUIRE(model);
     NIB_TRY(check_index("the tensor index", index, model->tensor_count));
     const tensor *t = &model->tensors[index];
-    size_t lead = (uintptr_t)t->data % (uintptr_t)sysconf(_SC_PAGESIZE);
+    const mapped_file *file = model->files;
+    while (file->path != t->file)
+        file++;
+    /* Linux maps this much around each fault, so reading one tensor maps its neighbours too. */
+    enum { FAULT_BYTES = 64 << 10 };
+    int64_t offset = t->data - file->data,
+            start = max_i64(offset / FAULT_BYTES - 1, 0) * FAULT_BYTES;
+    int64_t end = min_i64(offset + (int64_t)t->bytes + FAULT_BYTES, (int64_t)file->bytes);
     /* Only advice: pages that the caller has locked stay. */
-    madvise((void *)(t->data - lead), lead + t->bytes, MADV_DONTNEED);
+    madvise((void *)(file->data + start), (size_t)(end - start), MADV_DONTNEED);
     return NIB_OK;
 }
 
