@@ -2,6 +2,7 @@
 VENV ?= .venv
 PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
+SANITIZE_SKIP ?= kernels
 FUZZ_TARGETS ?= safetensors config gguf
 FUZZ_SECONDS ?= 600
 
@@ -34,6 +35,14 @@ run: all
 test: all $(PYTHON)
 	@$(WITH_NVRTC) ctest --test-dir build --output-on-failure --no-tests=error --parallel $(JOBS)
 	@$(WITH_NVRTC) $(PYTHON) -m pytest -q --numprocesses $(JOBS) --maxprocesses 8
+
+# Tests that only compile kernels spend their minutes in NVRTC, which no sanitiser sees into.
+sanitize: all $(PYTHON)
+	$(call BUILD_WITH,build/asan,address undefined,all)
+	@$(WITH_NVRTC) ctest --test-dir build/asan --output-on-failure \
+		--no-tests=error --parallel $(JOBS) --exclude-regex '$(SANITIZE_SKIP)'
+	$(call BUILD_WITH,build/tsan,thread,test_threads)
+	build/tsan/test_threads
 
 # The corpus, and any input that fails, stay in build/fuzz.
 fuzz: all $(PYTHON)

@@ -100,6 +100,8 @@ static nib_status out_of_memory(const kernel_spec *spec) {
 static nib_status check_result(int result, const kernel_spec *spec, const char *log) {
     if (result == 0)
         return NIB_OK;
+    if (result == NVRTC_OUT_OF_MEMORY)
+        return out_of_memory(spec);
     /* Warnings must not push the first error out of the message. */
     const char *line = strstr(log, "error");
     while (line && line > log && line[-1] != '\n')

@@ -6,6 +6,8 @@
 
 #include "nibble.h"
 
+enum { NVRTC_OUT_OF_MEMORY = 1 };
+
 /* X(name, result, parameters...). An int result is 0 or an error. */
 #define NVRTC_FUNCTIONS(X)                                                                         \
     X(nvrtcVersion, int, int *major, int *minor)                                                   \

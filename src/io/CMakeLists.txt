@@ -9,9 +9,12 @@ target_include_directories(jansson SYSTEM INTERFACE ${JANSSON_INCLUDE_DIR})
 target_link_libraries(jansson INTERFACE ${JANSSON_LIBRARY})
 
 file(GLOB io_sources CONFIGURE_DEPENDS *.c)
-add_library(nibble_io SHARED ${io_sources})
-target_include_directories(nibble_io PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(nibble_io PUBLIC nibble PRIVATE jansson m)
+add_library(nibble_io_objects OBJECT ${io_sources})
+target_include_directories(nibble_io_objects PRIVATE ${PROJECT_SOURCE_DIR}/include ..)
+target_link_libraries(nibble_io_objects PUBLIC jansson m)
+
+add_library(nibble_io SHARED)
+target_link_libraries(nibble_io PUBLIC nibble PRIVATE nibble_io_objects)
 target_link_options(nibble_io PRIVATE LINKER:--no-undefined)
 
 install(TARGETS nibble_io)

@@ -90,7 +90,15 @@ static void blank_non_finite(char *text) {
     }
 }
 
-static nib_status parse_json(const mapped_file *file, json_t **object, char **text) {
+/* Jansson reports most failed allocations as bad syntax. */
+nib_status parse_json(const char *text, size_t bytes, size_t flags, json_t **value,
+                      json_error_t *error) {
+    errno = 0;
+    *value = json_loadb(text, bytes, flags, error);
+    return !*value && errno == ENOMEM ? OUT_OF_MEMORY() : NIB_OK;
+}
+
+static nib_status read_object(const mapped_file *file, json_t **object, char **text) {
     if (file->bytes == 0)
         return FILE_ERROR(file->path, "the file is empty");
     if (file->bytes > MAX_JSON_BYTES)
@@ -105,8 +113,10 @@ static nib_status parse_json(const mapped_file *file, json_t **object, char **te
         return OUT_OF_MEMORY();
     blank_non_finite(copy);
     json_error_t error;
-    *object = json_loads(copy, JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &error);
+    nib_status status = parse_json(copy, file->bytes - mark,
+                                   JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, object, &error);
     free(copy);
+    NIB_TRY(status);
     if (!*object)
         return FILE_ERROR(file->path, "not valid JSON at line %d: %s", error.line, error.text);
     if (!json_is_object(*object))
@@ -120,7 +130,7 @@ nib_status file_read_json(const char *path, json_t **object, char **text) {
     mapped_file file;
     *object = NULL;
     NIB_TRY(file_map(path, &file));
-    nib_status status = parse_json(&file, object, text);
+    nib_status status = read_object(&file, object, text);
     file_unmap(&file);
     if (status != NIB_OK) {
         json_decref(*object);

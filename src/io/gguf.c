@@ -1,5 +1,6 @@
 /* The GGUF container: counts, typed keys, a table of tensors, then their aligned data. Every length
  * is checked against what is left of the file before it is used. */
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -149,12 +150,11 @@ static nib_status read_name(cursor *c, tensor *t) {
         return FILE_ERROR(t->file, "a tensor's name of %" PRIu64 " bytes is over the limit of %d",
                           name.length, MAX_NAME_BYTES);
     t->name = strndup(name.text, name.length);
-    json_t *checked = json_string_nocheck("");
-    if (!t->name || !checked) {
-        json_decref(checked);
+    errno = 0;
+    json_t *checked = json_string(t->name);
+    if (!t->name || (!checked && errno == ENOMEM))
         return OUT_OF_MEMORY();
-    }
-    bool is_text = json_string_set(checked, t->name) == 0 && strlen(t->name) == name.length;
+    bool is_text = checked && strlen(t->name) == name.length;
     json_decref(checked);
     if (!is_text)
         return FILE_ERROR(t->file, "the tensor name before byte %" PRIu64 " is not UTF-8 text",

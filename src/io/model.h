@@ -39,6 +39,10 @@ bool path_exists(const char *path);
 /* Names what people pass by mistake for a file of this `kind`, or else gives `cause`. */
 nib_status refuse_other_file(const mapped_file *file, const char *kind, const char *cause);
 
+/* Fails only if memory runs out. Bad syntax leaves `value` NULL, and its cause in `error`. */
+nib_status parse_json(const char *text, size_t bytes, size_t flags, json_t **value,
+                      json_error_t *error);
+
 /* A JSON object as Python writes it. `text` (optional) receives a copy, for the caller to free. */
 nib_status file_read_json(const char *path, json_t **object, char **text);
 

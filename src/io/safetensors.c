@@ -121,8 +121,9 @@ nib_status safetensors_read(nib_model *model, const mapped_file *file) {
     NIB_TRY(read_header_length(file, &length));
     const uint8_t *text = file->data + LENGTH_BYTES;
     json_error_t error;
-    json_t *header =
-        json_loadb((const char *)text, length, JSON_REJECT_DUPLICATES | JSON_DECODE_ANY, &error);
+    json_t *header;
+    NIB_TRY(parse_json((const char *)text, length, JSON_REJECT_DUPLICATES | JSON_DECODE_ANY,
+                       &header, &error));
     if (!header)
         return FILE_ERROR(file->path, "the header is not valid JSON at byte %d: %s", error.position,
                           error.text);

@@ -10,6 +10,18 @@ foreach(source IN LISTS tests)
     set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
 endforeach()
 
+# These run on a fake driver, with allocations that can fail.
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
+add_library(support OBJECT ${support_sources})
+target_link_libraries(support PUBLIC nibble_objects jansson)
+foreach(name malloc calloc reallocarray strdup strndup posix_memalign pthread_create dlopen dlsym
+             dlclose)
+    target_link_options(support INTERFACE LINKER:--wrap=${name})
+endforeach()
+foreach(name test_faults test_threads)
+    target_link_libraries(${name} PRIVATE support nibble_io_objects)
+endforeach()
+
 foreach(name linear moe)
     add_executable(example_${name} ${PROJECT_SOURCE_DIR}/examples/${name}.c)
     target_link_libraries(example_${name} PRIVATE nibble)

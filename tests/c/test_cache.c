@@ -326,15 +326,21 @@ static void an_unusable_cache_is_a_miss(void **state) {
     assert_fetches(0);
 }
 
+/* To 100 bytes each. Returns the limit to restore. */
+static struct rlimit limit_files(void) {
+    struct rlimit usual;
+    assert_int_equal(getrlimit(RLIMIT_FSIZE, &usual), 0);
+    assert_int_equal(setrlimit(RLIMIT_FSIZE, &(struct rlimit){100, usual.rlim_max}), 0);
+    return usual;
+}
+
 static void a_full_disk_leaves_no_files(void **state) {
     (void)state;
     need_nvrtc();
-    struct rlimit usual;
-    assert_int_equal(getrlimit(RLIMIT_FSIZE, &usual), 0);
-    struct rlimit tiny = {.rlim_cur = 100, .rlim_max = usual.rlim_max};
     kernel_spec spec = probe(0);
     signal(SIGXFSZ, SIG_IGN);
-    setrlimit(RLIMIT_FSIZE, &tiny);
+    struct rlimit usual = limit_files();
+    assert_fetches(0);
     nib_status status = kernels_write_bundle(&spec, 1, "bundle", NULL);
     setrlimit(RLIMIT_FSIZE, &usual);
     assert_refused(status, NIB_ERROR_FILE, "\"bundle\": File too large");
@@ -344,13 +350,43 @@ static void a_full_disk_leaves_no_files(void **state) {
 static void concurrent_writers_leave_whole_entries(void **state) {
     (void)state;
     need_nvrtc();
-    pid_t children[4];
+    pid_t children[8];
     for (int i = 0; i < NIB_COUNT(children); i++)
         children[i] = start_child(NULL);
     for (int i = 0; i < NIB_COUNT(children); i++)
         assert_in_range(outcome_of(children[i]), LOADED_NVRTC, SPARED_NVRTC);
     assert_int_equal(count_files("cache/nvrtc-*/*"), VARIANTS);
     assert_int_equal(run_child(ABSENT_NVRTC), SPARED_NVRTC);
+    for (int variant = 0; variant < VARIANTS; variant++)
+        assert_fetches(variant);
+}
+
+/* The file size limit's signal ends the child in the middle of its first write. */
+static void kill_a_writer(void) {
+    struct rlimit usual = limit_files();
+    signal(SIGXFSZ, SIG_DFL);
+    pid_t child = start_child(NULL);
+    setrlimit(RLIMIT_FSIZE, &usual);
+    int status;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_true(WIFSIGNALED(status) && WTERMSIG(status) == SIGXFSZ);
+}
+
+static void a_killed_writer_leaves_no_entry(void **state) {
+    (void)state;
+    need_nvrtc();
+    assert_int_equal(setrlimit(RLIMIT_CORE, &(struct rlimit){0}), 0);
+    kill_a_writer();
+    assert_non_null(strstr(only_file("cache/compiler-*"), ".tmp"));
+    assert_int_equal(run_child(NULL), LOADED_NVRTC);
+
+    assert_int_equal(rename(only_file("cache/nvrtc-*"), "removed"), 0);
+    kill_a_writer();
+    assert_true(count_files("cache/nvrtc-*/*.tmp") > 0);
+    assert_int_equal(count_files("cache/nvrtc-*/*.cubin"), 0);
+    assert_int_equal(run_child(NULL), LOADED_NVRTC);
+    assert_int_equal(run_child(NULL), SPARED_NVRTC);
+    assert_fetches(0);
 }
 
 static void a_warm_cache_does_not_load_nvrtc(void **state) {
@@ -423,7 +459,16 @@ static void a_missing_driver_is_named(void **state) {
     void *memory;
     double time;
     tensor_map_desc map = {0};
+    _Alignas(16) uint8_t bytes[8192] = {0};
+    nib_weights *weights;
+    nib_weights_desc desc = {sizeof desc, NIB_SM90, {NIB_BF16}, {NIB_BF16}, 1, 1, 64};
+    nib_matrix source = {sizeof source, {NIB_BF16}, .rows = 1, .cols = 64, .data = bytes};
+    nib_quantizer *quantizer;
+    nib_quantizer_desc to_mxfp8 = {sizeof to_mxfp8, NIB_SM90, {NIB_MXFP8}};
+    assert_int_equal(nib_weights_create(&desc, bytes, sizeof bytes, &weights), NIB_OK);
     const nib_status results[] = {
+        nib_pack(weights, 0, &source, NULL, NULL),
+        nib_quantizer_create(&to_mxfp8, &quantizer),
         cuda_device_count(&count),
         cuda_device_get(-1, &info),
         gpu_current(&device),
@@ -440,6 +485,7 @@ static void a_missing_driver_is_named(void **state) {
     for (int i = 0; i < NIB_COUNT(results); i++)
         assert_refused(results[i], NIB_ERROR_DEVICE, "no NVIDIA driver");
     assert_int_equal(count, 0);
+    nib_weights_destroy(weights);
 }
 
 int main(int argc, char **argv) {
@@ -457,6 +503,7 @@ int main(int argc, char **argv) {
         TEST(an_unusable_cache_is_a_miss),
         TEST(a_full_disk_leaves_no_files),
         TEST(concurrent_writers_leave_whole_entries),
+        TEST(a_killed_writer_leaves_no_entry),
         TEST(a_warm_cache_does_not_load_nvrtc),
         TEST(a_bundle_needs_no_nvrtc),
         TEST(a_bundle_needs_a_folder),

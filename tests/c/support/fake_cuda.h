@@ -1,0 +1,18 @@
+/* A driver and an NVRTC that compile and run nothing, for testing the host code around them. They
+ * answer every dlopen. Device memory is host memory, and most calls can fail; see faults.h. */
+#ifndef NIB_TEST_FAKE_CUDA_H
+#define NIB_TEST_FAKE_CUDA_H
+
+#include "nibble.h"
+
+/* Every thread gets a new context, with no kernels, on this target's reference GPU. The disk cache
+ * is turned off, so that no fake kernel reaches it. */
+void fake_cuda_start(nib_target target);
+
+/* Until the next start. */
+void fake_cuda_remove_nvrtc(void);
+
+/* Device allocations and NVRTC programs that have not been given back. */
+int fake_cuda_resources(void);
+
+#endif

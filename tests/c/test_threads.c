@@ -1,0 +1,106 @@
+/* Threads that share handles. ThreadSanitizer finds the races that change no result. */
+#include <pthread.h>
+#include <setjmp.h>
+#include <stdarg.h>
+
+#include <cmocka.h>
+
+#include "base/base.h"
+#include "support/fake_cuda.h"
+#include "support/models.h"
+#include "support/scratch.h"
+#include "support/workload.h"
+
+enum { THREADS = 4, ROUNDS = 3 };
+
+typedef struct worker {
+    nib_status (*work)(const void *shared);
+    const void *shared;
+    pthread_t thread;
+    char failure[1024];
+} worker;
+
+static void *repeat(void *argument) {
+    worker *self = argument;
+    for (int round = 0; round < ROUNDS; round++)
+        if (self->work(self->shared) != NIB_OK)
+            snprintf(self->failure, sizeof self->failure, "%s", nib_last_error());
+    return NULL;
+}
+
+static void run_together(nib_status (*work)(const void *shared), const void *shared) {
+    worker workers[THREADS];
+    for (worker *w = workers; w < workers + THREADS; w++) {
+        *w = (worker){work, shared};
+        assert_int_equal(pthread_create(&w->thread, NULL, repeat, w), 0);
+    }
+    for (int i = 0; i < THREADS; i++)
+        pthread_join(workers[i].thread, NULL);
+    for (int i = 0; i < THREADS; i++)
+        assert_string_equal(workers[i].failure, "");
+}
+
+static nib_status run(const void *shared) { return workload_run(shared); }
+
+static nib_status prepare_and_run(const void *shared) {
+    workload own = *(const workload *)shared;
+    nib_status status = workload_prepare(&own);
+    if (status == NIB_OK)
+        status = workload_run(&own);
+    workload_unprepare(&own);
+    return status;
+}
+
+static nib_status pack_and_run(const void *shared) {
+    workload own = *(const workload *)shared;
+    nib_status status = workload_pack(&own);
+    if (status == NIB_OK)
+        status = prepare_and_run(&own);
+    workload_destroy(&own);
+    return status;
+}
+
+static void threads_share_kernels_weights_and_operations(void **state) {
+    (void)state;
+    workload w;
+    for (int i = 0; workload_case(i, &w); i++) {
+        w.tokens = 10;
+        fake_cuda_start(w.target);
+        run_together(pack_and_run, &w);
+        fake_cuda_start(w.target);
+        assert_int_equal(workload_pack(&w), NIB_OK);
+        run_together(prepare_and_run, &w);
+        assert_int_equal(workload_prepare(&w), NIB_OK);
+        run_together(run, &w);
+        workload_destroy(&w);
+    }
+}
+
+static uint64_t first_digest;
+
+static nib_status read_again(const void *model) {
+    uint64_t digest;
+    NIB_TRY(model_digest(model, &digest));
+    NIB_TRY(nib_tensor_evict(model, 0));
+    return digest == first_digest ? NIB_OK : nib_set_error(NIB_ERROR_FILE, "the values differ");
+}
+
+static void threads_share_a_model(void **state) {
+    (void)state;
+    for (int i = 0; i < 2; i++) {
+        nib_model *model;
+        assert_int_equal(nib_model_open(i ? put_split_gguf() : put_gptq_folder(), &model), NIB_OK);
+        assert_int_equal(model_digest(model, &first_digest), NIB_OK);
+        run_together(read_again, model);
+        nib_model_close(model);
+        scratch_clear();
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(threads_share_kernels_weights_and_operations),
+        cmocka_unit_test(threads_share_a_model),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
