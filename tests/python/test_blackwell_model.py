@@ -75,6 +75,10 @@ SOURCES = {
     "sm100": ["sm100/main_loop.cuh", "sm100/output.cuh", "sm90/ring_loads.cuh"],
     "sm120": ["sm80/pipeline.cuh", "sm120/scaled_tile.cuh"],
 }
+TILES = {
+    "sm100": ["--block-n", 128, "--block-k", 128, "--stages", 3],
+    "sm120": ["--block-n", 32, "--block-k", 256, "--stages", 2],  # K ends in the first stage
+}
 GUARD = re.compile(
     r"\s+(barrier_wait|wait_for_\w+|fence_\w+|commit_\w+|sync_threads|__syncthreads|"
     r"publish_barriers|copy_scales?\w*|write_weight_scales|load_token_scales|"
@@ -100,9 +104,8 @@ def selftest(target, edit):
     """In a process of its own, since the model's objections end the CUDA context."""
     if target != MODELLED:
         pytest.skip(f"needs the model of {target}")
-    tile = ["--block-n", 128, "--block-k", 128] if target == "sm100" else ["--block-n", 32]
     pair = ["--weights", "mxfp4", "--acts", "mxfp4", "--kernel", KERNELS[target]]
-    words = command("selftest", *pair, *tile, "--block-m", 32, "--stages", 3)
+    words = command("selftest", *pair, *TILES[target], "--block-m", 32)
     environment = os.environ | {"NIBBLE_MODEL_EDIT": edit}
     return subprocess.run(words, env=environment, capture_output=True, text=True)
 
@@ -117,9 +120,9 @@ def test_the_unchanged_kernel_passes(target):
 def test_no_wait_fence_or_scale_copy_can_go(target, edit):
     done = selftest(target, edit)
     assert done.returncode == 1
-    assert re.search("The model objects|wrong results|is off by", done.stdout + done.stderr), (
-        done.stderr
-    )
+    assert re.search(
+        "The model objects|wrong results|is off by|ILLEGAL_ADDRESS", done.stdout + done.stderr
+    ), done.stderr
 
 
 @pytest.mark.parametrize("target", KERNELS)

@@ -152,6 +152,7 @@ MODEL void write_word(const u8 *to, stamp event) {
     REQUIRE(knows(own().known, block().now.lines[at / 128].read),
             "a thread overwrites shared memory that the tensor core may still read");
     block().now.words[at / 4] = event;
+    block().now.has_words[at / 128] = true;
 }
 
 DEVICE void modelled_store_word(u8 *to, u32 word) {

@@ -74,9 +74,10 @@ struct block_state {
         int lock;
         warp_state warps[WARPS];
         barrier_state barriers[MBARRIERS + NAMED_BARRIERS];
-        history cells[COLUMNS][LANES / 16];
+        history cells[COLUMNS / 4][LANES / 16];
         history lines[SHARED_BYTES / 128]; // written by TMA, and read by the tensor core
         stamp words[SHARED_BYTES / 4];     // written by threads
+        bool has_words[SHARED_BYTES / 128];
         stamp allocated;
         u32 first_column, columns, issuer;
         bool relinquished;

@@ -11,6 +11,7 @@ DEVICE void require_whole_warp(u32 operand) {
 }
 
 // Calls visit(history) for `columns` columns of `lanes` lanes, which lie in the allocation.
+// Every access starts at a multiple of 4 columns.
 template <typename Visit>
 DEVICE void for_each_cell(u32 address, u32 lanes, u32 columns, Visit visit) {
     auto &now = block().now;
@@ -22,9 +23,9 @@ DEVICE void for_each_cell(u32 address, u32 lanes, u32 columns, Visit visit) {
     REQUIRE(lane % 16 == 0 && lane + lanes <= LANES &&
                 (lanes == LANES || lane / 32 == warp_number() % 4),
             "a lane is out of this instruction's reach");
-    for (u32 column = first; column < first + columns; column++)
+    for (u32 column = first; column < first + columns; column += 4)
         for (u32 group = lane / 16; group < (lane + lanes) / 16; group++)
-            visit(now.cells[column][group]);
+            visit(now.cells[column / 4][group]);
 }
 
 // The tensor core keeps a multiplication behind earlier copies, and behind others to its sums.
@@ -51,16 +52,19 @@ MODEL void write_cells(u32 address, u32 lanes, u32 columns, stamp event, bool mu
 
 MODEL void read_shared(u64 descriptor, u32 rows, u32 bytes, stamp event) {
     shared_matrix matrix = read_descriptor(descriptor);
-    for (u32 i = 0; i < rows * bytes; i += 4) {
+    auto &now = block().now;
+    for (u32 i = 0; i < rows * bytes; i += 16) {
         u32 at = address_of(matrix, i / bytes, i % bytes);
         REQUIRE(at < SHARED_BYTES, "a descriptor reaches past shared memory");
-        history &line = block().now.lines[at / 128];
-        stamp word = block().now.words[at / 4];
-        word.component += PROXY_FENCED;
+        history &line = now.lines[at / 128];
         REQUIRE(knows(own().known, line.written),
                 "the tensor core reads what TMA may still be writing");
-        REQUIRE(knows(own().known, word),
-                "the tensor core reads a thread's write with no wait or proxy fence");
+        for (u32 j = 0; j < 4 && now.has_words[at / 128]; j++) {
+            stamp word = now.words[at / 4 + j];
+            word.component += PROXY_FENCED;
+            REQUIRE(knows(own().known, word),
+                    "the tensor core reads a thread's write with no wait or proxy fence");
+        }
         line.read = event;
     }
 }
