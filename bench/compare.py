@@ -15,7 +15,18 @@ import peers
 import targets
 from cases import Layer, common_arguments, describe_device, save
 from nibble import Encoding
-from suites import LAYOUTS, SUITES, Case, Row, measure, measure_setup, peers_for, warm
+from suites import (
+    LAYOUTS,
+    SUITES,
+    Case,
+    Row,
+    is_usual,
+    layouts_for,
+    measure,
+    measure_setup,
+    peers_for,
+    warm,
+)
 from workers import CORES, Failure, in_new_process, run_isolated
 
 
@@ -44,14 +55,15 @@ def list_cases(arguments: argparse.Namespace) -> Iterator[Case]:
     for name in arguments.suite:
         suite = SUITES[name]
         heights = suite.heights if name == "setup" else arguments.m or suite.heights
-        layouts = arguments.layouts if name == "pairs" else ["dense"]
         for pair, (n, k) in itertools.product(suite.pairs, arguments.shapes or suite.shapes):
             weights, acts = map(Encoding.of, pair)
             filters = (weights, arguments.weights), (acts, arguments.acts)
             if any(wanted and encoding.format not in wanted for encoding, wanted in filters):
                 continue
             layer = Layer(arguments.device, weights, acts, n, k, arguments.rotate_mb << 20)
-            for m, layout in itertools.product(heights, layouts):
+            for m, layout in itertools.product(heights, layouts_for(name, n, arguments.layouts)):
+                if not (arguments.m or arguments.shapes or is_usual(name, n, m)):
+                    continue
                 chosen = tuple(p for p in peers_for(name, acts, m) if p in arguments.peers)
                 yield Case(name, layer, m, layout, chosen, not arguments.no_extras)
 
@@ -62,12 +74,13 @@ def warm_caches(cases: list[Case], seconds: float) -> dict[tuple[Case, str], str
     jobs: dict[object, tuple[Case, str | None]] = {}
     for case in cases:
         for peer in case.peers:
-            if peer.startswith("humming"):
+            if peer.startswith(("humming", "unfused")):
                 jobs[case, peer] = case, peer
             elif peer in ("read", "copy"):
                 jobs.setdefault((case.suite, peer), (case, peer))
     for case in cases:
-        jobs.setdefault(case if case.suite == "pairs" else (case.suite, case.layer), (case, None))
+        alone = case.suite in ("pairs", "norm")
+        jobs.setdefault(case if alone else (case.suite, case.layer), (case, None))
     results = run_isolated(warm, jobs.values(), 3 * seconds, CORES)
     broken = {
         (case, peer): result.reason
@@ -135,7 +148,7 @@ def main() -> int:
             report["rows"].append(result)
             if heading != (heading := f"{case.suite} {case.layer}"):
                 print(heading)
-            layout = f" {case.layout}" if case.suite == "pairs" else ""
+            layout = f" {case.layout}" if case.suite in ("pairs", "norm") else ""
             print(f"{case.m:>5}{layout} {describe(result)}", flush=True)
             for peer, reason in result.get("left_out", {}).items() - reported:
                 reported.add((peer, reason))

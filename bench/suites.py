@@ -21,6 +21,7 @@ from moe_peers import humming_experts
 from nibble import Encoding
 from nibble.testing import reference
 from nibble.testing.samples import PAIRS, Sampler
+from norm_cases import mixings_for, norm_batch_of
 from peers import GEMM_PEERS
 from timing import Replay, Work
 from workers import Failure, in_new_process
@@ -60,6 +61,13 @@ SUITES = {
     "input": Suite(
         [("bf16", to) for to in ("mxfp8", "mxfp4", "nvfp4")], [(0, 4096)], [8192], ("copy",)
     ),
+    # Here a pair is the residual and the image, a shape the streams and the width, and M tokens.
+    "norm": Suite(
+        [("f32", "mxfp4"), ("bf16", "mxfp4")],
+        [(16, 512), (16, 1024), (4, 4096)],
+        [3, 4096],
+        ("unfused", "copy"),
+    ),
     "cpu": Suite(
         [(name, "q8_1") for name in ("mxfp4", "q4_0", "q4_k")], [(14336, 4096)], [1, 512], ("ggml",)
     ),
@@ -85,6 +93,16 @@ class Case:
         layer = self.layer
         names = {"suite": self.suite, "weights": str(layer.weights), "acts": str(layer.acts)}
         return names | {"layout": self.layout, "m": self.m, "n": layer.n, "k": layer.k}
+
+
+def is_usual(suite: str, n: int, m: int) -> bool:
+    """The norm suite has few tokens of many streams, and many tokens of few."""
+    return suite != "norm" or (n == 16) == (m == 3)
+
+
+def layouts_for(suite: str, n: int, of_pairs: list[str]) -> list[str]:
+    """A norm's mixing stands for its layout."""
+    return {"pairs": of_pairs, "norm": mixings_for(n)}.get(suite, ["dense"])
 
 
 def peers_for(suite: str, acts: Encoding, m: int) -> Iterator[str]:
@@ -166,6 +184,9 @@ def _moe_batch(case: Case) -> MoeBatch:
 def _columns(case: Case) -> dict[str, Work]:
     if case.suite == "cpu":
         return cpu_batch_of(case.layer, case.m).columns(case.extras)
+    if case.suite == "norm":
+        fused = norm_batch_of(case.layer, case.m, case.layout).fused
+        return {"us": fused()} | ({"pdl_us": fused(pdl=True)} if case.extras else {})
     if case.suite == "moe":
         batch = _moe_batch(case)
         return {"us": batch.work()} | ({"pdl_us": batch.work(pdl=True)} if case.extras else {})
@@ -176,6 +197,8 @@ def _peer_variants(case: Case, peer: str) -> list[Work]:
     layer = case.layer
     if case.suite == "moe":
         return humming_experts(_moe_batch(case), fp8=peer == "humming_token")
+    if case.suite == "norm":
+        return norm_batch_of(layer, case.m, case.layout).peer(peer)
     if peer == "ggml":
         return cpu_batch_of(layer, case.m).ggml()
     if peer == BASELINE:
@@ -229,9 +252,9 @@ def measure(case: Case) -> Row:
     elif case.suite == "cpu":
         plan = cpu_batch_of(case.layer, case.m).plan()
         row["plan"] = f"{plan.cpu_level}/{plan.route} threads={plan.threads}"
-    elif case.suite != "input":
+    elif case.suite not in ("input", "norm"):
         row["plan"] = str(_gemm_ops(case, data_of(case.layer))[0].plan(case.m))
-    elif _input_sizes(case)[0]:
+    elif case.suite == "input" and _input_sizes(case)[0]:
         row["activation"] = "swiglu"
     return row | {"peers": times, "left_out": left_out}
 

@@ -32,6 +32,8 @@ TARGETS = [
     Target("moe", None, MANY, "humming", (1.00, 1.25), "bf16"),
     Target("moe", None, MANY, "humming_token", (0.85, 1.05), "mxfp8"),
     Target("input", None, MANY, "copy", (0.70, 0.85)),
+    Target("norm", None, FEW, "unfused", (1.20, 1.40)),
+    Target("norm", None, MANY, "copy", (0.70, 0.85)),
     Target("cpu", None, FEW, "ggml", (1.00, 1.15)),
     Target("cpu", None, MANY, "ggml", (1.10, 1.50)),
 ]

@@ -26,8 +26,10 @@ if TYPE_CHECKING:
     from .checkpoint import Layer, Model, load_layer
     from .matrix import Matrix, dequantize
     from .moe import MoE
+    from .norm import Norm, Normed, NormPlan
     from .op import Op, Prepared, prepare
     from .quantizer import Quantizer, quantize
+    from .sinkhorn import Sinkhorn
     from .weights import Weights, pack
 
 __version__: str = _lib.nib_version().decode()
@@ -39,12 +41,16 @@ __all__ = [
     "Matrix",
     "MoE",
     "Model",
+    "Norm",
+    "NormPlan",
+    "Normed",
     "Op",
     "Options",
     "Plan",
     "Prepared",
     "Problem",
     "Quantizer",
+    "Sinkhorn",
     "Status",
     "Support",
     "Weights",
@@ -64,7 +70,17 @@ __all__ = [
     "target_of",
 ]
 
-_TORCH_MODULES = ("_tensors", "matrix", "op", "moe", "quantizer", "weights", "checkpoint")
+_TORCH_MODULES = (
+    "_tensors",
+    "matrix",
+    "op",
+    "moe",
+    "quantizer",
+    "norm",
+    "sinkhorn",
+    "weights",
+    "checkpoint",
+)
 
 if not TYPE_CHECKING:
 

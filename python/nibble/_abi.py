@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Mapping
-from ctypes import POINTER, c_bool, c_char, c_char_p, c_double, c_size_t
+from ctypes import POINTER, c_bool, c_char, c_char_p, c_double, c_float, c_size_t
 from ctypes import c_int32 as i32
 from ctypes import c_int64 as i64
 from ctypes import c_void_p as pointer
@@ -158,6 +158,67 @@ class QuantizerDesc(Descriptor):
     ]
 
 
+class Affine(ctypes.Structure):
+    _fields_ = fields(c_float, "scale bias")
+
+
+class NormDesc(Descriptor):
+    _fields_ = [
+        *fields(i32, "target mixing streams width type x_type gate"),
+        *fields(POINTER(Affine), "gate_in gate_out"),
+        ("group", i32),
+        ("epsilon", c_float),
+        *fields(i32, "weight_count weight_type"),
+        ("scale", POINTER(Affine)),
+        ("quantizer", pointer),
+        ("image_cols", i32),
+        ("pdl", c_bool),
+    ]
+
+
+class View(ctypes.Structure):
+    _fields_ = [
+        ("data", pointer),
+        *fields(i64, "sample_stride bank_stride token_stride stream_stride column_stride"),
+    ]
+
+
+class NormArgs(Descriptor):
+    _fields_ = [
+        ("tokens", i64),
+        *fields(i32, "banks samples"),
+        *fields(View, "residual x gates combination"),
+        *fields(pointer, "gate_scales gate_biases"),
+        *fields(i32, "gate_scale_count gate_bias_count"),
+        ("weight", pointer),
+        *fields(View, "mixed f32 bf16 f16"),
+        ("to", POINTER(Matrix)),
+        ("image", pointer),
+        ("image_bytes", c_size_t),
+        ("m", i64),
+        *fields(pointer, "tensor_scale workspace"),
+        ("workspace_bytes", c_size_t),
+        ("stream", pointer),
+    ]
+
+
+class NormPlan(Descriptor):
+    _fields_ = [("fused", c_bool), ("reason", c_char * 112), ("workspace_bytes", c_size_t)]
+
+
+class SinkhornDesc(Descriptor):
+    _fields_ = [*fields(i32, "target streams iterations"), ("epsilon", c_float), ("pdl", c_bool)]
+
+
+class SinkhornArgs(Descriptor):
+    _fields_ = [
+        ("tokens", i64),
+        ("logits", pointer),
+        ("logits_stride", i64),
+        *fields(pointer, "scale bias combination stream"),
+    ]
+
+
 def declare(function: Any, *arguments: Any, result: Any = i32) -> None:
     function.argtypes = arguments
     function.restype = result
@@ -170,7 +231,7 @@ declare(lib.nib_version, result=c_char_p)
 for _kind in ("format", "target", "layout", "kernel", "cpu_level"):
     declare(getattr(lib, f"nib_{_kind}_name"), i32, result=c_char_p)
     declare(getattr(lib, f"nib_{_kind}_parse"), c_char_p, _i32_out)
-for _kind in ("weights", "op", "moe", "quantizer"):
+for _kind in ("weights", "op", "moe", "quantizer", "norm", "sinkhorn"):
     declare(getattr(lib, f"nib_{_kind}_destroy"), pointer, result=None)
 declare(lib.nib_matrix_bytes, _matrix, _size_out, _size_out)
 declare(lib.nib_dequantize, _matrix, pointer)
@@ -198,11 +259,22 @@ declare(lib.nib_quantizer_create, POINTER(QuantizerDesc), _handle_out)
 declare(lib.nib_quantize, pointer, _matrix, _matrix, pointer)
 declare(lib.nib_prepared_size, pointer, i64, _size_out)
 declare(lib.nib_quantize_prepared, pointer, _matrix, i64, pointer, c_size_t, pointer)
+declare(lib.nib_moe_prepared_size, pointer, i64, _size_out)
+declare(lib.nib_mmq_size, i32, i64, i64, _size_out)
+declare(lib.nib_quantize_mmq, pointer, _matrix, i64, pointer, c_size_t, pointer)
+declare(lib.nib_norm_create, POINTER(NormDesc), _handle_out)
+declare(lib.nib_norm_plan_for, pointer, POINTER(NormArgs), POINTER(NormPlan))
+declare(lib.nib_norm_run, pointer, POINTER(NormArgs))
+declare(lib.nib_sinkhorn_create, POINTER(SinkhornDesc), _handle_out)
+declare(lib.nib_sinkhorn_run, pointer, POINTER(SinkhornArgs))
 
 # Enums that the library has no names for, in the order of their values.
 _NAMES: dict[str, tuple[str | None, ...]] = {
     "activation": (None, "silu", "gelu", "relu2", "swiglu", "swiglu_clamped"),
+    "gate": (None, "sigmoid", "silu"),
     "halves": (None, "split", "interleaved"),
+    "mixing": (None, "add", "post", "post_combined", "pre", "pre_elementwise"),
+    "mmq": (None, "mxfp4", "d4", "ds4", "d2s6"),
     "rounding": ("ceil", "floor", "nearest"),
     "scale_layout": ("row_major", "128x4"),
     "scoring": ("softmax_after", "softmax_before"),

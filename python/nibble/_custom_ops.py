@@ -117,7 +117,7 @@ def moe(layer: Any, x: Any, tensor_scale: Tensor | None, *rest: Any) -> Tensor:
 
 
 @constant_when_compiling
-def _fields(key: str, has_tensor_scale: bool) -> tuple[str, ...]:
+def matrix_fields(key: str, has_tensor_scale: bool) -> tuple[str, ...]:
     """Of the Matrix that a quantiser writes."""
     quantizer = registered(key)
     names = tuple(block_arrays(quantizer.encoding, 1, 256, "row_major"))
@@ -174,7 +174,7 @@ def quantize(
     key: str, x: Tensor, tensor_scale: Tensor | None, to: Encoding, halves: object, layout: str
 ) -> Matrix:
     results = torch.ops.nibble.quantize(key, x, tensor_scale, layout)
-    arrays = dict(zip(_fields(key, tensor_scale is not None), results, strict=True))
+    arrays = dict(zip(matrix_fields(key, tensor_scale is not None), results, strict=True))
     cols = x.shape[1] // 2 if halves else x.shape[1]
     return Matrix(to, cols=cols, tensor_scales=tensor_scale, scale_layout=layout, **arrays)
 

@@ -156,6 +156,17 @@ def _has_whole_rows(array: Tensor) -> bool:
     return (cols == 1 or step == 1) and row_step >= cols
 
 
+def _require_like(
+    name: str, array: Any, device: Device, dtypes: Collection[str], shape: tuple[int, ...] | None
+) -> None:
+    require_array(name, array)
+    require_device(name, array.device, device)
+    if type_name(array.dtype) not in dtypes:
+        raise Error(f"{name} is {array.dtype}; expected {' or '.join(dtypes)}")
+    if shape is not None and array.shape != shape:
+        raise Error(f"{name} has shape {tuple(array.shape)}; expected {shape}")
+
+
 def address(
     name: str,
     array: Any,
@@ -166,18 +177,43 @@ def address(
     written: bool = False,
 ) -> int:
     """The library sees only pointers, so this is the one place that can catch a wrong tensor."""
-    require_array(name, array)
-    require_device(name, array.device, device)
-    if type_name(array.dtype) not in dtypes:
-        raise Error(f"{name} is {array.dtype}; expected {' or '.join(dtypes)}")
-    if shape is not None and array.shape != shape:
-        raise Error(f"{name} has shape {tuple(array.shape)}; expected {shape}")
+    _require_like(name, array, device, dtypes, shape)
     if not _is_contiguous(array) and not (strided_rows and _has_whole_rows(array)):
         expected = "rows that are contiguous and distinct" if strided_rows else "it contiguous"
         raise Error(f"{name} has strides {_strides(array)}; expected {expected}")
     if written and is_numpy(array) and not array.flags.writeable:
         raise Error(f"{name} is read-only")
     return pointer_to(array)
+
+
+def strided_view(
+    name: str,
+    array: Any,
+    device: Device,
+    dtype: str,
+    extents: tuple[int | None, ...],
+    written: bool = False,
+) -> tuple[int, list[int]]:
+    """Its address, and its strides in bytes. An extent is None for an axis that the array lacks."""
+    _require_like(name, array, device, (dtype,), tuple(e for e in extents if e is not None))
+    if written and (_repeats_or_reverses(array) or is_numpy(array) and not array.flags.writeable):
+        raise Error(f"{name} is read-only, or has a stride that is not positive")
+    steps = iter(_strides(array))
+    strides = [0 if e is None else round(next(steps) * array.itemsize) for e in extents]
+    return pointer_to(array), strides
+
+
+def _repeats_or_reverses(array: Any) -> bool:
+    return any(
+        step <= 0 and size > 1 for step, size in zip(_strides(array), array.shape, strict=True)
+    )
+
+
+def with_forward_strides(array: Any) -> Any:
+    """A copy of an expanded or flipped array. Anything else comes back as it is."""
+    if not is_array(array) or not _repeats_or_reverses(array):
+        return array
+    return array.copy() if is_numpy(array) else array.contiguous()
 
 
 def pointer_to(array: Any) -> int:

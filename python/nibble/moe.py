@@ -79,6 +79,15 @@ class MoE(Runnable):
         check(lib.nib_moe_workspace_size(self.handle, tokens, size))
         return size.value
 
+    def prepared_size(self, tokens: int) -> int:
+        size = ctypes.c_size_t()
+        check(lib.nib_moe_prepared_size(self.handle, tokens, size))
+        return size.value
+
+    def m_of(self, rows: int, top_k: int = 1) -> int:
+        """As a quantiser's consumer, a layer counts tokens: it has its own `top_k`."""
+        return rows
+
     def __call__(
         self,
         x: Tensor | Matrix | Prepared,

@@ -28,11 +28,14 @@ from ._tensors import (
 )
 from .encoding import Encoding
 from .matrix import Matrix
+from .moe import MoE
 from .op import Op, Prepared
 
 
 class Quantizer:
-    """Compiles when it is made. With a `consumer` it can also write that operation's own form."""
+    """Compiles when it is made. With a `consumer` it can also write that operation's or layer's
+    own form. With `mmq` it writes only that image of ggml's.
+    """
 
     def __init__(
         self,
@@ -43,12 +46,14 @@ class Quantizer:
         activation: str | None = None,
         halves: str | None = None,
         precise: bool = False,
-        consumer: Op | None = None,
+        rotation: int = 0,
+        consumer: Op | MoE | None = None,
+        mmq: str | None = None,
     ) -> None:
         self.encoding = Encoding.of(to)
         self.device = resolve(device)
         self.halves = halves
-        self.consumer = consumer
+        self.consumer, self.mmq, self.rotation = consumer, mmq, rotation
         if consumer is not None and consumer.device != self.device:
             raise Error(f"consumer is on {consumer.device}; expected {self.device}")
         desc = _abi.QuantizerDesc(
@@ -58,8 +63,14 @@ class Quantizer:
             activation=_abi.parse("activation", activation),
             halves=_abi.parse("halves", halves),
             precise=precise,
-            consumer=consumer.handle if consumer else None,
+            rotation=rotation,
+            mmq=_abi.parse("mmq", mmq),
         )
+        self.consumer_cols = 0
+        if isinstance(consumer, MoE):
+            desc.layer, self.consumer_cols = consumer.handle, consumer.gate_up.problem.k
+        elif consumer:
+            desc.consumer, self.consumer_cols = consumer.handle, consumer.weights.problem.k
         self.handle = ctypes.c_void_p()
         with using(self.device):
             check(lib.nib_quantizer_create(desc, self.handle))
@@ -70,7 +81,7 @@ class Quantizer:
         )
         self._calls: dict[object, Any] = {}
         self._prepared_row_bytes = consumer.prepared_size(1) if consumer else 0
-        self.key = register(self, self.encoding, halves, self._prepared_row_bytes)
+        self.key = register(self, self.encoding, halves, mmq, self._prepared_row_bytes)
 
     def cols_of(self, x: Tensor) -> int:
         """Of the result."""
@@ -79,6 +90,12 @@ class Quantizer:
     def prepared_bound(self, m: int) -> int:
         """At least the consumer's `prepared_size(m)`, in arithmetic that can be traced."""
         return m * self._prepared_row_bytes
+
+    def mmq_size(self, rows: int, cols: int) -> int:
+        """Bytes in the image. `rows` may be symbolic."""
+        size = ctypes.c_size_t()
+        check(lib.nib_mmq_size(_abi.parse("mmq", self.mmq), 1, cols, size))
+        return rows * size.value
 
     def __call__(
         self,
@@ -102,27 +119,36 @@ class Quantizer:
             source.data, result = x.data_ptr(), make(tensor_scale)
         else:
             source = float_matrix(x, self.device)
-            result = self._checked_out(x, tensor_scale, scale_layout, out)
+            result = self.standard_out(len(x), self.cols_of(x), tensor_scale, scale_layout, out, x)
         stream = current_stream(self.device)
         launch(self.device, lib.nib_quantize, self.handle, source, result.struct, stream)
         if key:
             keep(self._calls, key, call or (source, result.maker()))
         return cast(Matrix, result)
 
-    def _checked_out(
-        self, x: Tensor, tensor_scale: Tensor | None, scale_layout: str, out: Matrix | None
+    def standard_out(
+        self,
+        rows: int,
+        cols: int,
+        tensor_scale: Tensor | None,
+        scale_layout: str,
+        out: Matrix | None,
+        like: Tensor,
     ) -> Matrix:
+        """`out`, checked, or else a new matrix to write."""
         if out is None:
             return Matrix.empty(
                 self.encoding,
-                len(x),
-                self.cols_of(x),
+                rows,
+                cols,
                 self.device,
                 row_scales=self.needs_outer_scale and tensor_scale is None,
                 tensor_scales=tensor_scale,
                 scale_layout=scale_layout,
-                like=x,
+                like=like,
             )
+        if not isinstance(out, Matrix):
+            raise Error(f"out is a {type(out).__name__}; the standard form needs a Matrix")
         require_device("out", out.device, self.device)
         if tensor_scale is not None:
             raise Error("tensor_scale has no place beside out, whose own tensor_scales are used")
@@ -167,6 +193,24 @@ class Quantizer:
             keep(self._calls, key, (source, m, allocate))
         return Prepared(consumer, data, source.rows, m)
 
+    def mmq_image(self, x: Tensor, *, banks: int = 1, out: Tensor | None = None) -> Tensor:
+        """ggml's image, as bytes. The `banks` have equal shares of the rows of `x`."""
+        if self.mmq is None:
+            raise Error("mmq is None; ggml's images need a quantiser made with one")
+        if is_compiling():
+            from . import _norm_ops
+
+            refuse_when_compiling(out=out)
+            return _norm_ops.quantize_mmq(self.key, x, banks)
+        device, source = self.device, float_matrix(x, self.device)
+        if out is None:
+            out = allocator((self.mmq_size(len(x), self.cols_of(x)),), "uint8", device, like=x)()
+        image = address("out", out, device, BYTES, written=True), out.nbytes
+        launch(
+            device, lib.nib_quantize_mmq, self.handle, source, banks, *image, current_stream(device)
+        )
+        return out
+
 
 @functools.cache
 def _shared_quantizer(to: Encoding | str, device: Device, **settings: Any) -> Quantizer:
@@ -186,6 +230,7 @@ def quantize(
     activation: str | None = None,
     halves: str | None = None,
     precise: bool = False,
+    rotation: int = 0,
     tensor_scale: Tensor | None = None,
     scale_layout: str = "row_major",
 ) -> Matrix:
@@ -195,6 +240,7 @@ def quantize(
         "activation": activation,
         "halves": halves,
         "precise": precise,
+        "rotation": operator.index(rotation),
     }
     if is_compiling():
         from . import _custom_ops

@@ -22,11 +22,12 @@ foreach(name test_faults test_threads)
     target_link_libraries(${name} PRIVATE support nibble_io_objects)
 endforeach()
 
-foreach(name linear moe)
+foreach(name linear moe norm)
     add_executable(example_${name} ${PROJECT_SOURCE_DIR}/examples/${name}.c)
     target_link_libraries(example_${name} PRIVATE nibble)
     add_test(NAME example_${name} COMMAND example_${name})
 endforeach()
+set_tests_properties(example_norm PROPERTIES PASS_REGULAR_EXPRESSION "^residual = 7, y = 32\n$")
 set_tests_properties(example_moe PROPERTIES PASS_REGULAR_EXPRESSION "^y = 1[.]5 5\n$")
 set_tests_properties(example_linear PROPERTIES PASS_REGULAR_EXPRESSION "^y = 64 128 256 512\n$")
 

@@ -1,5 +1,7 @@
 """Runs mixture-of-experts layers in poisoned memory, and checks them against the reference."""
 
+import torch
+
 import nibble
 from layers import GUARD_BYTES, bits_of, poisoned
 from nibble.testing.experts import Experts
@@ -42,7 +44,7 @@ class Moe:
 
     def run(self, x, *, out_padding=0, out_offset=GUARD_BYTES, **arguments):
         __tracebackhide__ = True
-        layer, tokens = self.layer, len(x)
+        layer, tokens = self.layer, len(x) if torch.is_tensor(x) else x.rows
         plans = layer.plans(tokens, arguments.get("expected_m", 0))
         self.context = f"{tokens} tokens, {plans[0]}, {plans[1]}"
         cols = layer.down.problem.n

@@ -28,7 +28,7 @@ def run_script(name, report, *arguments):
 
 
 def test_compare(tmp_path):
-    suites = ["dense16", "dense8", "dense4", "moe", "input", "pairs", "setup"]
+    suites = ["dense16", "dense8", "dense4", "moe", "input", "norm", "pairs", "setup"]
     arguments = ["--suite", *suites, "--weights", "mxfp4", "bf16", "--commit", "f" * 40]
     report = run_script("compare.py", tmp_path / "report.json", *arguments)
     assert (report["commit"], report["failures"]) == ("f" * 40, [])
@@ -38,6 +38,8 @@ def test_compare(tmp_path):
     assert (first["weights"], first["acts"], first["m"], first["n"]) == ("mxfp4", "bf16", 1, 64)
     assert first["peers"]["cublas_bf16"] > 0
     assert "humming" in first["left_out"]  # it has no CPU kernels
+    norm = next(row for row in report["rows"] if row["suite"] == "norm")
+    assert norm["peers"].keys() == {"unfused", "copy"}
 
 
 def test_sweep(tmp_path):

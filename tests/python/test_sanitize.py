@@ -8,8 +8,10 @@ from layers import LAYOUTS, Backend, assert_same_bits, with_pairs
 from moe_layers import Moe
 from nibble import Encoding
 from nibble.testing.experts import Experts
+from nibble.testing.norms import NormCase, sinkhorn
 from nibble.testing.reference import decode
 from nibble.testing.samples import Sampler
+from norm_runs import check_norm
 
 N, K = 136, 1184
 ACT_ORDER = Encoding("int4", 128, scale_type="f16", zero_points=True, column_order=True)
@@ -78,3 +80,36 @@ def test_mixture_of_experts(device, acts):
         for given in ({"ids": ids}, {"logits": on.sample.normal(tokens, 7)}):
             want = moe.check(x, **given, expert_map=expert_map)
             assert_same_bits(moe.layer(x, **given, expert_map=expert_map), want, moe.context)
+
+
+@pytest.mark.parametrize(
+    ("mixing", "streams", "width", "to", "options"),
+    [
+        ("post_combined", 4, 1024, "mxfp4", {"mmq": "mxfp4"}),
+        ("post", 3, 160, "q8_1", {"mmq": "d2s6", "rotation": 32}),
+        ("pre", 4, 464, "nvfp4", {}),
+        ("pre_elementwise", 2, 77, "int4", {}),
+        ("add", 1, K, "mxfp8", {}),
+    ],
+)
+def test_norms(device, mixing, streams, width, to, options):
+    on = Backend(device)
+    gate = None if mixing == "add" else "sigmoid"
+    case = NormCase(
+        width, torch.bfloat16, mixing, streams, gate=gate, weight=on.sample.normal(width)
+    )
+    if to == "mxfp8":
+        options = {"consumer": on.layer(on.sample.weights("mxfp4", N, K), to, 150).op}
+    norm = case.norm(device, quantizer=nibble.Quantizer(to, device, **options))
+    for tokens in (3, 150):  # a token over several blocks, and in one
+        arrays = case.inputs(on.sample, tokens)
+        want = check_norm(case, norm, arrays)
+        assert torch.equal(norm(**arrays, outputs=want._fields).f32, want.f32)
+    arrays["residual"] = arrays["residual"].repeat_interleave(2, dim=2)[..., ::2]
+    assert torch.equal(norm(**arrays, outputs=want._fields).f32, want.f32)
+
+
+def test_sinkhorn(device):
+    logits = Sampler(device).normal(35, 3, 3)
+    got = nibble.Sinkhorn(3, device)(logits.flatten(1))
+    torch.testing.assert_close(got, sinkhorn(logits).float())
