@@ -44,7 +44,11 @@ template <int N> struct words { u32 at[N]; };
 struct coded_chunk {
     words<CODE_WORDS> codes;
     u32 scale;
-    float sum; // what a Q8_1 header holds beside the scale
+#if ACTS == FORMAT_Q8_1
+    float sum; // what a header holds beside the scale
+#else
+    static constexpr float sum = 0.0f;
+#endif
 };
 
 // How many of a chunk's columns lie inside the row.

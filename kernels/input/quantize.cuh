@@ -100,6 +100,7 @@ DEVICE void clear_codes_if(bool condition, coded_chunk &chunk) {
     }
 }
 
+#if ACTS == FORMAT_Q8_1
 DEVICE int sum_of_int8(const words<CODE_WORDS> &codes) {
     u32 halves = 0; // two sums of codes plus 128
     UNROLL for (int i = 0; i < CODE_WORDS; i++) {
@@ -144,6 +145,7 @@ DEVICE coded_chunk quantize_q8_1(const float_chunk &chunk) {
     }
     return result;
 }
+#endif
 
 // `outer` is the row's or the tensor's scale, where the format has one.
 DEVICE coded_chunk quantize(const input_args &args, const float_chunk &chunk, float outer) {

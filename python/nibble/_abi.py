@@ -23,7 +23,7 @@ def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 def require_fit(struct: ctypes.Structure, values: Mapping[str, object]) -> None:
     """ctypes wraps an integer that is too wide for its field."""
     for name, value in values.items():
-        if isinstance(value, int) and getattr(struct, name) != value:
+        if isinstance(value, int) and (getattr(struct, name) or 0) != value:  # NULL reads as None
             raise Error(f"{name} is {value}, which is out of range")
 
 

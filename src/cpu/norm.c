@@ -20,6 +20,7 @@ typedef struct norm_run {
     const norm_job *job;
     cpu_image image;
     int64_t span, spans, tasks;
+    const cpu_kernels *kernels;
 } norm_run;
 
 /* Up to RUN neighbouring columns of one stream of V. */
@@ -193,6 +194,15 @@ static void read_row(const void *context, int64_t row, int64_t col, int count, f
     memcpy(values, (const float *)context + col, count * sizeof *values);
 }
 
+static void write_image_row(const norm_run *r, const float *values, int64_t row) {
+    const nib_quantizer_desc *desc = r->image.desc;
+    const nib_matrix *to = &r->image.matrix;
+    if (desc->to.format == NIB_Q8_1 && !desc->mmq && !desc->rotation)
+        r->kernels->quantize_q8_1(values, NIB_F32, to->cols / BLOCK, matrix_row(to, row));
+    else
+        cpu_write_image_row(&r->image, &(value_source){read_row, values}, row);
+}
+
 static void do_span(const norm_run *r, int64_t first, float *values) {
     const nib_norm_desc *desc = &r->problem->desc;
     const nib_norm_args *args = &r->job->args;
@@ -213,8 +223,7 @@ static void do_span(const norm_run *r, int64_t first, float *values) {
         store_run(r, &args->f16, NIB_F16, at, values + i);
     }
     for (int64_t i = 0; i < r->span && r->job->image_rows; i += desc->image_cols)
-        cpu_write_image_row(&r->image, &(value_source){read_row, values + i},
-                            (first + i) / desc->image_cols);
+        write_image_row(r, values + i, (first + i) / desc->image_cols);
 }
 
 static void norm_task(void *argument, int64_t task) {
@@ -265,10 +274,11 @@ void cpu_norm_plan(const void *norm, const norm_job *job, nib_norm_plan *plan) {
 nib_status cpu_norm_run(const void *handle, const norm_job *job) {
     const cpu_norm *norm = handle;
     norm_run r = run_of(norm, job);
-    if (job->image_rows)
+    const nib_options *threads = quantizer_threads(norm->quantizer);
+    r.kernels = cpu_kernels_of(threads ? threads->cpu_level : NIB_CPU_LEVEL_AUTO);
+    if (norm->quantizer && job->image_rows)
         r.image = start_image(norm, job);
     double work_per_value = job->image_rows ? 20 : 3;
-    cpu_parallel(quantizer_threads(norm->quantizer), norm_task, &r, r.tasks,
-                 work_per_value * (double)(r.spans * r.span));
+    cpu_parallel(threads, norm_task, &r, r.tasks, work_per_value * (double)(r.spans * r.span));
     return NIB_OK;
 }

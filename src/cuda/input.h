@@ -12,11 +12,11 @@ typedef struct input_config {
     nib_encoding acts;
     bool from_float;  /* from BF16, F16 or F32; else from `acts` in standard form */
     bool to_prepared; /* to `form`; else to `acts` in standard form */
+    bool precise;     /* as in nib_quantizer_desc */
     prepared_form form;
     nib_rounding rounding; /* the rest apply only from floats */
     nib_activation activation;
     nib_halves halves;
-    bool precise;
     int rotation;
     nib_mmq mmq; /* to that image, with `to_prepared` false */
 } input_config;

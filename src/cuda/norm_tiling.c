@@ -50,7 +50,7 @@ static void set_span(const nib_norm_desc *desc, const gpu *device, int64_t span,
 static bool widen(const nib_norm_desc *desc, const gpu *device, int64_t span, norm_tiling *t) {
     if (span == t->span)
         return true;
-    if (mixed_streams(desc) * desc->width % span)
+    if (gcd_i64((int64_t)mixed_streams(desc) * desc->width, span) != span)
         return false;
     norm_tiling wider = *t;
     set_span(desc, device, span, &wider);

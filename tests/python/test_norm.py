@@ -79,6 +79,15 @@ def test_ties_round_as_in_the_quantizer(device, to, mmq):
     assert torch.equal(check_norm(case, norm, {"residual": signs}).f32, signs * case.weight)
 
 
+def test_rounding_to_e2m1(device):
+    weight = torch.zeros(32, device=device)
+    weight[:6] = torch.tensor([0.25, 0.25000006, 0.75, 2.5, 5, 7], device=device)
+    quantizer = Quantizer("mxfp4", device, rounding="floor")
+    norm = nibble.Norm(32, device, torch.float32, epsilon=0, weight=weight, quantizer=quantizer)
+    image = norm(torch.ones(1, 32, device=device)).image
+    assert nibble.dequantize(image)[0, :6].tolist() == [0, 0.5, 1, 2, 4, 6]
+
+
 @pytest.mark.parametrize("group", [256, 768, 2304, 4608, 3, 1])
 def test_groups_may_cross_streams_and_tokens(device, group):
     sample = Sampler(device)

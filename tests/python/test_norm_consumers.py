@@ -164,14 +164,14 @@ class Block:
 
     H, WIDTH = 4, 256
 
-    def __init__(self, device):
+    def __init__(self, device, acts):
         sample, h, width, bf16 = Sampler(device), self.H, self.WIDTH, torch.bfloat16
         self.f = sample.weights("bf16", (2 + h) * h, h * width)
         self.w, self.weight = sample.weights("mxfp4", width, width), sample.scales(width)
         self.alpha, self.beta = sample.scales(3), sample.normal((2 + h) * h)
         self.residual = sample.floats(5 * h, width, bf16).view(5, h, width)
         self.project = nibble.prepare(nibble.pack(self.f, "bf16"), torch.float32, max_m=8)
-        self.sublayer = nibble.prepare(nibble.pack(self.w, "mxfp8"), max_m=8)
+        self.sublayer = nibble.prepare(nibble.pack(self.w, acts), max_m=8)
         flat = Quantizer("bf16", device, consumer=self.project)
         common = {"width": width, "device": device, "dtype": bf16, "streams": h}
         self.first = nibble.Norm(**common, group=h * width, quantizer=flat)
@@ -181,7 +181,7 @@ class Block:
             gate="sigmoid",
             gate_out=(1, 1e-6),
             weight=self.weight,
-            quantizer=Quantizer("mxfp8", device, consumer=self.sublayer),
+            quantizer=Quantizer(acts, device, consumer=self.sublayer),
         )
         self.post = nibble.Norm(
             **common,
@@ -194,17 +194,12 @@ class Block:
         self.sinkhorn = Sinkhorn(h, device)
 
     def __call__(self, r, flat):
-        h, alpha, beta = self.H, self.alpha, self.beta
-        mix = self.project(flat)
-        gates = {"gates": mix[:, :h], "gate_scales": alpha[:1], "gate_biases": beta[:h]}
-        x = self.sublayer(self.pre(r, **gates, outputs=["image"]).image)
-        combination = self.sinkhorn(mix[:, 2 * h :], alpha[2:], beta[2 * h :])
-        gates = {
-            "gates": mix[:, h : 2 * h],
-            "gate_scales": alpha[1:2],
-            "gate_biases": beta[h : 2 * h],
-        }
-        return self.post(r, x, **gates, combination=combination)
+        h, alpha = self.H, self.alpha
+        u, v, logits = self.project(flat).split([h, h, h * h], 1)
+        a, b, c = self.beta.split([h, h, h * h])
+        pre = self.pre(r, gates=u, gate_scales=alpha[:1], gate_biases=a, outputs=["image"])
+        x, mix = self.sublayer(pre.image), self.sinkhorn(logits, alpha[2:], c)
+        return self.post(r, x, gates=v, gate_scales=alpha[1:2], gate_biases=b, combination=mix)
 
     def exact(self, r):
         def rms(values):
@@ -228,15 +223,15 @@ class Block:
 
 
 def test_two_hyper_connected_blocks(device):
-    """Nothing rounds the reference's activations to MXFP8, which is most of the difference."""
-    block = Block(device)
+    """The reference does not round to BF16 between the steps."""
+    block = Block(device, "bf16")
     want = block.exact(block.exact(block.residual.double())).flatten(1)
     size = want.square().mean(1, keepdim=True).sqrt()
-    Expected(want, 0.2 * size.expand_as(want)).check(block.twice(block.residual).flatten(1))
+    Expected(want, 0.06 * size.expand_as(want)).check(block.twice(block.residual).flatten(1))
 
 
 def test_blocks_compile_into_one_graph(device):
-    block = Block(device)
+    block = Block(device, "mxfp8")
     calls = [(block.residual.clone(),), (block.residual[:3].clone(),)]
     check_compiled(lambda r: block(r, block.first(r).image).mixed.flatten(1), calls)
 
