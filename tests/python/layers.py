@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 
 import pytest
 import torch
@@ -26,6 +27,8 @@ BACKENDS = ["cpu"] + [
 ]
 LAYOUTS = ("dense", "indexed", "contiguous", "masked")
 GUARD_BYTES = 256
+MODELLED = os.environ.get("NIBBLE_MODEL_TARGET")  # see test_blackwell_model.py
+MOST_MODELLED_WEIGHTS = 2**21
 
 gpu_kernels = pytest.mark.parametrize("backend", BACKENDS[1:], indirect=True)
 
@@ -68,6 +71,8 @@ class Backend:
         """
         experts = [experts] if isinstance(experts, Matrix) else experts
         first = experts[0]
+        if MODELLED and first.rows * first.cols > MOST_MODELLED_WEIGHTS:
+            pytest.skip("too large for the model")
         problem = nibble.Problem(
             self.target, first.encoding, acts, first.rows, first.cols, len(experts), halves
         )

@@ -12,14 +12,13 @@ import torch
 
 import nibble
 from cli.program import ROOT, command
-from layers import Backend, with_pairs, with_tiled_scales
+from layers import MODELLED, Backend, with_pairs, with_tiled_scales
 from moe_layers import Moe
 from nibble.testing import reference
 from nibble.testing.experts import Experts
 
 pytestmark = [pytest.mark.gpu, pytest.mark.native]
 
-MODELLED = os.environ.get("NIBBLE_MODEL_TARGET")
 KERNELS = {"sm100": "tcgen05", "sm120": "scaled"}
 BLOCK_SCALED = [
     *((weights, acts) for weights in ("int2", "int3") for acts in ("mxfp4", "nvfp4")),
