@@ -109,6 +109,7 @@ def peers_for(suite: str, acts: Encoding, m: int) -> Iterator[str]:
     unsuited = (
         BASELINE if m <= MOST_ROWS_FOR_READ else "read",
         "humming" if acts.bits < 16 else "humming_token",
+        "copy" if suite == "norm" and m <= MOST_ROWS_FOR_READ else None,
     )
     return (peer for peer in SUITES[suite].peers if peer not in unsuited)
 

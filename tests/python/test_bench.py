@@ -38,7 +38,7 @@ def test_compare(tmp_path):
     assert (first["weights"], first["acts"], first["m"], first["n"]) == ("mxfp4", "bf16", 1, 64)
     assert first["peers"]["cublas_bf16"] > 0
     assert "humming" in first["left_out"]  # it has no CPU kernels
-    norm = next(row for row in report["rows"] if row["suite"] == "norm")
+    norm = next(row for row in report["rows"] if (row["suite"], row["m"]) == ("norm", 32))
     assert norm["peers"].keys() == {"unfused", "copy"}
 
 

@@ -5,6 +5,8 @@ On a GPU, routing takes one path up to 16 tokens, a second up to 1024 slots, and
 
 import math
 
+import itertools
+
 import pytest
 import torch
 
@@ -170,6 +172,17 @@ def test_rows_of_any_length_and_alignment(on, weights, acts):
         x = in_wider_rows(hidden_states(on, tokens, hidden, torch.float16), padding, offset)
         placing = {"out_padding": 5 if padding == 6 else 0, "out_offset": offset}
         assert moe.check(x, **routing(on, tokens, 2), **placing).dtype == torch.float16
+
+
+@pytest.mark.parametrize(("acts", "hidden"), [("int8", 75), ("int4", 74), ("fp8", 136)])
+def test_quantised_rows_of_any_length_and_alignment(on, acts, hidden):
+    moe = Moe(on, Experts.sample(on.sample, acts, EXPERTS, hidden, 32), acts, TOP_K, MOST)
+    for tokens, scale in itertools.product((5, MOST), (None, on.tensor([0.05]))):
+        x, given = in_wider_rows(hidden_states(on, tokens, hidden), 6, 258), routing(on, tokens)
+        want = moe.run(x, tensor_scale=scale, **given)
+        quantised = nibble.quantize(x.clone(), acts, tensor_scale=scale)
+        quantised = quantised.replace(data=in_wider_rows(quantised.data, 3, 257))
+        assert_same_bits(moe.run(quantised, **given), want, moe.context)
 
 
 @pytest.mark.parametrize("acts", ["bf16", "mxfp8"])
