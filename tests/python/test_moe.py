@@ -3,9 +3,8 @@
 On a GPU, routing takes one path up to 16 tokens, a second up to 1024 slots, and a third beyond.
 """
 
-import math
-
 import itertools
+import math
 
 import pytest
 import torch
