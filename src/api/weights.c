@@ -36,6 +36,8 @@ nib_status nib_weights_create(const nib_weights_desc *desc, void *memory, size_t
     pthread_rwlock_init(&created->lock, NULL);
     for (int32_t expert = 0; expert < problem.experts; expert++)
         created->ranges[expert] = NOT_PACKED;
+    if (created->backend->adopt_weights)
+        created->backend->adopt_weights(memory, problem.experts * slice_bytes);
     *weights = created;
     return NIB_OK;
 }

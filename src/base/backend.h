@@ -58,6 +58,8 @@ typedef struct backend {
 
     /* One expert's share of the packed memory: a multiple of 16. */
     size_t (*slice_bytes)(const nib_weights_desc *desc);
+    /* Optional. Sees the packed memory before anything is written to it. */
+    void (*adopt_weights)(void *memory, size_t bytes);
     /* Reports `range`, and writes the slice only if that is at most `limit`. */
     nib_status (*pack)(const nib_weights_desc *desc, const nib_matrix *source, void *slice,
                        int32_t limit, void *stream, int32_t *range);

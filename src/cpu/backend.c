@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 static nib_status allocate(size_t bytes, void **memory) {
     if (posix_memalign(memory, 256, bytes) == 0)
@@ -42,6 +43,13 @@ static nib_status time_work(nib_timed_work work, void *context, int32_t calls,
 }
 
 static size_t slice_bytes(const nib_weights_desc *desc) { return cpu_packing_of(desc).slice_bytes; }
+
+/* A pass over small pages misses the TLB on each. */
+static void adopt_weights(void *memory, size_t bytes) {
+    const uintptr_t huge_page = 2 << 20, skipped = -(uintptr_t)memory % huge_page;
+    if (bytes >= skipped + huge_page)
+        madvise((char *)memory + skipped, (bytes - skipped) / huge_page * huge_page, MADV_HUGEPAGE);
+}
 
 static nib_status pack(const nib_weights_desc *desc, const nib_matrix *source, void *slice,
                        int32_t limit, void *stream, int32_t *range) {
@@ -96,20 +104,35 @@ static nib_status check_constraints(const nib_options *options) {
     return check_constraint("cluster_n", options->cluster_n, only_plan.cluster_n);
 }
 
+static cpu_route route_of(const nib_weights_desc *desc, nib_cpu_level level) {
+    const nib_encoding *acts = &desc->acts;
+    if (acts->format == NIB_Q8_1)
+        return level >= NIB_CPU_LEVEL_AVX2 && !(desc->weights.flags & NIB_HAS_COLUMN_ORDER)
+                   ? ROUTE_INT8
+                   : ROUTE_F32;
+    bool has_float_scales = format_get(acts->format)->scale == SCALE_FLOAT && acts->group;
+    bool fits_bf16 =
+        desc->weights.format != NIB_F16 && acts->format != NIB_F16 && !has_float_scales;
+    return level == NIB_CPU_LEVEL_AVX512_BF16 && fits_bf16 ? ROUTE_BF16 : ROUTE_F32;
+}
+
 static nib_status describe_op(const nib_weights_desc *desc, const nib_options *options,
                               const void *packed, cpu_op *op) {
     NIB_TRY(check_constraints(options));
-    *op = (cpu_op){*desc, *options, cpu_packing_of(desc), packed};
-    return cpu_choose_level(&op->options.cpu_level);
+    *op = (cpu_op){*desc, *options, .packing = cpu_packing_of(desc), .packed = packed};
+    NIB_TRY(cpu_choose_level(&op->options.cpu_level));
+    op->options.cpu_threads = cpu_thread_count(options);
+    op->route = route_of(desc, op->options.cpu_level);
+    return NIB_OK;
 }
 
 static void op_plan(const void *handle, int64_t m, int64_t expected_m, nib_plan *plan) {
-    (void)m;
+    (void)m, (void)expected_m;
     static const char *const routes[] = {"int8", "bf16", "f32"};
     const cpu_op *op = handle;
     *plan = only_plan;
-    snprintf(plan->route, sizeof plan->route, "%s", routes[cpu_route_of(op, expected_m)]);
-    plan->threads = cpu_thread_count(&op->options);
+    snprintf(plan->route, sizeof plan->route, "%s", routes[op->route]);
+    plan->threads = op->options.cpu_threads;
     plan->cpu_level = op->options.cpu_level;
 }
 
@@ -243,6 +266,7 @@ const backend cpu_backend = {
     .copy = copy,
     .time = time_work,
     .slice_bytes = slice_bytes,
+    .adopt_weights = adopt_weights,
     .pack = pack,
     .unpack = unpack,
     .plan_list = plan_list,

@@ -9,7 +9,8 @@
 
 typedef struct cpu_op {
     nib_weights_desc desc;
-    nib_options options; /* cpu_level is never AUTO */
+    nib_options options; /* with cpu_level and cpu_threads filled in */
+    cpu_route route;
     cpu_packing packing;
     const uint8_t *packed;
 } cpu_op;
@@ -51,8 +52,6 @@ static inline int64_t half_index(nib_halves halves, int64_t outputs, int64_t out
 
 void cpu_quantize(const nib_quantizer_desc *desc, const nib_options *threads, const nib_matrix *x,
                   const nib_matrix *to);
-
-cpu_route cpu_route_of(const cpu_op *op, int64_t expected_m);
 
 /* `scratch` has that many bytes, and is aligned to 16. */
 size_t cpu_scratch_bytes(const cpu_op *op, int64_t m);

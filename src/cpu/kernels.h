@@ -7,10 +7,9 @@
 /* What the multiplier sees. One 32-bit word holds 4, 2 or 1 of these. */
 typedef enum cpu_route { ROUTE_INT8, ROUTE_BF16, ROUTE_F32 } cpu_route;
 
-/* Up to STREAM_ROWS rows of X each decode the weights in registers. More share a decoded chunk. */
-enum { STREAM_ROWS = 3, TILE_ROWS = 6, TASK_ROWS = 32 * TILE_ROWS };
+enum { TILE_ROWS = 6, TASK_ROWS = 32 * TILE_ROWS };
 
-enum { Q8_1_BYTES = 4 + BLOCK };
+enum { Q8_1_BYTES = 4 + BLOCK, COMMON_ZERO = 32 };
 
 static inline int block_words(cpu_route route) { return 8 << route; }
 
@@ -20,9 +19,11 @@ static inline int chunk_blocks(cpu_route route) { return 16 >> route; }
 
 /* One block of X, as the kernels read it. A batch of rows lies as [chunk][row][block]. */
 typedef struct input_block {
-    float scale;       /* int8 only */
-    float sum;         /* of the values, for the weights' offsets */
-    int32_t starts[2]; /* int8 only: minus the weights' zero times the sum of a scale's elements */
+    float scale; /* int8 only */
+    float sum;   /* of the values, for the weights' offsets */
+    /* int8 only: minus the weights' zero times the sum of each scale's elements. Where each row of
+     * the weights has its own zero, these are for a zero of 1 and of COMMON_ZERO. */
+    int32_t starts[2];
     int32_t words[];
 } input_block;
 
@@ -48,11 +49,11 @@ typedef struct weight_strip {
 
 /* What turns a strip's sums into columns of Y. */
 typedef struct strip_epilogue {
-    double scales[STRIP], bias[STRIP];
-    int32_t in_use[STRIP]; /* all ones, or 0 for padding */
+    const strip_rows *rows;
+    float bias[STRIP];
     nib_activation activation;
-    nib_halves halves;
     nib_format out_type;
+    int64_t first_col;
     int columns;
 } strip_epilogue;
 
@@ -69,16 +70,14 @@ typedef struct cpu_kernels {
     float (*convert)(const cpu_packing *p, cpu_route route, const input_row *from, uint8_t *to,
                      int64_t stride);
 
-    /* Both write every sum. `stream` is NULL at the portable level, and has no BF16 route. */
-    void (*stream)(const weight_strip *w, cpu_route route, const uint8_t *x, int64_t stride,
-                   float sums[STRIP]);
+    /* For one row and for many. Both write every sum. Their bits agree only on the int8 route. */
+    void (*stream)(const weight_strip *w, cpu_route route, const uint8_t *x, float sums[STRIP]);
     void (*tiles)(const weight_strip *w, cpu_route route, const uint8_t *x, int rows,
                   float (*sums)[STRIP]);
 
-    /* Writes from column `first_col`. Sums that left FP32's range are redone in double precision.
-     */
-    void (*finish)(const weight_strip *w, const strip_epilogue *epilogue, const output_row *row,
-                   int64_t first_col, const float sums[STRIP]);
+    /* Sums that left FP32's range are redone in double precision. */
+    void (*finish)(const weight_strip *w, const strip_epilogue *epilogue, const output_row *rows,
+                   int count, float (*sums)[STRIP]);
 
     /* The bytes of q8_1_encode, from F32, BF16 or F16. */
     void (*quantize_q8_1)(const void *values, nib_format type, int64_t blocks, uint8_t *to);

@@ -29,6 +29,8 @@ INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c) { return _mm256_fmadd_p
 INLINE vfloat lesser(vfloat a, vfloat b) { return _mm256_min_ps(a, b); }
 INLINE vfloat greater(vfloat a, vfloat b) { return _mm256_max_ps(a, b); }
 
+INLINE bool any_bits(vint value) { return !_mm256_testz_si256((__m256i)value, (__m256i)value); }
+
 INLINE vbits look_up_bytes(const uint8_t table[16], vbits indices) {
     __m256i repeated = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
     return (vbits)_mm256_shuffle_epi8(repeated, (__m256i)indices);
@@ -37,7 +39,7 @@ INLINE vbits look_up_bytes(const uint8_t table[16], vbits indices) {
 /* Eight products of a code below 32 fit in 16 bits. Larger codes go a nibble at a time. */
 INLINE vint dot_field(const vbits *w, const int32_t *x, int shift, uint32_t mask) {
     __m256i sum = _mm256_setzero_si256();
-    UNROLLED(int i = 0; i < DOT_WORDS; i++) {
+    UNROLLED (int i = 0; i < DOT_WORDS; i++) {
         __m256i field = (__m256i)(w[i] >> shift & mask);
         sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(field, _mm256_set1_epi32(x[i])));
     }

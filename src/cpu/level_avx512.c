@@ -1,5 +1,4 @@
-/* AVX-512 with VNNI. The one BF16 instruction is written out, so that both levels share this code.
- */
+/* AVX-512 with VNNI. The one BF16 instruction is written out, so that two levels share this. */
 #include "cpu/kernels.h"
 
 #ifdef __x86_64__
@@ -30,6 +29,8 @@ INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c) { return _mm512_fmadd_p
 INLINE vfloat lesser(vfloat a, vfloat b) { return _mm512_min_ps(a, b); }
 INLINE vfloat greater(vfloat a, vfloat b) { return _mm512_max_ps(a, b); }
 
+INLINE bool any_bits(vint value) { return _mm512_test_epi32_mask((__m512i)value, (__m512i)value); }
+
 INLINE vbits look_up_bytes(const uint8_t table[16], vbits indices) {
     __m512i repeated = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
     return (vbits)_mm512_shuffle_epi8(repeated, (__m512i)indices);
@@ -51,6 +52,14 @@ INLINE vfloat dot_bf16(vfloat sum, vbits w, int32_t x) {
 
 INLINE vfloat look_up_floats(vfloat table, vbits indices) {
     return _mm512_permutexvar_ps((__m512i)indices, table);
+}
+
+INLINE vbits look_up_halves(vbits table, vbits indices) {
+    return (vbits)_mm512_permutexvar_epi16((__m512i)indices, (__m512i)table);
+}
+
+INLINE vbits look_up_halves_in_two(vbits first, vbits second, vbits indices) {
+    return (vbits)_mm512_permutex2var_epi16((__m512i)first, (__m512i)indices, (__m512i)second);
 }
 
 const cpu_kernels avx512_kernels = {convert, stream, tiles, finish, quantize_q8_1};

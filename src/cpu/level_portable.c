@@ -26,14 +26,11 @@ INLINE void store_f16(uint8_t *at, vfloat values) {
         float_store(at, i, NIB_F16, values[i]);
 }
 
-/* `mask` is the result of a comparison. */
-INLINE vfloat choose(vint mask, vfloat yes, vfloat no) {
-    return (vfloat)((mask & (vint)yes) | (~mask & (vint)no));
-}
-
 INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c) { return a * b + c; }
 INLINE vfloat lesser(vfloat a, vfloat b) { return choose(a < b, a, b); }
 INLINE vfloat greater(vfloat a, vfloat b) { return choose(a > b, a, b); }
+
+INLINE bool any_bits(vint value) { return value[0] | value[1] | value[2] | value[3]; }
 
 INLINE vbits look_up_bytes(const uint8_t table[16], vbits indices) {
     uint8_t bytes[sizeof indices];
@@ -43,4 +40,4 @@ INLINE vbits look_up_bytes(const uint8_t table[16], vbits indices) {
     return load(bytes);
 }
 
-const cpu_kernels portable_kernels = {convert, NULL, tiles, finish, quantize_q8_1};
+const cpu_kernels portable_kernels = {convert, stream, tiles, finish, quantize_q8_1};

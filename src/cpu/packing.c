@@ -55,11 +55,12 @@ cpu_packing cpu_packing_of(const nib_weights_desc *desc) {
     p.k = desc->k;
     p.blocks = ceil_div(p.k, BLOCK);
     p.panels = split ? 2 * ceil_div(p.n / 2, PANEL) : ceil_div(p.n, PANEL);
-    p.headers_offset = p.blocks * code_bits(p.codes) * LINE;
     int64_t headers = ceil_div(p.blocks, (int64_t)1 << p.header_shift);
-    p.panel_bytes = round_up(p.headers_offset + headers * p.header_bytes, LINE);
-    p.row_scales_offset = p.panels * p.panel_bytes;
-    p.order_offset = p.row_scales_offset + p.panels * PANEL * (int64_t)sizeof(float);
+    p.codes_offset = round_up(headers * p.header_bytes, LINE);
+    p.panel_bytes = p.codes_offset + p.blocks * code_bits(p.codes) * LINE;
+    p.strips_offset = p.panels * p.panel_bytes;
+    p.order_offset =
+        p.strips_offset + round_up(ceil_div(p.panels, 2) * (int64_t)sizeof(strip_rows), LINE);
     bool ordered = encoding->flags & NIB_HAS_COLUMN_ORDER;
     p.slice_bytes = p.order_offset + (ordered ? round_up(4 * p.k, LINE) : 0);
     return p;
@@ -168,43 +169,65 @@ INLINE void move_blocks(const transfer *t, int64_t row, int bits, uint8_t *lane)
 static void move_row(const transfer *t, int64_t row, int lane, uint8_t *panel) {
     const cpu_packing *p = t->p;
     for (int64_t index = 0; p->header_bytes && index << p->header_shift < p->blocks; index++)
-        move_header(t, row, lane, index, panel + p->headers_offset + index * p->header_bytes);
+        move_header(t, row, lane, index, panel + index * p->header_bytes);
+    uint8_t *codes = panel + p->codes_offset;
     switch (code_bits(p->codes)) {
 #define CASE(bits)                                                                                 \
     case bits:                                                                                     \
-        move_blocks(t, row, bits, panel + 4 * lane);                                               \
-        break;
-        CASE(2)
-        CASE(3) CASE(4) CASE(5) CASE(6) CASE(8)
+        move_blocks(t, row, bits, codes + 4 * lane);                                               \
+        break
+        CASE(2);
+        CASE(3);
+        CASE(4);
+        CASE(5);
+        CASE(6);
+        CASE(8);
 #undef CASE
-            default : for (int64_t col = 0; col < p->k; col++)
-                          move(t, panel + 2 * (col * PANEL + lane),
-                               matrix_row(t->matrix, row) + 2 * col, 2);
+    default:
+        for (int64_t col = 0; col < p->k; col++) {
+            int64_t place = p->codes == CODES_F16
+                                ? col * PANEL + lane
+                                : 2 * (pair_of(col) * PANEL + lane) + half_of(col);
+            move(t, codes + 2 * place, matrix_row(t->matrix, row) + 2 * col, 2);
+        }
     }
 }
 
-static void move_panel(void *argument, int64_t index) {
-    const transfer t = *(const transfer *)argument;
-    uint8_t *panel = t.slice + index * t.p->panel_bytes;
-    float *row_scales = (float *)(t.slice + t.p->row_scales_offset) + index * PANEL;
-    if (t.packing) {
-        memset(panel, 0, t.p->panel_bytes);
-        memset(row_scales, 0, PANEL * sizeof(float));
+static bool is_nonzero(const nib_matrix *matrix, int64_t row) {
+    for (int64_t col = 0; col < matrix->cols; col++) {
+        double value;
+        matrix_read(matrix, row, col, 1, &value);
+        if (value != 0)
+            return true;
     }
-    row_range rows = packing_rows(t.p, index);
-    for (int lane = 0; lane < rows.count; lane++) {
-        move_row(&t, rows.first + lane, lane, panel);
+    return false;
+}
+
+static void move_strip(void *argument, int64_t strip) {
+    const transfer t = *(const transfer *)argument;
+    strip_rows *about = (strip_rows *)(t.slice + t.p->strips_offset) + strip;
+    for (int64_t index = 2 * strip; index < min_i64(2 * strip + 2, t.p->panels); index++) {
+        uint8_t *panel = t.slice + index * t.p->panel_bytes;
         if (t.packing)
-            row_scales[lane] = matrix_outer_scale(t.matrix, rows.first + lane);
-        else
-            t.matrix->row_scales[rows.first + lane] = row_scales[lane];
+            memset(panel, 0, t.p->panel_bytes);
+        row_range rows = packing_rows(t.p, index);
+        for (int lane = 0; lane < rows.count; lane++) {
+            int64_t row = rows.first + lane, place = index % 2 * PANEL + lane;
+            move_row(&t, row, lane, panel);
+            if (t.packing) {
+                about->scales[place] = matrix_outer_scale(t.matrix, row);
+                about->nonzero |= (uint32_t)is_nonzero(t.matrix, row) << place;
+            } else {
+                t.matrix->row_scales[row] = about->scales[place];
+            }
+        }
     }
 }
 
 void cpu_pack(const cpu_packing *p, const nib_matrix *source, uint8_t *slice) {
-    cpu_parallel(NULL, move_panel, &(transfer){p, source, slice, true}, p->panels,
+    memset(slice + p->strips_offset, 0, p->slice_bytes - p->strips_offset);
+    cpu_parallel(NULL, move_strip, &(transfer){p, source, slice, true}, ceil_div(p->panels, 2),
                  (double)(p->n * p->k));
-    memset(slice + p->order_offset, 0, p->slice_bytes - p->order_offset);
     if (source->column_order)
         memcpy(slice + p->order_offset, source->column_order, p->k * sizeof(int32_t));
 }
@@ -212,6 +235,6 @@ void cpu_pack(const cpu_packing *p, const nib_matrix *source, uint8_t *slice) {
 /* On one thread, since panels may share a scale. */
 void cpu_unpack(const cpu_packing *p, const uint8_t *slice, const nib_matrix *to) {
     matrix_clear_padding(to);
-    for (int64_t panel = 0; panel < p->panels; panel++)
-        move_panel(&(transfer){p, to, (uint8_t *)slice, false}, panel);
+    for (int64_t strip = 0; 2 * strip < p->panels; strip++)
+        move_strip(&(transfer){p, to, (uint8_t *)slice, false}, strip);
 }

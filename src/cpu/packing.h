@@ -1,12 +1,14 @@
 /* The CPU's packing, which is the same at every level.
  *
  * Every format is lowered to  value = scale * (code - zero) + offset,  with a code of 2 to 16 bits.
- * A slice is its panels, then a float scale for each packed row, then any column order.
- * A panel is 16 rows, one to each lane of a vector: the codes of every block, then the headers.
+ * A slice is its panels, then a `strip_rows` for each two of them, then any column order.
+ * A panel is 16 rows, one to each lane of a vector: the headers, then the codes of every block.
  *
- * A block is 32 columns, in `bits` lines of 64 bytes. 16-bit codes are stored column by column.
- * Others are split into planes of 8, 4, 2 or 1 bits, lowest bits first, with 4 bytes to a lane.
+ * A block is 32 columns, in `bits` lines of 64 bytes. F16 is stored column by column, and BF16 pair
+ * by pair. Other codes are split into planes of 8, 4, 2 or 1 bits, lowest bits first, with 4 bytes
+ * to a lane.
  * Shifting and masking a line of a plane gives a quad: 4 adjacent columns, one in each byte.
+ * A pair is the even or the odd columns of a quad, one in each half of a lane.
  *
  * A header holds the format's own scale bytes for one or more blocks, field by field, each field
  * for all 16 lanes. First come `scale_fields` of `scale_width` bytes, then single bytes, then any
@@ -63,8 +65,16 @@ typedef struct cpu_packing {
     int header_bytes;
     nib_halves halves;
     int64_t n, k, blocks, panels;
-    int64_t headers_offset, panel_bytes, row_scales_offset, order_offset, slice_bytes;
+    int64_t codes_offset, panel_bytes, strips_offset, order_offset, slice_bytes;
 } cpu_packing;
+
+typedef struct strip_rows {
+    float scales[STRIP];
+    uint32_t nonzero; /* a bit for each row that holds anything but zeros */
+} strip_rows;
+
+static inline int64_t pair_of(int64_t col) { return col / 4 * 2 + col % 2; }
+static inline int half_of(int64_t col) { return (int)(col / 2 % 2); }
 
 static inline int code_bits(code_kind codes) {
     static const int bits[] = {2, 3, 4, 5, 6, 8, 4, 4, 8, 16, 16};

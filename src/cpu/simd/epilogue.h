@@ -2,6 +2,7 @@
 #ifndef NIB_SIMD_EPILOGUE_H
 #define NIB_SIMD_EPILOGUE_H
 
+#include "cpu/simd/activation.h"
 #include "cpu/simd/decode.h"
 #include "cpu/simd/input.h"
 
@@ -12,7 +13,7 @@ OUTLINE void sum_in_doubles(const weight_strip *w, const input_row *input, doubl
     for (int64_t block = 0; block < p->blocks; block++) {
         decoded_chunk chunk;
         double x[BLOCK];
-        decode_chunk(w, ROUTE_F32, block, 1, &chunk);
+        decode_chunk(w, ROUTE_F32, block, 1, (prefetcher){w->panels[0]}, &chunk);
         read_exactly(input, block, x);
         int count = (int)min_i64(BLOCK, p->k - block * BLOCK);
         for (int vector = 0; vector < STRIP_VECTORS; vector++) {
@@ -23,20 +24,23 @@ OUTLINE void sum_in_doubles(const weight_strip *w, const input_row *input, doubl
                 store(elements, (vfloat)decoded->words[col]);
                 store(scales, second ? decoded->scales.other : decoded->scales.scale);
                 store(offsets, p->scaling == SCALE_AND_OFFSET ? decoded->scales.other : splat(0));
-                VECTORISED(int i = 0; i < LANES; i++)
-                sums[vector * LANES + i] += ((double)elements[i] * scales[i] + offsets[i]) * x[col];
+                VECTORISED (int i = 0; i < LANES; i++)
+                    sums[vector * LANES + i] +=
+                        ((double)elements[i] * scales[i] + offsets[i]) * x[col];
             }
         }
     }
 }
 
-INLINE bool is_in_doubt(const strip_epilogue *epilogue, float least, const float sums[STRIP]) {
-    int32_t doubt = 0;
-    for (int i = 0; i < STRIP; i++) {
-        int32_t bits = magnitude_bits(sums[i]);
-        doubt |= ((bits < magnitude_bits(least)) | (bits >= INFINITY_BITS)) & epilogue->in_use[i];
+/* A row of zeros cannot underflow. */
+INLINE bool is_in_doubt(uint32_t nonzero, float least, const float sums[STRIP]) {
+    vint doubt = {0};
+    UNROLLED (int i = 0; i < STRIP; i += LANES) {
+        vint bits = (vint)load(sums + i) & INT32_MAX;
+        vint counts = (vint)(nonzero >> i >> lane_numbers() & 1);
+        doubt |= ((bits < magnitude_bits(least)) & counts) | (bits >= INFINITY_BITS);
     }
-    return doubt && !isnan(least);
+    return any_bits(doubt) && !isnan(least);
 }
 
 INLINE void store_floats(uint8_t *to, nib_format type, const float values[STRIP], int count) {
@@ -44,36 +48,65 @@ INLINE void store_floats(uint8_t *to, nib_format type, const float values[STRIP]
     if (type == NIB_F32)
         memcpy(bytes, values, sizeof bytes);
     else if (type == NIB_F16)
-        UNROLLED(int i = 0; i < STRIP; i += LANES)
-    store_f16(bytes + 2 * i, (vfloat)load(values + i));
-    else for (int i = 0; i < STRIP; i++) float_store(bytes, i, NIB_BF16, values[i]);
+        UNROLLED (int i = 0; i < STRIP; i += LANES)
+            store_f16(bytes + 2 * i, (vfloat)load(values + i));
+    else
+        for (int i = 0; i < STRIP; i++)
+            float_store(bytes, i, NIB_BF16, values[i]);
     size_t size = (size_t)count * (type == NIB_F32 ? 4 : 2);
-    if (size == LINE)
+    if (size == sizeof bytes) /* a constant size is copied in line */
+        memcpy(to, bytes, sizeof bytes);
+    else if (size == LINE)
         memcpy(to, bytes, LINE);
     else
         memcpy(to, bytes, size);
 }
 
-static TARGET void finish(const weight_strip *w, const strip_epilogue *epilogue,
-                          const output_row *row, int64_t first_col, const float sums[STRIP]) {
-    double wide[STRIP];
-    for (int i = 0; i < STRIP; i++)
-        wide[i] = sums[i];
-    if (is_in_doubt(epilogue, row->least_sum, sums))
-        sum_in_doubles(w, &row->input, wide);
-    float values[STRIP];
-    for (int i = 0; i < STRIP; i++)
-        values[i] = (float)(row->scale * epilogue->scales[i] * wide[i] + epilogue->bias[i]);
-    /* In place: no output lies after its own gate. */
-    for (int i = 0; epilogue->activation && i < epilogue->columns; i++) {
-        nib_halves halves = epilogue->halves;
-        values[i] = cpu_activate(epilogue->activation, values[half_index(halves, PANEL, i, 0)],
-                                 values[half_index(halves, PANEL, i, halves != 0)], NIB_F32);
+/* In place. A gated activation leaves PANEL values. */
+INLINE void activate_strip(nib_activation activation, nib_halves halves, float values[STRIP]) {
+    if (halves == NIB_HALVES_INTERLEAVED) {
+        float split[STRIP];
+        for (int i = 0; i < PANEL; i++) {
+            split[i] = values[2 * i];
+            split[PANEL + i] = values[2 * i + 1];
+        }
+        memcpy(values, split, sizeof split);
     }
-    for (int i = 0; i < STRIP; i++)
-        values[i] *= row->router_weight;
-    store_floats((uint8_t *)row->y + first_col * (epilogue->out_type == NIB_F32 ? 4 : 2),
-                 epilogue->out_type, values, epilogue->columns);
+    int ups = halves ? PANEL : 0;
+    for (int i = 0; i < STRIP - ups; i += LANES)
+        store(values + i,
+              activate(activation, (vfloat)load(values + i), (vfloat)load(values + ups + i)));
+}
+
+/* Every row of Y is a miss in the caches. */
+enum { ROWS_AHEAD = 8 };
+
+static TARGET void finish(const weight_strip *w, const strip_epilogue *epilogue,
+                          const output_row *rows, int count, float (*sums)[STRIP]) {
+    double scales[STRIP], bias[STRIP];
+    for (int i = 0; i < STRIP; i++) {
+        scales[i] = packing_unit(w->packing) * epilogue->rows->scales[i];
+        bias[i] = epilogue->bias[i];
+    }
+    int64_t offset = epilogue->first_col * (epilogue->out_type == NIB_F32 ? 4 : 2);
+    for (const output_row *row = rows; row < rows + count; row++, sums++) {
+        if (row + ROWS_AHEAD < rows + count)
+            UNROLLED (int i = 0; i < 2; i++)
+                __builtin_prefetch((uint8_t *)row[ROWS_AHEAD].y + offset + i * LINE, 1);
+        double wide[STRIP];
+        for (int i = 0; i < STRIP; i++)
+            wide[i] = (*sums)[i];
+        if (is_in_doubt(epilogue->rows->nonzero, row->least_sum, *sums))
+            sum_in_doubles(w, &row->input, wide);
+        float values[STRIP];
+        for (int i = 0; i < STRIP; i++)
+            values[i] = (float)(row->scale * scales[i] * wide[i] + bias[i]);
+        if (epilogue->activation)
+            activate_strip(epilogue->activation, w->packing->halves, values);
+        for (int i = 0; i < STRIP; i++)
+            values[i] *= row->router_weight;
+        store_floats((uint8_t *)row->y + offset, epilogue->out_type, values, epilogue->columns);
+    }
 }
 
 #endif

@@ -12,8 +12,8 @@ enum { INFINITY_BITS = 0x7F800000 };
 INLINE int32_t magnitude_bits(float value) { return (int32_t)(float_bits(value) & INT32_MAX); }
 
 INLINE void load_block(const uint8_t *array, int64_t block, nib_format type, float *values) {
-    UNROLLED(int i = 0; i < BLOCK; i += LANES)
-    store(values + i, load_floats(array, block * BLOCK + i, type));
+    UNROLLED (int i = 0; i < BLOCK; i += LANES)
+        store(values + i, load_floats(array, block * BLOCK + i, type));
 }
 
 static TARGET void quantize_q8_1(const void *from, nib_format type, int64_t blocks, uint8_t *to) {
@@ -62,7 +62,7 @@ INLINE void convert_integers(const cpu_packing *p, const uint8_t *from, input_bl
     to->scale = float_load(from, 0, NIB_F16);
     to->sum = to->scale * (float)(sums[0] + sums[1]);
     to->starts[0] = -zero * (p->scaling == SCALE_PER_HALF ? sums[0] : sums[0] + sums[1]);
-    to->starts[1] = -zero * sums[1];
+    to->starts[1] = p->scaling == SCALE_PER_HALF ? -zero * sums[1] : COMMON_ZERO * to->starts[0];
     memcpy(to->words, from + 4, BLOCK);
     seen->largest = (uint32_t)max_i64(seen->largest, magnitude_bits(128 * to->scale));
 }
@@ -87,16 +87,17 @@ INLINE void convert_floats(const cpu_packing *p, cpu_route route, const input_ro
     if (route == ROUTE_F32) {
         memcpy(to->words, values, sizeof values);
     } else {
-        uint16_t halves[BLOCK];
-        for (int i = 0; i < BLOCK; i++)
-            halves[i] = (uint16_t)(float_bits(values[i]) >> 16);
-        memcpy(to->words, halves, sizeof halves);
+        UNROLLED (int pair = 0; pair < BLOCK / 2; pair++) {
+            const float *first = &values[pair / 2 * 4 + pair % 2];
+            to->words[pair] =
+                (int32_t)(float_bits(first[0]) >> 16 | (float_bits(first[2]) & 0xFFFF0000));
+        }
     }
     if (p->scaling != SCALE_AND_OFFSET)
         return;
-    UNROLLED(int width = BLOCK / 2; width; width /= 2)
-    for (int i = 0; i < width; i++)
-        values[i] += values[width + i];
+    UNROLLED (int width = BLOCK / 2; width; width /= 2)
+        for (int i = 0; i < width; i++)
+            values[i] += values[width + i];
     to->sum = values[0];
 }
 

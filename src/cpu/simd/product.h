@@ -1,192 +1,190 @@
-/* The main loops. Both do the same arithmetic in the same order, and so give the same bits. */
+/* The main loops. */
 #ifndef NIB_SIMD_PRODUCT_H
 #define NIB_SIMD_PRODUCT_H
 
 #include "cpu/simd/decode.h"
 
-enum { MAX_VECTORS = 2, PREFETCH_BYTES = 2048 };
+enum { MAX_VECTORS = 2, PREFETCH_BYTES = 4096 };
 
-/* A block of weights for each vector of a tile: decoded already, or else still packed. */
-typedef struct block_source {
-    const decoded_block *decoded[MAX_VECTORS];
-    block_scales scales[MAX_VECTORS];
-    block_codes codes[MAX_VECTORS];
-} block_source;
+/* ---- Steps that both take. A part is one scale's products: an integer on the int8 route. ---- */
 
-typedef struct tile_shape {
-    int rows, vectors;
-    bool is_decoded;
-} tile_shape;
+INLINE int parts_of_block(kernel_shape shape) { return shape.scaling == SCALE_PER_HALF ? 2 : 1; }
+INLINE int words_of_step(kernel_shape shape) { return shape.route == ROUTE_INT8 ? DOT_WORDS : 1; }
 
-INLINE const input_block *input_at(const uint8_t *x, cpu_route route, int row) {
-    return (const input_block *)(x + row * input_chunk_bytes(route));
+/* On the int8 route, minus what the weights' zero adds to the part. */
+INLINE vfloat part_start(kernel_shape shape, const block_scales *scales, const input_block *x,
+                         int half) {
+    if (shape.route != ROUTE_INT8)
+        return splat(0);
+    if (has_common_zero(shape))
+        return (vfloat)splat_int(x->starts[1]);
+    return (vfloat)(shape.scaling == SCALE_AND_OFFSET
+                        ? multiply_short(scales->zero, x->starts[half])
+                        : splat_int(x->starts[half]));
 }
 
-/* Adds the products of `count` words to `parts`, which are integers on the int8 route. */
-INLINE void sum_words(kernel_shape shape, tile_shape tile, const block_source *w, const uint8_t *x,
-                      int first, int count, vfloat parts[][MAX_VECTORS]) {
-    int step = shape.route == ROUTE_INT8 ? DOT_WORDS : 1;
-    UNROLLED(int done = 0; done < count; done += step) {
-        int word = first + done;
-        vbits words[MAX_VECTORS][DOT_WORDS];
-        UNROLLED(int v = 0; v < tile.vectors; v++)
-        UNROLLED(int i = 0; i < step; i++)
-        words[v][i] = tile.is_decoded ? w->decoded[v]->words[word + i]
-                                      : read_word(shape, w->codes[v], word + i);
-        UNROLLED(int row = 0; row < tile.rows; row++) {
-            const int32_t *input = &input_at(x, shape.route, row)->words[word];
-            UNROLLED(int v = 0; v < tile.vectors; v++) {
-                vfloat *part = &parts[row][v];
-                if (shape.route == ROUTE_INT8)
-                    *part = (vfloat)dot_bytes((vint)*part, words[v], input,
-                                              has_small_codes(shape.codes));
-                else if (shape.route == ROUTE_BF16)
-                    *part = dot_bf16(*part, words[v][0], *input);
-                else
-                    *part = multiply_add((vfloat)words[v][0], (vfloat)splat_int(*input), *part);
-            }
-        }
-    }
+INLINE vfloat add_step(kernel_shape shape, vfloat part, const vbits *w, const int32_t *x) {
+    if (shape.route == ROUTE_INT8)
+        return (vfloat)dot_bytes((vint)part, w, x, has_small_codes(shape.codes));
+    return shape.route == ROUTE_BF16 ? dot_bf16(part, *w, *x)
+                                     : multiply_add((vfloat)*w, (vfloat)splat_int(*x), part);
 }
 
-INLINE const block_scales *scales_in(tile_shape tile, const block_source *w, int vector) {
-    return tile.is_decoded ? &w->decoded[vector]->scales : &w->scales[vector];
+INLINE vfloat add_part(kernel_shape shape, vfloat sum, vfloat part, const block_scales *scales,
+                       const input_block *x, int half) {
+    vfloat scale = half ? scales->other : scales->scale;
+    sum = shape.route == ROUTE_INT8 ? multiply_add(to_float((vint)part), scale * x->scale, sum)
+                                    : multiply_add(part, scale, sum);
+    return shape.scaling == SCALE_AND_OFFSET ? multiply_add(scales->other, splat(x->sum), sum)
+                                             : sum;
 }
 
-INLINE void sum_block(kernel_shape shape, tile_shape tile, const block_source *w, const uint8_t *x,
-                      vfloat sums[][MAX_VECTORS]) {
-    bool integers = shape.route == ROUTE_INT8, has_offset = shape.scaling == SCALE_AND_OFFSET;
-    int halves = shape.scaling == SCALE_PER_HALF ? 2 : 1, words = block_words(shape.route) / halves;
-    UNROLLED(int half = 0; half < halves; half++) {
-        vfloat parts[TILE_ROWS][MAX_VECTORS];
-        UNROLLED(int row = 0; row < tile.rows; row++)
-        UNROLLED(int v = 0; v < tile.vectors; v++) {
-            int32_t start = integers ? input_at(x, shape.route, row)->starts[half] : 0;
-            parts[row][v] =
-                (vfloat)(integers && has_offset ? multiply_short(scales_in(tile, w, v)->zero, start)
-                                                : splat_int(start));
-        }
-        int run = words < UNROLLED_WORDS ? words : UNROLLED_WORDS;
-        ROLLED(int i = 0; i < words / run; i++)
-        sum_words(shape, tile, w, x, half * words + i * run, run, parts);
-        UNROLLED(int row = 0; row < tile.rows; row++)
-        UNROLLED(int v = 0; v < tile.vectors; v++) {
-            const input_block *input = input_at(x, shape.route, row);
-            const block_scales *scales = scales_in(tile, w, v);
-            vfloat scale = half ? scales->other : scales->scale, *sum = &sums[row][v];
-            *sum = integers
-                       ? multiply_add(to_float((vint)parts[row][v]), scale * input->scale, *sum)
-                       : multiply_add(parts[row][v], scale, *sum);
-            if (has_offset)
-                *sum = multiply_add(scales->other, splat(input->sum), *sum);
-        }
-    }
-}
-
-INLINE void add_sums(tile_shape tile, vfloat sums[][MAX_VECTORS], int vector, float (*to)[STRIP]) {
-    UNROLLED(int row = 0; row < tile.rows; row++)
-    UNROLLED(int v = 0; v < tile.vectors; v++) {
-        float *at = &to[row][(vector + v) * LANES];
-        store(at, (vfloat)load(at) + sums[row][v]);
-    }
-}
+INLINE void add_to(float *at, vfloat sum) { store(at, (vfloat)load(at) + sum); }
 
 /* ---- One row, bound by memory: weights are decoded in registers ---- */
 
-INLINE void prefetch_block(const cpu_packing *p, kernel_shape shape, const uint8_t *panel,
-                           int64_t block) {
-    int bits = code_bits(shape.codes);
-    UNROLLED(int line = 0; line < bits; line++)
-    __builtin_prefetch(panel + (block * bits + line) * LINE + PREFETCH_BYTES);
-    __builtin_prefetch(panel + p->headers_offset + (block >> p->header_shift) * p->header_bytes +
-                       8 * LINE);
-}
-
-INLINE void stream_shape(kernel_shape shape, const weight_strip *w, const uint8_t *x,
-                         int64_t stride, float (*to)[STRIP]) {
-    const cpu_packing p = *w->packing;
-    const tile_shape tile = {1, MAX_VECTORS, false};
-    ROLLED(int vector = 0; vector < STRIP_VECTORS; vector += tile.vectors) {
-        const uint8_t *chunk = x;
-        for (int64_t block = 0; block < p.blocks; chunk += stride) {
-            vfloat sums[1][MAX_VECTORS] = {{{0}}};
-            int64_t end = min_i64(block + chunk_blocks(shape.route), p.blocks);
-            for (const uint8_t *input = chunk; block < end;
-                 block++, input += input_block_bytes(shape.route)) {
-                block_source source;
-                UNROLLED(int v = 0; v < tile.vectors; v++) {
-                    panel_lanes lanes = lanes_of(w, vector + v);
-                    if (v * LANES % PANEL == 0)
-                        prefetch_block(&p, shape, lanes.panel, block);
-                    source.scales[v] = read_scales(&p, shape, lanes, block);
-                    source.codes[v] = codes_at(&p, shape, lanes, block, &source.scales[v]);
-                }
-                sum_block(shape, tile, &source, input, sums);
-            }
-            add_sums(tile, sums, vector, to);
+/* In several chains, since one would wait on the latency of every step. */
+INLINE vfloat stream_part(kernel_shape shape, const block_scales *scales, block_codes codes,
+                          const input_block *x, int half) {
+    int step = words_of_step(shape), words = block_words(shape.route) / parts_of_block(shape);
+    int run = words < unrolled_words(shape.route) ? words : unrolled_words(shape.route);
+    vfloat chains[4] = {{0}};
+    int count = shape.route == ROUTE_INT8 ? 2 : 4;
+    ROLLED (int first = 0; first < words / run; first++)
+        UNROLLED (int i = 0; i < run / step; i++) {
+            int word = half * words + first * run + i * step;
+            vbits w[DOT_WORDS];
+            UNROLLED (int j = 0; j < step; j++)
+                w[j] = read_word(shape, codes, word + j);
+            chains[i % count] = add_step(shape, chains[i % count], w, &x->words[word]);
         }
-    }
+    if (shape.route == ROUTE_INT8)
+        return (vfloat)((vint)chains[0] + (vint)chains[1] +
+                        (vint)part_start(shape, scales, x, half));
+    return (chains[0] + chains[1]) + (chains[2] + chains[3]);
 }
 
-static inline TARGET void stream(const weight_strip *w, cpu_route route, const uint8_t *x,
-                                 int64_t stride, float sums[STRIP]) {
-    float(*to)[STRIP] = memset(sums, 0, STRIP * sizeof *sums);
-    switch (SHAPE(w->packing->codes, w->packing->scaling)) {
-#define CASE(codes, scaling)                                                                       \
-    case SHAPE(codes, scaling):                                                                    \
-        if ((codes) < CODES_E4M3 && route == ROUTE_INT8)                                           \
-            stream_shape((kernel_shape){ROUTE_INT8, codes, scaling}, w, x, stride, to);            \
-        else                                                                                       \
-            stream_shape((kernel_shape){ROUTE_F32, codes, scaling}, w, x, stride, to);             \
-        break;
-        FOR_SHAPES(CASE)
-#undef CASE
-    default:
-        __builtin_unreachable();
+/* Prefetches walk straight through memory, and so meet the next panel's headers on their way. */
+INLINE void stream_panel(kernel_shape shape, const cpu_packing *packing, const uint8_t *panel,
+                         const uint8_t *x, float sums[PANEL]) {
+    enum { VECTORS = PANEL / LANES };
+    const cpu_packing p = *packing;
+    const uint8_t *ahead = panel + p.codes_offset + PREFETCH_BYTES;
+    int64_t pace = ceil_div(p.panel_bytes, p.blocks * VECTORS);
+    for (int64_t first = 0; first < p.blocks; first += chunk_blocks(shape.route))
+        ROLLED (int lane = 0; lane < PANEL; lane += LANES) {
+            panel_lanes lanes = {panel, lane};
+            int64_t end = min_i64(first + chunk_blocks(shape.route), p.blocks);
+            vfloat sum = splat(0);
+            for (int64_t block = first; block < end; block++, ahead += pace) {
+                UNROLLED (int line = 0; line <= code_bits(shape.codes) / VECTORS; line++)
+                    __builtin_prefetch(ahead + line * LINE);
+                const input_block *input =
+                    (const input_block *)(x + block * input_block_bytes(shape.route));
+                block_scales scales = read_scales(&p, shape, lanes, block);
+                block_codes codes = codes_at(&p, shape, lanes, block, &scales);
+                UNROLLED (int half = 0; half < parts_of_block(shape); half++)
+                    sum = add_part(shape, sum, stream_part(shape, &scales, codes, input, half),
+                                   &scales, input, half);
+            }
+            add_to(sums + lane, sum);
+        }
+}
+
+static TARGET void stream(const weight_strip *w, cpu_route route, const uint8_t *x,
+                          float sums[STRIP]) {
+    memset(sums, 0, STRIP * sizeof *sums);
+    ROLLED (int i = 0; i < 2; i++) {
+        SWITCH_SHAPE(w->packing, route, stream_panel, w->packing, w->panels[i], x, sums + i * PANEL)
     }
 }
 
 /* ---- Many rows, bound by arithmetic: tiles of them share a decoded chunk ---- */
 
+INLINE int tile_vectors(kernel_shape shape) { return words_of_step(shape) > 1 ? 1 : MAX_VECTORS; }
+
+INLINE const input_block *input_at(const uint8_t *x, cpu_route route, int row) {
+    return (const input_block *)(x + row * input_chunk_bytes(route));
+}
+
+INLINE void tile_step(kernel_shape shape, int rows, const decoded_block *const *w, const uint8_t *x,
+                      int word, vfloat parts[][MAX_VECTORS]) {
+    vbits words[MAX_VECTORS][DOT_WORDS];
+    UNROLLED (int v = 0; v < tile_vectors(shape); v++)
+        UNROLLED (int i = 0; i < words_of_step(shape); i++)
+            words[v][i] = w[v]->words[word + i];
+    UNROLLED (int row = 0; row < rows; row++)
+        UNROLLED (int v = 0; v < tile_vectors(shape); v++)
+            parts[row][v] = add_step(shape, parts[row][v], words[v],
+                                     &input_at(x, shape.route, row)->words[word]);
+}
+
+INLINE void tile_block(kernel_shape shape, int rows, const decoded_block *const *w,
+                       const uint8_t *x, vfloat sums[][MAX_VECTORS]) {
+    int words = block_words(shape.route) / parts_of_block(shape), run = words < 8 ? words : 8;
+    UNROLLED (int half = 0; half < parts_of_block(shape); half++) {
+        vfloat parts[TILE_ROWS][MAX_VECTORS];
+        UNROLLED (int row = 0; row < rows; row++)
+            UNROLLED (int v = 0; v < tile_vectors(shape); v++)
+                parts[row][v] =
+                    part_start(shape, &w[v]->scales, input_at(x, shape.route, row), half);
+        ROLLED (int first = 0; first < words / run; first++)
+            UNROLLED (int i = 0; i < run; i += words_of_step(shape))
+                tile_step(shape, rows, w, x, half * words + first * run + i, parts);
+        UNROLLED (int row = 0; row < rows; row++)
+            UNROLLED (int v = 0; v < tile_vectors(shape); v++)
+                sums[row][v] = add_part(shape, sums[row][v], parts[row][v], &w[v]->scales,
+                                        input_at(x, shape.route, row), half);
+    }
+}
+
 INLINE void sum_tile(kernel_shape shape, int rows, const decoded_chunk *chunk, int blocks,
-                     const uint8_t *x, float (*to)[STRIP]) {
-    const tile_shape tile = {rows, shape.route == ROUTE_INT8 && DOT_WORDS > 1 ? 1 : 2, true};
-    ROLLED(int vector = 0; vector < STRIP_VECTORS; vector += tile.vectors) {
+                     const uint8_t *x, prefetcher *ahead, float (*to)[STRIP]) {
+    ROLLED (int vector = 0; vector < STRIP_VECTORS; vector += tile_vectors(shape)) {
         vfloat sums[TILE_ROWS][MAX_VECTORS];
-        UNROLLED(int row = 0; row < rows; row++)
-        sums[row][0] = sums[row][1] = splat(0);
+        UNROLLED (int row = 0; row < rows; row++)
+            sums[row][0] = sums[row][1] = splat(0);
         for (int block = 0; block < blocks; block++) {
-            block_source source;
-            UNROLLED(int v = 0; v < tile.vectors; v++)
-            source.decoded[v] = decoded_at(chunk, shape.route, vector + v, block);
-            sum_block(shape, tile, &source, x + block * input_block_bytes(shape.route), sums);
+            prefetch_share(ahead, rows);
+            const decoded_block *w[MAX_VECTORS];
+            UNROLLED (int v = 0; v < tile_vectors(shape); v++)
+                w[v] = decoded_at(chunk, shape.route, vector + v, block);
+            tile_block(shape, rows, w, x + block * input_block_bytes(shape.route), sums);
         }
-        add_sums(tile, sums, vector, to);
+        UNROLLED (int row = 0; row < rows; row++)
+            UNROLLED (int v = 0; v < tile_vectors(shape); v++)
+                add_to(&to[row][(vector + v) * LANES], sums[row][v]);
     }
 }
 
 INLINE void tiles_shape(kernel_shape shape, const weight_strip *w, const uint8_t *x, int rows,
                         float (*to)[STRIP]) {
     int64_t row_bytes = input_chunk_bytes(shape.route), all = w->packing->blocks;
+    int64_t panel_bytes = w->packing->panel_bytes, turns = STRIP_VECTORS / tile_vectors(shape);
+    int64_t lead = ceil_div(panel_bytes, all) * chunk_blocks(shape.route) + PREFETCH_BYTES / 2;
+    prefetcher ahead = {w->panels[0], panel_bytes, w->packing->codes_offset + lead,
+                        ceil_div(panel_bytes, all * (rows * turns + STRIP_VECTORS))};
     decoded_chunk chunk;
     for (int64_t first = 0; first < all; first += chunk_blocks(shape.route)) {
         int blocks = (int)min_i64(chunk_blocks(shape.route), all - first), row = 0;
-        decode_chunk(w, shape.route, first, blocks, &chunk);
+        ahead.at = decode_chunk(w, shape.route, first, blocks, ahead, &chunk);
         for (; row + TILE_ROWS <= rows; row += TILE_ROWS)
-            sum_tile(shape, TILE_ROWS, &chunk, blocks, x + row * row_bytes, to + row);
+            sum_tile(shape, TILE_ROWS, &chunk, blocks, x + row * row_bytes, &ahead, to + row);
         for (; row + 2 <= rows; row += 2)
-            sum_tile(shape, 2, &chunk, blocks, x + row * row_bytes, to + row);
+            sum_tile(shape, 2, &chunk, blocks, x + row * row_bytes, &ahead, to + row);
         if (row < rows)
-            sum_tile(shape, 1, &chunk, blocks, x + row * row_bytes, to + row);
+            sum_tile(shape, 1, &chunk, blocks, x + row * row_bytes, &ahead, to + row);
         x += rows * row_bytes;
     }
 }
 
-/* Once decoded, codes differ only in whether they are small, and that matters only to AVX2. */
+/* Once decoded, codes differ only in whether they are small. */
 INLINE void tiles_scaled(scaling_kind scaling, const weight_strip *w, cpu_route route,
                          const uint8_t *x, int rows, float (*to)[STRIP]) {
-    if (DOT_WORDS > 1 && route == ROUTE_INT8 && has_small_codes(w->packing->codes))
-        tiles_shape((kernel_shape){ROUTE_INT8, CODES_4, scaling}, w, x, rows, to);
+    const kernel_shape small = {ROUTE_INT8, CODES_4, scaling, true};
+    if ((DOT_WORDS > 1 || has_common_zero(small)) && route == ROUTE_INT8 &&
+        has_small_codes(w->packing->codes))
+        tiles_shape(small, w, x, rows, to);
     else if (HAS_INT8 && route == ROUTE_INT8)
         tiles_shape((kernel_shape){ROUTE_INT8, CODES_8, scaling}, w, x, rows, to);
     else if (HAS_BF16 && route == ROUTE_BF16)

@@ -22,7 +22,6 @@ enum {
     STRIP_VECTORS = STRIP / LANES,
     HAS_INT8 = LANES >= 8,
     HAS_BF16 = LANES == 16,
-    UNROLLED_WORDS = 8,
     DOT_WORDS = LANES == 8 ? 4 : 1, /* that dot_bytes takes at once */
 };
 
@@ -38,6 +37,8 @@ INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c);
 /* Each gives `b` if either is NaN. */
 INLINE vfloat lesser(vfloat a, vfloat b);
 INLINE vfloat greater(vfloat a, vfloat b);
+
+INLINE bool any_bits(vint value);
 
 /* Of bytes below 16. */
 INLINE vbits look_up_bytes(const uint8_t table[16], vbits indices);
@@ -59,9 +60,15 @@ INLINE vfloat dot_bf16(vfloat sum, vbits w, int32_t x);
 
 /* By the low 4 bits of each lane. */
 INLINE vfloat look_up_floats(vfloat table, vbits indices);
+
+/* By the low 5 or 6 bits of each half of a lane. */
+INLINE vbits look_up_halves(vbits table, vbits indices);
+INLINE vbits look_up_halves_in_two(vbits first, vbits second, vbits indices);
 #else
 #define dot_bf16(sum, w, x) (__builtin_unreachable(), sum)
 #define look_up_floats(table, indices) (__builtin_unreachable(), (table) + (vfloat)(indices))
+#define look_up_halves(table, indices) (__builtin_unreachable(), (table) + (indices))
+#define look_up_halves_in_two(first, second, indices) look_up_halves((first) + (second), indices)
 #endif
 
 INLINE vbits load(const void *at) {
@@ -74,8 +81,17 @@ INLINE void store(void *at, vfloat value) { memcpy(at, &value, sizeof value); }
 
 INLINE vint splat_int(int32_t value) { return (vint){0} + value; }
 INLINE vfloat splat(float value) { return value - (vfloat){0}; }
+INLINE vbits lane_numbers(void) {
+    return load((const uint32_t[]){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15});
+}
+
 INLINE vfloat to_float(vint value) { return __builtin_convertvector(value, vfloat); }
 INLINE vint truncated(vfloat value) { return __builtin_convertvector(value, vint); }
+
+/* `mask` is the result of a comparison. */
+INLINE vfloat choose(vint mask, vfloat yes, vfloat no) {
+    return (vfloat)((mask & (vint)yes) | (~mask & (vint)no));
+}
 
 INLINE vfloat load_floats(const uint8_t *array, int64_t index, nib_format type) {
     if (type == NIB_F32)
