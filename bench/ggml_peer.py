@@ -57,7 +57,7 @@ _QUIET = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
 def _ggml() -> SimpleNamespace:
     spec = importlib.util.find_spec("llama_cpp")
     if not spec or not spec.origin:
-        raise ModuleNotFoundError("llama-cpp-python is not installed; see docs/performance.md")
+        raise ModuleNotFoundError("llama-cpp-python is not installed; see docs/cpu.md")
     library = ctypes.CDLL(str(Path(spec.origin).parent / "lib" / "libggml-cpu.so"))
     functions = {
         name: ctypes.CFUNCTYPE(*types)((f"ggml_{name}", library))

@@ -1,6 +1,7 @@
 """Times graphs of back-to-back calls that rotate over more data than the L2 cache holds."""
 
 import functools
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -63,9 +64,11 @@ class Replay:
     def __call__(self) -> float:
         if self.graph is None:
             time.sleep(0.02)  # until the last contender's threads have stopped spinning
-            started = time.perf_counter()
+            # On one core, CPU time leaves out whatever else the machine is running.
+            clock = time.process_time if len(os.sched_getaffinity(0)) == 1 else time.perf_counter
+            started = clock()
             self._run()
-            return (time.perf_counter() - started) * 1e6 / self.calls
+            return (clock() - started) * 1e6 / self.calls
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         # Or this contender would pay for writing back what the last one left in L2.
         _filler().sum()

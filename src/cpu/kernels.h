@@ -9,13 +9,13 @@ typedef enum cpu_route { ROUTE_INT8, ROUTE_BF16, ROUTE_F32 } cpu_route;
 
 enum { TILE_ROWS = 6, TASK_ROWS = 32 * TILE_ROWS };
 
-enum { Q8_1_BYTES = 4 + BLOCK, COMMON_ZERO = 32 };
+enum { Q8_1_BYTES = 4 + BLOCK, COMMON_ZERO = 32, MAX_CHUNK_BLOCKS = 16 };
 
 static inline int block_words(cpu_route route) { return 8 << route; }
 
 /* A chunk is the part of K for which a decoded strip fits the first-level cache. Its sum starts
  * from zero, so that long sums of one sign keep their precision. */
-static inline int chunk_blocks(cpu_route route) { return 16 >> route; }
+static inline int chunk_blocks(cpu_route route) { return MAX_CHUNK_BLOCKS >> route; }
 
 /* One block of X, as the kernels read it. A batch of rows lies as [chunk][row][block]. */
 typedef struct input_block {

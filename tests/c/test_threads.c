@@ -5,7 +5,7 @@
 
 #include <cmocka.h>
 
-#include "base/base.h"
+#include "cpu/cpu.h"
 #include "support/fake_cuda.h"
 #include "support/models.h"
 #include "support/scratch.h"
@@ -76,6 +76,26 @@ static void threads_share_kernels_weights_and_operations(void **state) {
     }
 }
 
+static void count_call(void *counts, int64_t index) { ((int *)counts)[index]++; }
+
+static nib_status use_the_pool(const void *unused) {
+    (void)unused;
+    int counts[7] = {0};
+    for (int call = 1; call <= 1000; call++) {
+        nib_options options = {.cpu_threads = 2 + call % 3};
+        cpu_parallel(&options, count_call, counts, NIB_COUNT(counts), 1e9);
+        for (int i = 0; i < NIB_COUNT(counts); i++)
+            if (counts[i] != call)
+                return nib_set_error(NIB_ERROR_DEVICE, "a task did not run exactly once");
+    }
+    return NIB_OK;
+}
+
+static void threads_share_the_pool(void **state) {
+    (void)state;
+    run_together(use_the_pool, NULL);
+}
+
 static uint64_t first_digest;
 
 static nib_status read_again(const void *model) {
@@ -100,6 +120,7 @@ static void threads_share_a_model(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(threads_share_kernels_weights_and_operations),
+        cmocka_unit_test(threads_share_the_pool),
         cmocka_unit_test(threads_share_a_model),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -42,6 +42,12 @@ def test_compare(tmp_path):
     assert norm["peers"].keys() == {"unfused", "copy"}
 
 
+def test_the_cpu_suite(tmp_path):
+    report = run_script("compare.py", tmp_path / "report.json", "--suite", "cpu", "--commit", "f")
+    assert (len(report["rows"]), report["failures"]) == (6, [])
+    assert all("ggml" in row["peers"] | row.get("left_out", {}) for row in report["rows"])
+
+
 def test_sweep(tmp_path):
     report = run_script("sweep.py", tmp_path / "report.json", "--pairs", "int4:128.fp8:128")
     assert [(row["acts"], row["m"]) for row in report["rows"]] == [("fp8_g128", m) for m in (1, 32)]

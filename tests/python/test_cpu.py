@@ -141,6 +141,47 @@ def test_nan_scales_stay_in_their_columns(cpu, level, weights, acts):
         assert y.isnan().sum() == y[:, 3].isnan().sum() == m
 
 
+@pytest.mark.parametrize("acts", ["q8_1", "bf16"])
+def test_rows_of_zeros(cpu, level, acts):
+    """They are spared the check for underflow, but a row that only begins with zeros is not."""
+    matrix = cpu.sample.weights("mxfp4", 96, 128)
+    matrix.data[[1, 33]] = matrix.data[70, :-16] = 0
+    matrix.scales[1], matrix.scales[33], matrix.scales[70] = 0, 254, 0
+    matrix = matrix.replace(row_scales=cpu.full((96,), 2.0**100, torch.float32))
+    x = nibble.quantize(cpu.sample.normal(7, 128) * 2**-16, acts)
+    assert f32_layer(cpu, matrix, acts, level).check(x)[:, 70].all()
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "relu2", "swiglu", "swiglu_clamped"])
+def test_activations_over_their_whole_range(cpu, level, activation):
+    """The bias is the whole argument, so the sum's error bound hides nothing."""
+    ends = cpu.tensor([0, -1e-30, 1e-30, -88.3, 88.3, -1e15, 1e15, torch.nan])
+    z = torch.cat([cpu.sample.normal(2000) * 3, torch.linspace(-120, 120, 2000), ends])
+    halves = "split" if activation.startswith("swiglu") else None
+    bias = torch.cat([z, z.flip(0)]) if halves else z
+    options = {"halves": halves, "activation": activation}
+    layer = f32_layer(cpu, cpu.constant(len(bias), 32), "bf16", level, **options)
+    layer.check(cpu.full((1, 32), 0), bias=bias)
+
+
+@pytest.mark.parametrize("dtype", reference.FLOATS.values(), ids=str)
+def test_every_level_quantises_to_the_same_bytes(cpu, level, dtype):
+    x = cpu.sample.floats(9, 256, dtype)
+    x[0] = torch.arange(256) / 2 - 64
+    x[0, ::32] = 127  # so that every other value is a tie
+    x[1, :32], x[2, 5], x[3, 40] = 0, torch.inf, torch.nan
+    x[4] *= 1e-38
+    op = f32_layer(cpu, cpu.constant(16, 256), "q8_1", level).op
+    quantised = nibble.Quantizer("q8_1", "cpu", consumer=op)(x)
+    assert torch.equal(quantised.data, nibble.quantize(x, "q8_1").data)
+
+
+@pytest.mark.parametrize("weights", ["mxfp4", "nvfp4", FP8_TILES, *GGUF_WEIGHTS], ids=str)
+def test_packing_adds_under_one_percent(weights):
+    packed = nibble.packed_size(nibble.Problem("cpu", weights, "bf16", 4096, 4096))
+    assert packed < 1.01 * sum(Encoding.of(weights).bytes(4096, 4096))
+
+
 @pytest.mark.parametrize("name", ["fp8", "f16", "bf16"])
 def test_every_float_code(cpu, level, name):
     if name == "fp8":

@@ -282,7 +282,7 @@ typedef struct decoded_block {
 
 /* It lies as [vector][block]. The int8 route needs the most room. */
 typedef struct decoded_chunk {
-    vbits vectors[STRIP_VECTORS * 16 * (3 + 8)];
+    vbits vectors[STRIP_VECTORS * MAX_CHUNK_BLOCKS * (3 + 8)];
 } decoded_chunk;
 
 INLINE decoded_block *decoded_at(const decoded_chunk *chunk, cpu_route route, int vector,

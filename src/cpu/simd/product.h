@@ -75,13 +75,19 @@ INLINE void stream_panel(kernel_shape shape, const cpu_packing *packing, const u
         ROLLED (int lane = 0; lane < PANEL; lane += LANES) {
             panel_lanes lanes = {panel, lane};
             int64_t end = min_i64(first + chunk_blocks(shape.route), p.blocks);
+            /* Floats cannot be decoded until a zero's division is done, so it is done early. */
+            bool is_early = shape.scaling == SCALE_AND_OFFSET && shape.route != ROUTE_INT8;
+            block_scales early[MAX_CHUNK_BLOCKS];
+            for (int64_t block = first; is_early && block < end; block++)
+                early[block - first] = read_scales(&p, shape, lanes, block);
             vfloat sum = splat(0);
             for (int64_t block = first; block < end; block++, ahead += pace) {
                 UNROLLED (int line = 0; line <= code_bits(shape.codes) / VECTORS; line++)
                     __builtin_prefetch(ahead + line * LINE);
                 const input_block *input =
                     (const input_block *)(x + block * input_block_bytes(shape.route));
-                block_scales scales = read_scales(&p, shape, lanes, block);
+                block_scales scales =
+                    is_early ? early[block - first] : read_scales(&p, shape, lanes, block);
                 block_codes codes = codes_at(&p, shape, lanes, block, &scales);
                 UNROLLED (int half = 0; half < parts_of_block(shape); half++)
                     sum = add_part(shape, sum, stream_part(shape, &scales, codes, input, half),

@@ -8,10 +8,22 @@
 #include "cpu/cpu.h"
 #include "format/codec.h"
 
+#ifndef __has_feature
+#define __has_feature(name) 0
+#endif
+
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__) ||                               \
+    __has_feature(address_sanitizer)
+/* With a check on every access, a copy of the kernels for each format takes minutes to compile. */
+#define INLINE static inline TARGET
+#define UNROLLED for
+#define ROLLED for
+#else
 #define INLINE static inline __attribute__((always_inline)) TARGET
-#define OUTLINE static __attribute__((noinline)) TARGET
 #define UNROLLED _Pragma("GCC unroll 32") for
 #define ROLLED _Pragma("GCC unroll 1") for
+#endif
+#define OUTLINE static __attribute__((noinline)) TARGET
 #define VECTORISED _Pragma("omp simd") for
 
 typedef float vfloat __attribute__((vector_size(4 * LANES)));

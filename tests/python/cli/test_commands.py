@@ -77,6 +77,13 @@ def test_info():
     assert "nvfp4  x bf16 f16 nvfp4" in run("info").stdout
 
 
+def test_each_listed_cpu_level_can_be_forced():
+    levels = run_json("info")["devices"][0]["levels"]
+    words = ["--weights", "q4_k", "--acts", "q8_1", "-m", 1, "-n", 64, "-k", 256, "--threads", 3]
+    rows = [run_json("bench", *words, "--cpu-level", level)["rows"][0] for level in levels]
+    assert [row["route"] for row in rows] == ["f32"] + ["int8"] * (len(levels) - 1)
+
+
 def test_inspect(tmp_path):
     tensors = WRITERS["gptq_act_order"](64, 256).named("up") | {"up.bias": torch.ones(64)}
     tensors |= WRITERS["deepseek_v3"](256, 256).named("down") | {"norm.weight": torch.ones(8)}
