@@ -13,8 +13,11 @@ C_FILES = $(shell find $(C_FOLDERS) -name '*.[ch]' -o -name '*.cu' -o -name '*.c
 # PyTorch brings an NVRTC, which serves where the library finds none of its own.
 HAS_NVRTC = $(PYTHON) -c 'from ctypes import *; \
 	exit(CDLL("build/libnibble.so").nib_compiler_version(byref(c_int())))'
-TORCH_NVRTC = $$(find $(abspath $(VENV))/ -name 'libnvrtc.so.1[23]' -print -quit)
+TORCH_NVRTC = $$(find $(abspath $(VENV))/lib/ -name 'libnvrtc.so.1[23]' -print -quit)
 WITH_NVRTC = $(HAS_NVRTC) || export NIBBLE_NVRTC="$${NIBBLE_NVRTC:-$(TORCH_NVRTC)}";
+
+# Pascal's tests need NVRTC 12. It lies apart, because PyTorch would load it in place of its own.
+PASCAL_NVRTC = nvidia-cuda-nvrtc-cu12==12.9.86
 
 # $(call BUILD_WITH,folder,sanitisers,targets)
 BUILD_WITH = cmake -S . -B $(1) -DCMAKE_BUILD_TYPE=None \
@@ -85,4 +88,5 @@ clean:
 	@scripts/install-packages python3-venv
 	python3 -m venv .venv
 	.venv/bin/python -m pip install --quiet --no-compile --requirement $<
+	.venv/bin/python -m pip install --quiet --upgrade --target .venv/nvrtc12 $(PASCAL_NVRTC)
 	touch $@

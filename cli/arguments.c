@@ -50,6 +50,7 @@ static const struct {
     [OPT_TUNE] = {"--tune", NULL, "first find the fastest plans, and record them for this GPU"},
     [OPT_CPU_LEVEL] = {"--cpu-level", "LEVEL", "portable, avx2, avx512 or avx512_bf16 (the best)"},
     [OPT_THREADS] = {"--threads", "N", "on the CPU (one to each core)"},
+    [OPT_VMAD] = {"--vmad", NULL, "a dot kernel with sm60's instructions, on any GPU"},
     [OPT_DEMO] = {"--demo", NULL, "quantise, run and check one built-in layer"},
     [OPT_JSON] = {"--json", NULL, "print JSON"},
 };
@@ -205,6 +206,7 @@ nib_options plan_options(const arguments *args) {
         .split_k = number_option(args, OPT_SPLIT_K, 1, 0),
         .cluster_n = number_option(args, OPT_CLUSTER_N, 1, 0),
         .cpu_threads = number_option(args, OPT_THREADS, 1, 0),
+        .vmad = args->values[OPT_VMAD] != NULL,
     };
     if (args->values[OPT_CPU_LEVEL])
         check_name(OPT_CPU_LEVEL,

@@ -89,6 +89,7 @@ typedef enum option_id {
     OPT_TUNE,
     OPT_CPU_LEVEL,
     OPT_THREADS,
+    OPT_VMAD,
     OPT_DEMO,
     OPT_JSON,
     OPTION_COUNT
@@ -97,7 +98,7 @@ typedef enum option_id {
 #define OPT(name) (UINT64_C(1) << OPT_##name)
 #define CONSTRAINTS                                                                                \
     (OPT(KERNEL) | OPT(BLOCK_M) | OPT(BLOCK_N) | OPT(BLOCK_K) | OPT(STAGES) | OPT(SPLIT_K) |       \
-     OPT(CLUSTER_N) | OPT(NO_NATIVE))
+     OPT(CLUSTER_N) | OPT(NO_NATIVE) | OPT(VMAD))
 
 typedef struct arguments {
     const char *operands[2];

@@ -296,6 +296,7 @@ typedef struct nib_options {
     /* Constraints on the plan: each is kept exactly, or refused. */
     nib_kernel kernel;
     int32_t block_m, block_n, block_k, stages, split_k, cluster_n;
+    bool vmad; /* a dot kernel with sm60's instructions, which are slow on later GPUs */
 
     nib_cpu_level cpu_level;
     int32_t cpu_threads;           /* at most this many; 0 for one to each core */

@@ -4,7 +4,8 @@
 
 #include "common/types.h"
 
-/* After a slice's tiles, one for each packed row: value = decoded * 2^shift * scale. */
+/* After a slice's tiles, one for each packed row: value = decoded * 2^shift * scale. GGUF types
+ * need no shift, and keep only the scale. */
 typedef struct row_info {
     float scale;
     int shift;

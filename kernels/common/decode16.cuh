@@ -38,16 +38,26 @@ DEVICE u32 spread_bytes(const u32 *words, int group) {
     return permute(words[group / 2], 0, group % 2 ? 0x4342 : 0x4140);
 }
 
+DEVICE float2 f16_pair_to_floats(u32 pair) {
+    float2 v;
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
+        : "=f"(v.x), "=f"(v.y)
+        : "r"(pair));
+    return v;
+}
+
 // The bits of E2M1 at the bottom of the exponent: element * 2^-126 in BF16, or * 2^-14 in F16.
 DEVICE void widen_e2m1(u32 x, u32 a[4]) {
     if (BYTE_PLACEMENT) {
         u32 magnitudes = x & 0x77777777;
         UNROLL for (int row = 0; row < 2; row++) {
             u32 selectors = magnitudes >> 16 * row;
-            u32 low = permute(0xC0804000, 0xC0804000, selectors);
+            u32 low = TO_BF16 ? permute(0xC0804000, 0xC0804000, selectors) : 0;
             u32 signs =
                 FP4_PLACEMENT ? permute(0x80808080, 0x80808080, x >> 16 * row) << 1 : x << 4 * row;
-            u32 high = mask_or(signs, 0x80808080, permute(0, 0x01010101, selectors));
+            u32 high = mask_or(signs, 0x80808080,
+                               TO_BF16 ? permute(0, 0x01010101, selectors)
+                                       : permute(0x06040200, 0x0E0C0A08, selectors));
             a[row] = permute(low, high, 0x6240);
             a[row + 2] = permute(low, high, 0x7351);
         }
@@ -74,7 +84,7 @@ DEVICE u32 widen_e4m3(u32 x) {
 constexpr u32 MAGIC = TO_BF16 ? 0x43004300 : 0x64006400;
 
 DEVICE u32 widen_int8(const lane_weights &w, int step, int j) {
-    u32 x = w.words[2 * step + j % 2] >> j / 2 * 8;
+    u32 x = integer_bytes(w, step, j % 2) >> j / 2 * 8;
     // The sign bit, worth -128, is subtracted apart: BF16's mantissa holds only seven bits.
     u32 value = subtract_pair(mask_or(x, 0x007F007F, MAGIC), mask_or(x, 0x00800080, MAGIC));
     if (!W_ZEROS)
@@ -85,13 +95,7 @@ DEVICE u32 widen_int8(const lane_weights &w, int step, int j) {
 }
 
 DEVICE u32 widen_small_int(const lane_weights &w, int step, int j) {
-    int pair = 4 * step + j, position = bit_position(step, j % 2, j / 2, 0);
-    u32 mask = W_BITS == 4 ? 0x000F000F : 0x00030003;
-    u32 biased = mask_or(w.words[position / 32] >> position % 32, mask, MAGIC);
-    if constexpr (W_BITS == 3) {
-        u32 top = w.words[W_BITS - 1];
-        biased = mask_or(pair < 2 ? top << (2 - pair) : top >> (pair - 2), 0x00040004, biased);
-    }
+    u32 biased = gather_codes(w, step, j % 2, j / 2, twice(1), MAGIC);
     if (!W_ZEROS)
         return subtract_pair(biased, MAGIC | twice(DEFAULT_ZERO));
     return subtract_pair(biased, of_row(spread_bytes(w.zeros, group_of_step(step)) | MAGIC, j % 2));
@@ -103,9 +107,9 @@ DEVICE void widen_elements(const lane_weights &w, int step, u32 a[4]) {
             a[j] = w.words[4 * step + j];
         else if constexpr (W_IS_E4M3)
             a[j] = widen_e4m3(w.words[2 * step + j % 2] << (j < 2 ? 8 : 0));
-        else if constexpr (W_FORMAT == FORMAT_INT8)
+        else if constexpr (W_BITS == 8 || W_HAS_LEVELS)
             a[j] = widen_int8(w, step, j);
-        else if constexpr (W_IS_INT)
+        else if constexpr (W_IS_INT || W_IS_GGUF)
             a[j] = widen_small_int(w, step, j);
         if (W_FORMAT == FORMAT_FP8)
             a[j] = multiply_pair(a[j], twice(TO_BF16 ? 0x7B80 : 0x5C00));
@@ -121,16 +125,28 @@ DEVICE u32 operand_scales(const lane_weights &w, int group) {
     return TO_BF16 ? bytes * 16 + 0x70007000 : bytes * 128;
 }
 
+// The two terms may nearly cancel, so they meet in FP32. A code is an F16 subnormal, times 2^-24.
+DEVICE void decode_with_minima(const lane_weights &w, int step, u32 a[4]) {
+    UNROLL for (int j = 0; j < 4; j++) {
+        float scale = group_scale(w, group_of_step(step), j % 2) * 0x1p24f;
+        float minimum = group_minimum(w, group_of_step(step), j % 2);
+        float2 codes = f16_pair_to_floats(gather_codes(w, step, j % 2, j / 2, twice(1), 0));
+        a[j] = pack_pair(fmaf(codes.x, scale, -minimum), fmaf(codes.y, scale, -minimum));
+    }
+}
+
 DEVICE void decode_step(const lane_weights &w, int step, u32 a[4]) {
+    if constexpr (W_HAS_MINIMA)
+        return decode_with_minima(w, step, a);
     if constexpr (W_IS_E2M1)
         widen_e2m1(w.words[step], a);
     else
         widen_elements(w, step, a);
     int group = group_of_step(step);
-    if constexpr (W_FLOAT_SCALES && W_SCALE_TYPE != (TO_BF16 ? FORMAT_BF16 : FORMAT_F16)) {
+    constexpr bool OTHER_TYPE = W_SCALE_TYPE != (TO_BF16 ? FORMAT_BF16 : FORMAT_F16);
+    if constexpr (W_FLOAT_SCALES && (OTHER_TYPE || W_HAS_SMALL_SCALES)) {
         // The scale goes in two parts, so that the product is still rounded only once.
-        float first = float_scale(stored_scale(w, group, 0));
-        float second = float_scale(stored_scale(w, group, 1));
+        float first = group_scale(w, group, 0), second = group_scale(w, group, 1);
         u32 high = pack_pair(first, second);
         u32 low = pack_pair(first - half_to_float(high), second - half_to_float(high >> 16));
         UNROLL for (int j = 0; j < 4; j++) a[j] =

@@ -27,13 +27,13 @@ DEVICE void add_to(float4 &sum, float4 v) {
 template <int COUNT, int STRIDE>
 DEVICE void fill_channels(epilogue_table &table, const gemm_args &args, const tile &at,
                           bool decoded, int extra_shift, int first) {
-    const int2 *infos = (const int2 *)(slice_of(args, at) + args.row_info_offset);
+    const u8 *infos = slice_of(args, at) + args.row_info_offset;
     int2 info[COUNT]; // row_info
     u32 bias[COUNT] = {};
     UNROLL for (int i = 0; i < COUNT; i++) {
         int row = min(at.channel + first + i * STRIDE, args.n - 1);
         i64 bias_index = (i64)at.expert * args.n + source_row(row, args.n, args.split_halves);
-        info[i] = infos[row];
+        info[i] = load_row_info(infos, row);
         if (args.bias)
             bias[i] = args.bias_type == FORMAT_F32 ? ((const u32 *)args.bias)[bias_index]
                                                    : ((const u16 *)args.bias)[bias_index];

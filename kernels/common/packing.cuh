@@ -5,6 +5,11 @@
 // 2g and 2g + 1, as elements (step 0..3, row 0..1, i 0..3) in W_BITS words. Scales and zero points
 // are [g][group][row]; tiles inside one block of rows keep a single g (W_SHARED_SCALES).
 //
+// A GGUF type with blocks of 256 has two levels of scales. Each of its chunks of 128 columns has
+// the block's F16 factors as its scales, [g][d, dmin][row], and then the small integers that
+// multiply them. Those are a stream of bits for each unit and g, [scales, minima][group][row],
+// which is cut in two so that each part is one aligned load.
+//
 // PLACEMENT is the operand type of the pair's main route. It fixes the columns that a lane holds
 // and where each bit lies, so that this route decodes in the fewest instructions.
 #pragma once
@@ -16,6 +21,10 @@
 #define W_IS_E2M1 (W_FORMAT == FORMAT_MXFP4 || W_FORMAT == FORMAT_NVFP4)
 #define W_IS_E4M3 (W_FORMAT == FORMAT_MXFP8 || W_FORMAT == FORMAT_FP8)
 #define W_IS_INT (W_FORMAT >= FORMAT_INT2 && W_FORMAT <= FORMAT_INT8)
+#define W_IS_GGUF (W_FORMAT > FORMAT_Q8_1)
+#define W_HAS_LEVELS (W_FORMAT == FORMAT_IQ4_NL || W_FORMAT == FORMAT_IQ4_XS)
+#define W_HAS_MINIMA (W_FORMAT == FORMAT_Q4_K || W_FORMAT == FORMAT_Q5_K)
+#define W_HAS_SMALL_SCALES (W_HAS_MINIMA || W_FORMAT == FORMAT_Q6_K || W_FORMAT == FORMAT_IQ4_XS)
 #define W_FLOAT_SCALES (W_SCALE_TYPE != 0)
 #define BYTE_PLACEMENT (OPERAND_BYTES(PLACEMENT) == 1)
 #define FP4_PLACEMENT (PLACEMENT == OPERAND_FP4 && W_IS_E2M1)
@@ -25,12 +34,26 @@ constexpr int CHUNK_UNITS = CHUNK_K / 64;
 constexpr int GROUPS = W_GROUP == 16 ? 4 : W_GROUP == 32 ? 2 : 1; // in a unit, and in a chunk
 constexpr int SCALE_BYTES = !W_GROUP ? 0 : !W_FLOAT_SCALES ? 1 : W_SCALE_TYPE == FORMAT_F32 ? 4 : 2;
 constexpr int ZERO_BYTES = !W_ZEROS ? 0 : W_BITS == 8 ? 2 : 1;
-constexpr int LANE_SCALE_BYTES = 2 * GROUPS * SCALE_BYTES;
+constexpr int LANE_SCALE_BYTES = 2 * (W_HAS_SMALL_SCALES ? 1 + W_HAS_MINIMA : GROUPS) * SCALE_BYTES;
 constexpr int LANE_ZERO_BYTES = 2 * GROUPS * ZERO_BYTES;
 constexpr int SCALES_OFFSET = CHUNK_UNITS * UNIT_BYTES;
 constexpr int ZEROS_OFFSET = SCALES_OFFSET + (W_SHARED_SCALES ? 1 : 8) * LANE_SCALE_BYTES;
-constexpr int DEFAULT_ZERO = W_IS_INT && W_BITS < 8 ? 1 << (W_BITS - 1) : 0;
-static_assert(ZEROS_OFFSET + 8 * LANE_ZERO_BYTES <= CHUNK_BYTES, "the host's chunk is too small");
+
+constexpr int SMALL_BITS = W_FORMAT == FORMAT_Q6_K ? 8 : 6;
+constexpr int SMALL_FIELDS = W_HAS_SMALL_SCALES * (1 + W_HAS_MINIMA) * 2 * GROUPS;
+constexpr int SMALL_BYTES = SMALL_FIELDS * SMALL_BITS / 8; // 0, 3, 6 or 8
+constexpr int SMALL_REST_BYTES = SMALL_BITS == 6 ? SMALL_BYTES / 3 : 0;
+constexpr int SMALL_FIRST_BYTES = SMALL_BYTES - SMALL_REST_BYTES;
+constexpr int SMALL_OFFSET = ZEROS_OFFSET + 8 * LANE_ZERO_BYTES;
+constexpr int SMALL_REST_OFFSET = SMALL_OFFSET + CHUNK_UNITS * 8 * SMALL_FIRST_BYTES;
+static_assert(SMALL_OFFSET + CHUNK_UNITS * 8 * SMALL_BYTES <= CHUNK_BYTES,
+              "the host's chunk is too small");
+
+// A code's low bits lie in one plane of words, and the rest in another.
+constexpr int LOW_BITS = W_BITS < 4 ? 2 : W_BITS < 8 ? 4 : W_BITS, HIGH_BITS = W_BITS - LOW_BITS;
+
+constexpr bool CENTRED = (W_IS_INT || W_IS_GGUF) && W_BITS < 8 && !W_HAS_LEVELS && !W_HAS_MINIMA;
+constexpr int DEFAULT_ZERO = W_FORMAT == FORMAT_Q2_0 ? 1 : CENTRED ? 1 << (W_BITS - 1) : 0;
 
 // An MX scale is stored as (e - base + 254) mod 256, where `base` belongs to the row. Decoding to
 // 16 bits then gives element * 2^(e - base + MX_GAIN), so the row's shift is base - 127 - MX_GAIN.
@@ -48,9 +71,9 @@ DEVICE int column_in_unit(int t, int step, int i) {
 DEVICE int word_offset(int lane, int word) {
     if (FP4_PLACEMENT)
         return lane / 4 * 64 + word % 2 * 32 + lane % 4 / 2 * 16 + word / 2 * 8 + lane % 2 * 4;
-    if (W_BITS >= 4)
-        return word / 4 * 512 + lane * 16 + word % 4 * 4;
-    return word < 2 ? lane * 8 + word * 4 : 256 + lane * 4;
+    if (word >= LOW_BITS)
+        return 128 * LOW_BITS + lane * 4 * HIGH_BITS + (word - LOW_BITS) * 4;
+    return W_BITS >= 4 ? word / 4 * 512 + lane * 16 + word % 4 * 4 : lane * 8 + word * 4;
 }
 
 DEVICE int scale_offset(int g) {
@@ -69,6 +92,12 @@ DEVICE int e2m1_bit_position(int row, int i, int bit) {
     return (half + 3 * pair + (bit == 3 ? 15 : 6 + bit)) % 32;
 }
 
+// Element i of each step and row lies in byte i of a word.
+DEVICE int byte_plane_position(int width, int step, int row, int i) {
+    int field = (2 * step + row) * width;
+    return field / 8 * 32 + 8 * i + field % 8;
+}
+
 // Where one bit of an element lies in the lane's words. A 16-bit operand register holds elements
 // i and i + 2 of one row, and an 8-bit one holds all four.
 DEVICE int bit_position(int step, int row, int i, int bit) {
@@ -77,10 +106,12 @@ DEVICE int bit_position(int step, int row, int i, int bit) {
         return 32 * step + e2m1_bit_position(row, i, bit);
     if (W_BITS == 16)
         return 32 * pair + half + bit;
-    if (W_BITS == 8)
-        return 32 * (2 * step + row) + 8 * i + bit;
-    if (W_BITS == 4)
-        return 32 * step + half + 4 * (pair % 4) + bit;
+    if (W_HAS_LEVELS) // as the selectors of a table look-up
+        return 32 * step + 16 * row + 4 * i + bit;
+    if (W_BITS >= 4 || W_IS_GGUF || PLACEMENT == OPERAND_E4M3)
+        return bit < LOW_BITS
+                   ? byte_plane_position(LOW_BITS, step, row, i) + bit
+                   : 32 * LOW_BITS + byte_plane_position(HIGH_BITS, step, row, i) + bit - LOW_BITS;
     return bit == 2 ? 64 + half + pair : 32 * (pair / 8) + half + 2 * (pair % 8) + bit;
 }
 
@@ -89,37 +120,54 @@ struct lane_weights {
     u32 words[W_BITS];
     u32 scales[LANE_SCALE_BYTES / 4 + 1];
     u32 zeros[LANE_ZERO_BYTES / 4 + 1];
+    u32 small[2], small_rest;
 };
+
+// A kernel that reads weights straight from global memory defines this as a cached load.
+#ifndef LOAD_PACKED
+#define LOAD_PACKED(pointer) (*(pointer))
+#endif
 
 template <int BYTES> DEVICE void load_vector(u32 *to, const u8 *from) {
     if constexpr (BYTES == 16) {
-        uint4 v = *(const uint4 *)from;
+        uint4 v = LOAD_PACKED((const uint4 *)from);
         to[0] = v.x, to[1] = v.y, to[2] = v.z, to[3] = v.w;
     } else if constexpr (BYTES == 8) {
-        uint2 v = *(const uint2 *)from;
+        uint2 v = LOAD_PACKED((const uint2 *)from);
         to[0] = v.x, to[1] = v.y;
     } else if constexpr (BYTES == 4) {
-        to[0] = *(const u32 *)from;
+        to[0] = LOAD_PACKED((const u32 *)from);
     } else if constexpr (BYTES == 2) {
-        to[0] = *(const u16 *)from;
+        to[0] = LOAD_PACKED((const u16 *)from);
+    } else if constexpr (BYTES == 1) {
+        to[0] = LOAD_PACKED(from);
     }
 }
 
 // Where a lane's share of a unit lies in a run of one tile's chunks.
 struct lane_offsets {
-    u32 words, third_word, scales, zeros;
+    u32 words, high_words, scales, zeros, small, small_rest;
 };
 
 DEVICE lane_offsets offsets_of(u32 unit, int lane, u32 base = 0) {
     u32 chunk = base + unit / CHUNK_UNITS * CHUNK_BYTES;
     u32 words = chunk + unit % CHUNK_UNITS * UNIT_BYTES;
-    return {words + word_offset(lane, 0), words + word_offset(lane, 2),
-            chunk + scale_offset(lane / 4), chunk + zero_offset(lane / 4)};
+    u32 small = unit % CHUNK_UNITS * 8 + lane / 4;
+    return {words + word_offset(lane, 0),
+            words + word_offset(lane, LOW_BITS),
+            chunk + scale_offset(lane / 4),
+            chunk + zero_offset(lane / 4),
+            chunk + SMALL_OFFSET + small * SMALL_FIRST_BYTES,
+            chunk + SMALL_REST_OFFSET + small * SMALL_REST_BYTES};
 }
 
 DEVICE lane_offsets kept(lane_offsets at) {
-    return {kept(at.words), W_BITS == 3 ? kept(at.third_word) : 0, W_GROUP ? kept(at.scales) : 0,
-            W_ZEROS ? kept(at.zeros) : 0};
+    return {kept(at.words),
+            HIGH_BITS ? kept(at.high_words) : 0,
+            W_GROUP ? kept(at.scales) : 0,
+            W_ZEROS ? kept(at.zeros) : 0,
+            SMALL_BYTES ? kept(at.small) : 0,
+            SMALL_REST_BYTES ? kept(at.small_rest) : 0};
 }
 
 // Loads the unit that lies `unit` further on. Either that, or the unit of `at`, starts a chunk.
@@ -128,13 +176,15 @@ DEVICE lane_weights load_weights(const u8 *chunks, u32 unit, const lane_offsets 
     const u8 *words = chunk + unit % CHUNK_UNITS * UNIT_BYTES;
     lane_weights w;
     constexpr int AT_ONCE = FP4_PLACEMENT ? 1 : W_BITS >= 4 ? 4 : 2;
-    UNROLL for (int word = 0; word + AT_ONCE <= W_BITS; word += AT_ONCE) {
+    UNROLL for (int word = 0; word < LOW_BITS; word += AT_ONCE) {
         load_vector<4 * AT_ONCE>(w.words + word, words + word_offset(0, word) + at.words);
     }
-    if constexpr (W_BITS == 3)
-        load_vector<4>(w.words + 2, words + at.third_word);
+    load_vector<4 * HIGH_BITS>(w.words + LOW_BITS, words + at.high_words);
     load_vector<LANE_SCALE_BYTES>(w.scales, chunk + at.scales);
     load_vector<LANE_ZERO_BYTES>(w.zeros, chunk + at.zeros);
+    u32 small = unit % CHUNK_UNITS * 8;
+    load_vector<SMALL_FIRST_BYTES>(w.small, chunk + small * SMALL_FIRST_BYTES + at.small);
+    load_vector<SMALL_REST_BYTES>(&w.small_rest, chunk + small * SMALL_REST_BYTES + at.small_rest);
     return w;
 }
 
@@ -163,6 +213,34 @@ DEVICE int zero_point(const lane_weights &w, int group, int row) {
 
 DEVICE float float_scale(u32 bits) { return widen_float(bits, W_SCALE_TYPE); }
 
+// `level` is 0 for a scale, and 1 for a minimum.
+DEVICE int small_position(int level, int group, int row) {
+    return ((level * GROUPS + group) * 2 + row) * SMALL_BITS;
+}
+
+DEVICE u32 stored_small(const lane_weights &w, int level, int group, int row) {
+    u64 rest = SMALL_REST_BYTES ? w.small_rest : w.small[1];
+    u64 bits = w.small[0] | rest << (SMALL_FIRST_BYTES == 2 ? 16 : 32);
+    return bits >> small_position(level, group, row) & ((1 << SMALL_BITS) - 1);
+}
+
+// A factor times its small integer, which is exact.
+DEVICE float times_small(u32 factor, u32 stored) {
+    int small = SMALL_BITS == 8 ? (signed char)stored : W_HAS_MINIMA ? stored : stored - 32;
+    return f16_to_float(factor) * small;
+}
+
+// Of weights with float scales, less the row's shift: value = scale * integer - minimum.
+DEVICE float group_scale(const lane_weights &w, int group, int row) {
+    if (W_HAS_SMALL_SCALES)
+        return times_small(stored_scale(w, 0, row), stored_small(w, 0, group, row));
+    return float_scale(stored_scale(w, group, row));
+}
+
+DEVICE float group_minimum(const lane_weights &w, int group, int row) {
+    return W_HAS_MINIMA ? times_small(stored_scale(w, 1, row), stored_small(w, 1, group, row)) : 0;
+}
+
 DEVICE u32 float_scale_bits(float scale) {
     if (W_SCALE_TYPE == FORMAT_F32)
         return as_bits(scale);
@@ -178,6 +256,11 @@ DEVICE float scale_value(u32 stored, int shift) {
     if (W_FORMAT == FORMAT_NVFP4)
         return f16_to_float(stored << 7) * 0x1p-7f;
     return W_GROUP ? scalbnf(float_scale(stored), shift) : 1.0f;
+}
+
+// The bits of a packed row's row_info.
+DEVICE int2 load_row_info(const u8 *infos, int row) {
+    return W_IS_GGUF ? make_int2(((const int *)infos)[row], 0) : ((const int2 *)infos)[row];
 }
 
 DEVICE int source_row(int packed_row, int n, bool split_halves) {

@@ -28,6 +28,15 @@
 #define FORMAT_INT4 10
 #define FORMAT_INT8 11
 #define FORMAT_Q8_1 12
+#define FORMAT_Q2_0 13
+#define FORMAT_Q4_0 14
+#define FORMAT_Q5_0 15
+#define FORMAT_Q8_0 16
+#define FORMAT_Q4_K 17
+#define FORMAT_Q5_K 18
+#define FORMAT_Q6_K 19
+#define FORMAT_IQ4_NL 20
+#define FORMAT_IQ4_XS 21
 
 /* nib_activation's values, likewise. */
 #define ACT_NONE 0

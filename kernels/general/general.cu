@@ -1,9 +1,22 @@
 // Any pair and any range, in FP32 with no tensor cores. A warp takes one fragment.
+#include "common/decode_integers.cuh"
 #include "common/epilogue.cuh"
 
 static_assert(BLOCK_M == 8 && THREADS == 32 * WEIGHT_TILES, "a warp takes one fragment");
 
+// Such rows were prepared for a tensor-core kernel (plan/prepared.h).
+constexpr bool QUAD_ORDER = BYTE_PLACEMENT && OPERAND_BYTES(OPERAND) == 2;
+
+// A GGUF element comes with its scales, because its minimum may cancel most of it.
+DEVICE float gguf_value(const lane_weights &w, int step, int row, int i) {
+    int group = group_of_step(step);
+    int integer = (signed char)(integer_bytes(w, step, row) >> 8 * i) - DEFAULT_ZERO;
+    return fmaf(group_scale(w, group, row), integer, -group_minimum(w, group, row));
+}
+
 DEVICE float element_value(const lane_weights &w, int step, int row, int i) {
+    if constexpr (W_IS_GGUF)
+        return gguf_value(w, step, row, i);
     u32 code = element_code(w, step, row, i);
     if (W_IS_E2M1)
         return e2m1_to_float(code);
@@ -26,6 +39,8 @@ DEVICE void add_step(float sums[2][BLOCK_M], const gemm_args &args, const u8 *co
         int column = 64 * unit + column_in_unit(threadIdx.x % 4, step, i);
         if (column >= args.k)
             continue;
+        if (QUAD_ORDER)
+            column = 64 * unit + 16 * step + threadIdx.x % 4 * 2 + (i >> 1) + 8 * (i & 1);
         column = order ? order[column] : column;
         UNROLL for (int token = 0; token < BLOCK_M; token++) {
             float x = load_float(x_rows[token], column, X_TYPE);
@@ -34,7 +49,8 @@ DEVICE void add_step(float sums[2][BLOCK_M], const gemm_args &args, const u8 *co
         }
     }
     UNROLL for (int row = 0; row < 2; row++) {
-        float scale = scale_value(stored_scale(w, group_of_step(step), row), shifts[row]);
+        float scale =
+            W_IS_GGUF ? 1.0f : scale_value(stored_scale(w, group_of_step(step), row), shifts[row]);
         UNROLL for (int token = 0; token < BLOCK_M; token++) sums[row][token] =
             fmaf(products[row][token], scale, sums[row][token]);
     }
@@ -61,9 +77,9 @@ DEVICE void multiply_tile(const gemm_args &args, epilogue_table &table, const ti
         args.x + x_row_of(args, at.first + min(token, at.count - 1)) * args.x_stride;
     const int *order =
         args.column_order_offset ? (const int *)(slice + args.column_order_offset) : nullptr;
-    const row_info *infos =
-        (const row_info *)(slice + args.row_info_offset) + at.channel + 16 * warp + lane / 4 * 2;
-    int shifts[2] = {infos[0].shift, infos[1].shift};
+    const u8 *infos = slice + args.row_info_offset;
+    int row = at.channel + 16 * warp + lane / 4 * 2;
+    int shifts[2] = {load_row_info(infos, row).y, load_row_info(infos, row + 1).y};
 
     float sums[2][BLOCK_M] = {};
     for (int unit = 0; unit < divide_up(args.k, 64); unit++) {

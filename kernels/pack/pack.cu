@@ -1,7 +1,7 @@
 // Packs one 16-row tile per block: first surveys its rows' scales, then writes its chunks.
 #include "pack/standard.cuh"
+#include "pack/tile.cuh"
 
-constexpr int RANGE_ANY = 255, WIDEST_RANGE = 254;
 constexpr u32 MAGNITUDE = (1u << W_BITS) / 2 - 1, SIGN = MAGNITUDE + 1;
 constexpr u32 NVFP4_ONE = 22 << 3;
 
@@ -23,12 +23,6 @@ DEVICE u32 load_code(const u8 *row, int column) {
     if (W_BITS == 3 && bit % 8 > 5)
         bits |= row[bit / 8 + 1] << 8;
     return bits >> bit % 8 & (SIGN | MAGNITUDE);
-}
-
-// The source row of the lane's first or second row, or -1 past the end.
-DEVICE int lane_row(const pack_args &args, int row) {
-    int packed = 16 * blockIdx.x + threadIdx.x % 32 / 4 * 2 + row;
-    return packed < args.n ? source_row(packed, args.n, args.split_halves) : -1;
 }
 
 DEVICE lane_source load_source(const pack_args &args, int unit) {
@@ -92,7 +86,7 @@ DEVICE int shift_of(const row_survey &survey) {
     if (W_FORMAT == FORMAT_NVFP4)
         return NVFP4_SHIFT;
     // For F16 the largest scale goes to [64, 128). Any scale type holds that exactly over 16.
-    bool moves = W_FLOAT_SCALES && PLACEMENT == OPERAND_F16 && !empty && !survey.special &&
+    bool moves = W_FLOAT_SCALES && WIDENS_TO_F16 && !empty && !survey.special &&
                  survey.most - survey.least <= 16;
     return moves ? survey.most - 6 : 0;
 }
@@ -120,18 +114,10 @@ DEVICE int load_zero_point(const pack_args &args, int row, int unit, int group) 
 
 DEVICE void write_unit(const pack_args &args, const lane_source &s, int unit, const int shifts[2]) {
     int lane = threadIdx.x % 32;
-    u8 *chunk = args.slice + ((i64)blockIdx.x * args.chunks + unit / CHUNK_UNITS) * CHUNK_BYTES;
-    u32 words[W_BITS] = {};
-    UNROLL for (int e = 0; e < 32; e++) {
-        int step = e / 8, row = e / 4 % 2, i = e % 4;
-        u32 code = packed_code(s.codes[step][row][i], s.scales[group_of_step(step)][row]);
-        UNROLL for (int bit = 0; bit < W_BITS; bit++) {
-            int position = bit_position(step, row, i, bit);
-            words[position / 32] |= (code >> bit & 1) << position % 32;
-        }
-    }
-    UNROLL for (int word = 0; word < W_BITS; word++) *
-        (u32 *)(chunk + unit % CHUNK_UNITS * UNIT_BYTES + word_offset(lane, word)) = words[word];
+    u8 *chunk = chunk_of(args, unit / CHUNK_UNITS);
+    write_codes(chunk, unit, lane, [&](int step, int row, int i) {
+        return packed_code(s.codes[step][row][i], s.scales[group_of_step(step)][row]);
+    });
 
     if (unit % CHUNK_UNITS != 0 || lane % (W_SHARED_SCALES ? 32 : 4) != 0)
         return;
@@ -155,13 +141,6 @@ DEVICE void check_zero_points(const pack_args &args, const lane_source &s, int u
         if (W_BITS == 8 ? abs(zero) > 128 : zero < 0 || zero > 127)
             args.findings[PACK_BAD_ZERO_POINT] = zero;
     }
-}
-
-DEVICE float outer_scale(const pack_args &args, int source) {
-    int slice = 0;
-    UNROLL for (int i = 0; i < 7; i++) slice += source >= args.slice_end[i];
-    return (args.row_scales ? args.row_scales[source] : 1.0f) *
-           (args.tensor_scales ? args.tensor_scales[slice] : 1.0f);
 }
 
 DEVICE void survey_rows(const pack_args &args, row_survey surveys[16]) {
@@ -188,8 +167,7 @@ DEVICE void survey_rows(const pack_args &args, row_survey surveys[16]) {
     __syncthreads();
 }
 
-// A dry run writes only its findings. Those lie in host memory, where atomics may not work, so a
-// range is reported by setting its own flag.
+// A dry run writes only its findings.
 extern "C" __global__ void __launch_bounds__(PACK_THREADS, 2)
     nibble_pack(const __grid_constant__ pack_args args) {
     __shared__ row_survey surveys[16];
@@ -202,7 +180,7 @@ extern "C" __global__ void __launch_bounds__(PACK_THREADS, 2)
             UNROLL for (int distance = 1; distance < 16; distance *= 2) range =
                 max(range, __shfl_xor_sync(~0u, range, distance));
             if (threadIdx.x == 0)
-                ((u8 *)(args.findings + PACK_RANGE_FLAGS))[range] = 1;
+                report_range(args, range);
         }
         return;
     }

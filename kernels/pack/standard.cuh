@@ -16,16 +16,3 @@ DEVICE short *zero_address(const pack_args &args, int row, int group) {
 }
 
 DEVICE int group_of_column(int column) { return W_GROUP ? column / (W_GROUP + !W_GROUP) : 0; }
-
-template <int BYTES> DEVICE u32 load_field(const u8 *from) {
-    return BYTES == 4 ? *(const u32 *)from : BYTES == 2 ? *(const u16 *)from : *from;
-}
-
-template <int BYTES> DEVICE void store_field(u8 *to, u32 value) {
-    if (BYTES == 4)
-        *(u32 *)to = value;
-    else if (BYTES == 2)
-        *(u16 *)to = value;
-    else
-        *to = value;
-}

@@ -1,19 +1,6 @@
 // Writes one 16-row tile per block back in standard form. A thread takes eight columns of a row.
 #include "pack/standard.cuh"
-
-DEVICE u32 load_code(const u8 *chunk, int row, int column) {
-    int in_step = column % 16;
-    int t = BYTE_PLACEMENT ? in_step / 4 : in_step % 8 / 2;
-    int i = BYTE_PLACEMENT ? in_step % 4 : in_step % 2 * 2 + in_step / 8;
-    const u8 *unit = chunk + column % CHUNK_K / 64 * UNIT_BYTES;
-    u32 code = 0;
-    UNROLL for (int bit = 0; bit < W_BITS; bit++) {
-        int position = bit_position(column % 64 / 16, row % 2, i, bit);
-        u32 word = *(const u32 *)(unit + word_offset(row / 2 * 4 + t, position / 32));
-        code |= (word >> position % 32 & 1) << bit;
-    }
-    return code;
-}
+#include "pack/tile.cuh"
 
 DEVICE u32 standard_scale(u32 stored, int shift) {
     if (W_IS_MX)
@@ -46,15 +33,14 @@ extern "C" __global__ void __launch_bounds__(PACK_THREADS)
     args.row_scales[source] = info.scale;
     for (i64 first = threadIdx.x % (PACK_THREADS / 16) * 8; first < args.k;
          first += PACK_THREADS / 2) {
-        const u8 *chunk =
-            args.slice + ((i64)blockIdx.x * args.chunks + first / CHUNK_K) * CHUNK_BYTES;
+        const u8 *chunk = chunk_of(args, first / CHUNK_K);
         if (first == 0 || group_of_column(first) != group_of_column(first - 1))
             write_group(args, chunk, row, source, first, info.shift);
         u8 *to = args.data + source * args.data_stride + first / 8 * W_BITS;
         u32 pending = 0;
         int bits = 0;
         for (int column = first; column < min(first + 8, (i64)args.k); column++) {
-            pending |= load_code(chunk, row, column) << bits;
+            pending |= read_code(chunk, row, column) << bits;
             for (bits += W_BITS; bits >= 8; bits -= 8, pending >>= 8)
                 *to++ = pending;
         }

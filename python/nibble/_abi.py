@@ -83,6 +83,7 @@ class Options(Descriptor):
         *fields(c_bool, "batch_invariant exact pdl no_native"),
         ("max_m", i64),
         *fields(i32, "kernel block_m block_n block_k stages split_k cluster_n"),
+        ("vmad", c_bool),
         *fields(i32, "cpu_level cpu_threads"),
         *fields(pointer, "parallel_for parallel_context"),
     ]

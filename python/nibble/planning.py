@@ -56,6 +56,7 @@ class Options(TypedDict, total=False):
     stages: int
     split_k: int
     cluster_n: int
+    vmad: bool
     cpu_level: str | None
     cpu_threads: int
 

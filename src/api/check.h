@@ -136,7 +136,6 @@ nib_status check_unquantized_scales(const nib_matrix *x, const nib_encoding *to)
 
 /* ---- Descriptors ---- */
 
-nib_status check_target_has_kernels(nib_target target);
 nib_status weights_desc_intake(const nib_weights_desc *given, nib_weights_desc *desc);
 
 /* `given` may be NULL. */

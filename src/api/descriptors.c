@@ -1,28 +1,12 @@
 /* Checks of problems and options, and the calls that need no handle. */
 #include "api/handles.h"
 
-nib_status check_target_has_kernels(nib_target target) {
-    if (target == NIB_CPU || target >= NIB_SM75)
-        return NIB_OK;
-    return FAIL(NIB_ERROR_UNSUPPORTED, "target %s has no kernels; use cpu, or sm75 or later",
-                nib_target_name(target));
-}
-
-static nib_status check_gguf_target(nib_target target, nib_format weights, nib_format acts) {
-    if (target == NIB_CPU || (!format_is_gguf(weights) && !format_is_gguf(acts)))
-        return NIB_OK;
-    return FAIL(NIB_ERROR_UNSUPPORTED, "%s x %s runs only on the cpu", nib_format_name(weights),
-                nib_format_name(acts));
-}
-
 nib_status nib_supports(nib_target target, nib_format weights, nib_format acts, nib_layout layout) {
     NIB_TRY(check_enum("", "target", NAME_TARGET, target));
     NIB_TRY(check_enum("", "weights", NAME_FORMAT, weights));
     NIB_TRY(check_enum("", "acts", NAME_FORMAT, acts));
     NIB_TRY(check_enum("", "layout", NAME_LAYOUT, layout));
-    NIB_TRY(check_target_has_kernels(target));
-    NIB_TRY(pair_check(weights, acts));
-    return check_gguf_target(target, weights, acts);
+    return pair_check(weights, acts);
 }
 
 nib_status weights_desc_intake(const nib_weights_desc *given, nib_weights_desc *desc) {
@@ -31,9 +15,7 @@ nib_status weights_desc_intake(const nib_weights_desc *given, nib_weights_desc *
     NIB_TRY(check_enum("desc->", "halves", NAME_HALVES, desc->halves));
     NIB_TRY(encoding_complete("desc->weights.", &desc->weights));
     NIB_TRY(encoding_complete("desc->acts.", &desc->acts));
-    NIB_TRY(check_target_has_kernels(desc->target));
     NIB_TRY(pair_check_encodings(&desc->weights, &desc->acts));
-    NIB_TRY(check_gguf_target(desc->target, desc->weights.format, desc->acts.format));
     NIB_TRY(check_activation_encoding("desc->acts", &desc->acts));
 
     NIB_TRY(check_integer("desc->", "experts", desc->experts, 0, MAX_EXPERTS));

@@ -36,7 +36,6 @@ static nib_status quantizer_desc_intake(const nib_quantizer_desc *given, nib_qua
     NIB_TRY(check_enum("desc->", "halves", NAME_HALVES, desc->halves));
     NIB_TRY(check_gating(desc->activation, desc->halves));
     NIB_TRY(encoding_complete("desc->to.", &desc->to));
-    NIB_TRY(check_target_has_kernels(desc->target));
     if (desc->to.flags)
         return FAIL(NIB_ERROR_UNSUPPORTED,
                     "desc->to.flags is %#x; it must be 0, as the quantisers make neither zero "

@@ -85,9 +85,11 @@ static nib_status launch_role(run *r, kernel_role role, launch how, const void *
 }
 
 static void use_standard(run *r, const nib_matrix *x) {
+    nib_kernel family = r->plan->tiling.kernel;
+    bool by_vectors = family != NIB_KERNEL_GENERAL && !is_dot(family);
     gemm_args *g = &r->gemm;
     g->x = x->data;
-    g->x_stride = round_up(x->data_stride, r->plan->tiling.kernel == NIB_KERNEL_GENERAL ? 1 : 16);
+    g->x_stride = round_up(x->data_stride, by_vectors ? 16 : 1);
     g->x_cols = g->k;
     g->x_row_scales = x->row_scales;
     g->x_tensor_scale = x->tensor_scales;
@@ -272,7 +274,7 @@ static nib_status multiply(run *r) {
         how.grid[1] = 1;
         return launch_persistent(r, how);
     }
-    if (uses_pipeline(&p->tiling)) {
+    if (uses_pipeline(&p->tiling) || is_dot(p->tiling.kernel)) {
         how.grid[0] = (unsigned)(r->row_tiles * column_tiles);
         how.grid[1] = 1;
     }

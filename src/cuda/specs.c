@@ -10,6 +10,11 @@ static_assert(FORMAT_F32 == NIB_F32 && FORMAT_BF16 == NIB_BF16 && FORMAT_F16 == 
                   FORMAT_MXFP8 == NIB_MXFP8 && FORMAT_FP8 == NIB_FP8 && FORMAT_INT2 == NIB_INT2 &&
                   FORMAT_INT3 == NIB_INT3 && FORMAT_INT4 == NIB_INT4 && FORMAT_INT8 == NIB_INT8,
               "kernels and host number the formats alike");
+static_assert(FORMAT_Q8_1 == NIB_Q8_1 && FORMAT_Q2_0 == NIB_Q2_0 && FORMAT_Q4_0 == NIB_Q4_0 &&
+                  FORMAT_Q5_0 == NIB_Q5_0 && FORMAT_Q8_0 == NIB_Q8_0 && FORMAT_Q4_K == NIB_Q4_K &&
+                  FORMAT_Q5_K == NIB_Q5_K && FORMAT_Q6_K == NIB_Q6_K &&
+                  FORMAT_IQ4_NL == NIB_IQ4_NL && FORMAT_IQ4_XS == NIB_IQ4_XS,
+              "and GGUF's types");
 static_assert(ACT_SILU == NIB_ACT_SILU && ACT_GELU == NIB_ACT_GELU && ACT_RELU2 == NIB_ACT_RELU2 &&
                   ACT_SWIGLU == NIB_ACT_SWIGLU && ACT_SWIGLU_CLAMPED == NIB_ACT_SWIGLU_CLAMPED,
               "and the activations");
@@ -21,12 +26,11 @@ static kernel_spec weights_spec(const nib_weights_desc *desc, const char *source
                                 const char *entry) {
     const nib_encoding *w = &desc->weights;
     packed_layout p = packing_of(desc);
-    bool float_scales = w->group && format_get(w->format)->scale == SCALE_FLOAT;
     kernel_spec spec = {.source = source, .entry = entry, .target = desc->target};
     kernel_define(&spec, "W_FORMAT", (int)w->format);
     kernel_define(&spec, "W_BITS", p.bits);
-    kernel_define(&spec, "W_GROUP", w->group);
-    kernel_define(&spec, "W_SCALE_TYPE", float_scales ? (int)w->scale_type : 0);
+    kernel_define(&spec, "W_GROUP", p.group);
+    kernel_define(&spec, "W_SCALE_TYPE", (int)p.scale_type);
     kernel_define(&spec, "W_SHARED_SCALES", p.shared_scales);
     kernel_define(&spec, "W_ZEROS", p.zero_points);
     kernel_define(&spec, "PLACEMENT", OPERAND_BITS(p.placement) == 8 ? OPERAND_E4M3 : p.placement);
@@ -36,11 +40,16 @@ static kernel_spec weights_spec(const nib_weights_desc *desc, const char *source
 }
 
 kernel_spec pack_spec(const nib_weights_desc *desc) {
-    return weights_spec(desc, "pack/pack.cu", "nibble_pack");
+    bool gguf = format_is_gguf(desc->weights.format);
+    kernel_spec spec =
+        weights_spec(desc, gguf ? "pack/pack_gguf.cu" : "pack/pack.cu", "nibble_pack");
+    kernel_define(&spec, "WIDENS_TO_F16", wide_operand(desc) == OPERAND_F16);
+    return spec;
 }
 
 kernel_spec unpack_spec(const nib_weights_desc *desc) {
-    return weights_spec(desc, "pack/unpack.cu", "nibble_unpack");
+    bool gguf = format_is_gguf(desc->weights.format);
+    return weights_spec(desc, gguf ? "pack/unpack_gguf.cu" : "pack/unpack.cu", "nibble_unpack");
 }
 
 int piece_bytes(const packed_layout *packing) {
@@ -56,6 +65,8 @@ static kernel_spec multiply_spec(const gemm_problem *problem, const gemm_tiling 
         [NIB_KERNEL_WGMMA] = {"sm90/wgmma.cu", "nibble_wgmma"},
         [NIB_KERNEL_TCGEN05] = {"sm100/tcgen05.cu", "nibble_tcgen05"},
         [NIB_KERNEL_SCALED] = {"sm120/scaled.cu", "nibble_scaled"},
+        [NIB_KERNEL_DOT] = {"sm60/dot.cu", "nibble_dot"},
+        [NIB_KERNEL_DOT_TILED] = {"sm60/dot.cu", "nibble_dot"},
     };
     kernel_spec spec = weights_spec(problem->desc, names[t->kernel][0], names[t->kernel][1]);
     kernel_define(&spec, "OPERAND", t->operand);
@@ -69,6 +80,10 @@ static kernel_spec multiply_spec(const gemm_problem *problem, const gemm_tiling 
     kernel_define(&spec, "CTAS_PER_SM", t->most_ctas_per_sm);
     kernel_define(&spec, "HEADER_BYTES", t->header_bytes);
     kernel_define(&spec, "STAGE_BYTES", t->stage_bytes);
+    if (is_dot(t->kernel)) {
+        kernel_define(&spec, "FORCE_VMAD", problem->options->vmad);
+        return spec;
+    }
     if (uses_pipeline(t))
         kernel_define(&spec, "STAGES", stages);
     else

@@ -15,6 +15,10 @@ typedef struct gguf_run {
     uint8_t minimum;
 } gguf_run;
 
+static inline bool gguf_has_minima(nib_format format) {
+    return format == NIB_Q4_K || format == NIB_Q5_K;
+}
+
 /* The levels of IQ4_NL and IQ4_XS. */
 extern const int8_t gguf_levels[16];
 

@@ -33,6 +33,8 @@ static const family families[] = {
     {NIB_KERNEL_TCGEN05, {16, 32, 64, 96, 128, 192, 256}, {128, 256}, {64, 128, 256}, {1}, {1}},
     {NIB_KERNEL_SCALED, {8, 16, 32, 64, 128}, {32, 64, 128, 256}, {128, 256, 1024}, {1}, {1}},
     {NIB_KERNEL_PORTABLE, {8, 16, 32, 64, 96}, {32, 64, 128, 256}, {64, 128, 512}, {1}, {1}},
+    {NIB_KERNEL_DOT, {8}, {16, 32, 64}, {256, 512, 1024}, {1}, {1}},
+    {NIB_KERNEL_DOT_TILED, {16, 32, 64}, {32, 64, 128, 256}, {64, 128, 256}, {1}, {1}},
     {NIB_KERNEL_GENERAL, {8}, {64}, {64}, {1}, {1}},
 };
 
@@ -73,6 +75,8 @@ static const char *missing_target(nib_kernel kernel, nib_target target) {
         return has_tensor_memory(target) ? NULL : "sm100 or sm103";
     case NIB_KERNEL_SCALED:
         return target >= NIB_SM120 ? NULL : "sm120 or sm121";
+    case NIB_KERNEL_PORTABLE:
+        return target >= NIB_SM75 ? NULL : "sm75 or later";
     default:
         return NULL;
     }
@@ -92,9 +96,25 @@ static nib_status check_native(const gemm_problem *p, nib_kernel kernel, int ope
                          nib_kernel_name(kernel), nib_target_name(p->desc->target), reason);
 }
 
+static nib_status check_dot(const gemm_problem *p, const char *name) {
+    if (p->desc->acts.format != NIB_Q8_1)
+        return nib_set_error(NIB_ERROR_UNSUPPORTED, "the %s kernel takes q8_1 activations, not %s",
+                             name, nib_format_name(p->desc->acts.format));
+    if (p->packing.column_order_offset)
+        return nib_set_error(NIB_ERROR_UNSUPPORTED,
+                             "the %s kernel cannot take a column order, which splits q8_1's blocks",
+                             name);
+    return NIB_OK;
+}
+
 static nib_status check_route(const gemm_problem *p, nib_kernel kernel, int operand) {
     const char *name = nib_kernel_name(kernel);
     nib_target target = p->desc->target;
+    if (is_dot(kernel))
+        return check_dot(p, name);
+    if (p->options->vmad)
+        return nib_set_error(NIB_ERROR_UNSUPPORTED,
+                             "vmad is set, and only the dot kernels, on q8_1 activations, have it");
     if (kernel == NIB_KERNEL_GENERAL)
         return NIB_OK;
     if (missing_target(kernel, target))
@@ -120,6 +140,8 @@ static int operand_for(const gemm_problem *p, nib_kernel kernel) {
     int main = p->packing.placement;
     if (kernel == NIB_KERNEL_GENERAL)
         return format_is_float(p->desc->acts.format) ? wide_operand(p->desc) : OPERAND_F32;
+    if (p->desc->acts.format == NIB_Q8_1) /* tensor cores cannot afford a scale every 32 columns */
+        return is_dot(kernel) ? main : wide_operand(p->desc);
     bool allowed = (!p->options->exact || main == OPERAND_S8 || OPERAND_IS_SCALED(main)) &&
                    p->options->range <= operand_range(p->desc, main);
     bool wide_only = kernel == NIB_KERNEL_STREAM || kernel == NIB_KERNEL_PORTABLE;
@@ -177,6 +199,8 @@ static int spare_bytes(const gemm_plan *c) {
 /* For each of `ctas` blocks on a multiprocessor. */
 static int useful_stages(const gemm_problem *p, const gemm_plan *c, int ctas) {
     const gemm_tiling *t = &c->tiling;
+    if (is_dot(t->kernel))
+        return 2;
     if (uses_pipeline(t))
         return p->desc->target < NIB_SM80 ? 2 : 4;
     if (t->kernel ==
@@ -191,7 +215,7 @@ static int useful_stages(const gemm_problem *p, const gemm_plan *c, int ctas) {
 static nib_status fit_stages(const gemm_problem *p, gemm_plan *c) {
     const gemm_tiling *t = &c->tiling;
     bool general = t->kernel == NIB_KERNEL_GENERAL;
-    int least = general ? 1 : 2, most = general ? 1 : MAX_STAGES;
+    int least = general ? 1 : 2, most = general ? 1 : is_dot(t->kernel) ? 2 : MAX_STAGES;
     if (c->stages < least || c->stages > most)
         return nib_set_error(NIB_ERROR_UNSUPPORTED,
                              "stages is %d, and the %s kernel takes %d to %d", c->stages,
@@ -255,7 +279,7 @@ static nib_options batch_invariant(const gemm_problem *p, nib_kernel kernel) {
         o.split_k = deep && kernel == NIB_KERNEL_WGMMA && o.cluster_n < 2 ? 2 : 1;
     if (kernel == NIB_KERNEL_STREAM && !o.block_n)
         o.block_n = 64;
-    if (kernel == NIB_KERNEL_STREAM && !o.block_k)
+    if ((kernel == NIB_KERNEL_STREAM || is_dot(kernel)) && !o.block_k)
         o.block_k = 256;
     return o;
 }
@@ -276,6 +300,8 @@ static void add_family(search *s, const family *f) {
             }
 }
 
+static bool same_loop(nib_kernel a, nib_kernel b) { return a == b || (is_dot(a) && is_dot(b)); }
+
 /* Keeps the plans that sum in one order: those for many rows if there are any, and else the first
  * kernel's. */
 static void keep_one_order(plan_list *list) {
@@ -288,7 +314,7 @@ static void keep_one_order(plan_list *list) {
     int kept = 0;
     for (int i = 0; i < list->count; i++) {
         const gemm_tiling *t = &list->plans[i].tiling;
-        if (t->kernel == chosen.kernel && t->warps_k == chosen.warps_k)
+        if (same_loop(t->kernel, chosen.kernel) && t->warps_k == chosen.warps_k)
             list->plans[kept++] = list->plans[i];
     }
     list->count = kept;
@@ -302,7 +328,8 @@ nib_status plans_list(const gemm_problem *problem, plan_list *list) {
     nib_kernel wanted = problem->options->kernel;
     for (int i = 0; i < NIB_COUNT(families); i++) {
         nib_kernel kernel = families[i].kernel;
-        if (wanted ? kernel == wanted : !is_fallback(kernel) || list->count == 0)
+        bool unserved = list->count == 0 || same_loop(kernel, list->plans[0].tiling.kernel);
+        if (wanted ? kernel == wanted : !is_fallback(kernel) || unserved)
             add_family(&s, &families[i]);
     }
     if (list->count == 0) {
@@ -331,7 +358,7 @@ void plan_describe(const gemm_problem *problem, const gemm_plan *plan, nib_plan 
         .ctas_per_sm = plan->ctas_per_sm,
         .smem_bytes = plan->smem_bytes,
         .tmem_columns = t->tmem_columns,
-        .range = operand_range(problem->desc, operand),
+        .range = is_dot(t->kernel) ? NIB_RANGE_ANY : operand_range(problem->desc, operand),
         .input_pass = needs_input_pass(problem, t),
         .estimated_us = plan->microseconds,
     };

@@ -1,6 +1,6 @@
 /* The cost model. Times are in microseconds. The constants were fitted to timings of MXFP4 on an
  * H100, as bench/sweep.py takes them, so that the first choice is near the fastest. */
-#include "plan/plan.h"
+#include "plan/tiling.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -116,6 +116,9 @@ double estimate_microseconds(const gemm_problem *problem, const gemm_plan *plan,
     bool tma = uses_tma(t);
     loop_costs c = costs_of(problem, t);
     workload w = workload_of(problem, t->block_m, m);
+    if (is_dot(t->kernel))
+        return setup_time(problem, plan, m) +
+               dot_microseconds(problem, plan, w.row_tiles, w.rows_per_tile);
     double columns = (double)round_up(ceil_div(problem->desc->n, t->block_n), plan->cluster_n);
     double blocks = w.row_tiles * columns * plan->split_k;
     double steps = (double)plan->k_per_split / t->block_k;

@@ -2,7 +2,7 @@
 
 #include "base/base.h"
 #include "common/args.h"
-#include "format/format.h"
+#include "format/gguf.h"
 
 enum { EVERY_FINITE_RANGE = NIB_RANGE_ANY - 1 };
 
@@ -31,6 +31,8 @@ static int blackwell_operand(const nib_weights_desc *desc) {
 static int main_operand(const nib_weights_desc *desc) {
     const nib_encoding *w = &desc->weights;
     nib_format acts = desc->acts.format;
+    if (acts == NIB_Q8_1)
+        return OPERAND_S8;
     if (desc->target >= NIB_SM100 && !w->flags)
         return blackwell_operand(desc);
     if (desc->target != NIB_SM90 || w->flags)
@@ -45,12 +47,26 @@ static int main_operand(const nib_weights_desc *desc) {
     return format_get(acts)->element == ELEMENT_INT ? OPERAND_S8 : wide_operand(desc);
 }
 
-static int scale_bytes(const nib_encoding *encoding) {
-    if (encoding->group == 0)
-        return 0;
-    if (format_get(encoding->format)->scale != SCALE_FLOAT)
-        return 1;
-    return format_get(encoding->scale_type)->bits / 8;
+static void describe_scales(const nib_encoding *w, packed_layout *p) {
+    const format_info *info = format_get(w->format);
+    p->group = w->group;
+    p->scale_type = w->group && info->scale == SCALE_FLOAT ? w->scale_type : NIB_FORMAT_NONE;
+    if (info->scale != SCALE_INLINE)
+        return;
+    p->scale_type = NIB_F16;
+    p->group = w->format == NIB_Q6_K ? 16 : info->block == 256 ? 32 : info->block;
+    if (info->block == 256)
+        p->small_bits = gguf_has_minima(w->format) ? 12 : w->format == NIB_Q6_K ? 8 : 6;
+}
+
+/* Of a chunk's scales and zero points. */
+static int chunk_scale_bytes(nib_format format, const packed_layout *p) {
+    int groups = p->group ? p->chunk_k / p->group : 1;
+    if (p->small_bits)
+        return 16 * (gguf_has_minima(format) ? 4 : 2) + 2 * groups * p->small_bits;
+    int scale_bytes = !p->group ? 0 : p->scale_type ? format_get(p->scale_type)->bits / 8 : 1;
+    int zero_bytes = !p->zero_points ? 0 : p->bits == 8 ? 2 : 1;
+    return groups * ((p->shared_scales ? 2 : 16) * scale_bytes + 16 * zero_bytes);
 }
 
 packed_layout packing_of(const nib_weights_desc *desc) {
@@ -63,16 +79,15 @@ packed_layout packing_of(const nib_weights_desc *desc) {
             w->group_rows > 1 && (desc->halves != NIB_HALVES_SPLIT || desc->n % 16 == 0),
         .tiles = ceil_div(desc->n, 16),
     };
-    p.chunk_k = w->group == 128 || (w->group == 0 && p.zero_points) ? 128 : 64;
-    int groups = w->group ? p.chunk_k / w->group : 1;
-    int zero_bytes = !p.zero_points ? 0 : p.bits == 8 ? 2 : 1;
-    int bytes = 2 * p.chunk_k * p.bits + (p.shared_scales ? 2 : 16) * groups * scale_bytes(w) +
-                16 * groups * zero_bytes;
+    describe_scales(w, &p);
+    p.chunk_k = p.group == 128 || (p.group == 0 && p.zero_points) || p.small_bits ? 128 : 64;
+    int bytes = 2 * p.chunk_k * p.bits + chunk_scale_bytes(w->format, &p);
     /* TMA copies a longer chunk as two halves. */
     p.chunk_bytes = (int)round_up(bytes, bytes > MAX_BOX_ROW_BYTES ? 32 : 16);
     p.chunks = ceil_div(desc->k, p.chunk_k);
     p.row_info_offset = p.tiles * p.chunks * p.chunk_bytes;
-    p.slice_bytes = p.row_info_offset + 16 * p.tiles * (int64_t)sizeof(row_info);
+    int64_t row_bytes = format_is_gguf(w->format) ? sizeof(float) : sizeof(row_info);
+    p.slice_bytes = p.row_info_offset + 16 * p.tiles * row_bytes;
     if (w->flags & NIB_HAS_COLUMN_ORDER) {
         p.column_order_offset = p.slice_bytes;
         p.slice_bytes += round_up(4 * desc->k, 16);

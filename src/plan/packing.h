@@ -9,6 +9,9 @@ enum { MAX_BOX_ROW_BYTES = 2048 };
 typedef struct packed_layout {
     int placement; /* OPERAND_*: what the pair's main route multiplies */
     int bits;
+    int group;             /* columns that share a scale, or 0 */
+    nib_format scale_type; /* 0 unless scales are floats */
+    int small_bits;        /* for each group of a row, beside GGUF's factors */
     bool zero_points, shared_scales;
     int chunk_k, chunk_bytes;
     int64_t chunks, tiles;

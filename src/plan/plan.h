@@ -20,7 +20,7 @@ typedef struct gemm_tiling {
     nib_kernel kernel;
     int operand;
     int block_m, block_n, block_k;
-    int warps_n, warps_k;                       /* mma.sync kernels */
+    int warps_n, warps_k;                       /* mma.sync kernels; a dot kernel's parts of K */
     int consumer_registers, producer_registers; /* wgmma */
     int tmem_columns, accumulators, buffers;    /* tcgen05 */
     int threads, most_ctas_per_sm;              /* as registers allow */
@@ -71,9 +71,13 @@ static inline bool uses_pipeline(const gemm_tiling *tiling) {
     return tiling->kernel == NIB_KERNEL_PORTABLE || tiling->kernel == NIB_KERNEL_SCALED;
 }
 
+static inline bool is_dot(nib_kernel family) {
+    return family == NIB_KERNEL_DOT || family == NIB_KERNEL_DOT_TILED;
+}
+
 /* Kernels that serve where no other does. */
 static inline bool is_fallback(nib_kernel family) {
-    return family == NIB_KERNEL_PORTABLE || family == NIB_KERNEL_GENERAL;
+    return family == NIB_KERNEL_PORTABLE || family == NIB_KERNEL_GENERAL || is_dot(family);
 }
 
 /* Those that the no_native option turns off, and that are checked before their first use. */

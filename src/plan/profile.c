@@ -3,6 +3,8 @@
 enum { KIB = 1024 };
 
 static const profile profiles[] = {
+    {NIB_SM60, 56, 48 * KIB, 64 * KIB, 732e9, 19e12},        /* P100 */
+    {NIB_SM61, 30, 48 * KIB, 96 * KIB, 347e9, 12e12},        /* P40, at its FP32 rate */
     {NIB_SM75, 40, 64 * KIB, 64 * KIB, 320e9, 65e12},        /* T4 */
     {NIB_SM80, 108, 163 * KIB, 164 * KIB, 2039e9, 312e12},   /* A100 */
     {NIB_SM86, 82, 99 * KIB, 100 * KIB, 936e9, 71e12},       /* RTX 3090 */

@@ -28,9 +28,8 @@ int stage_weight_bytes(const gemm_problem *p, const gemm_tiling *t) {
 }
 
 int packed_registers(const gemm_problem *p) {
-    const nib_encoding *w = &p->desc->weights;
-    bool float_scales = w->group && format_get(w->format)->scale == SCALE_FLOAT;
-    return p->packing.bits + (float_scales ? 6 : 3) + 3 * p->packing.zero_points;
+    const packed_layout *w = &p->packing;
+    return w->bits + (w->scale_type ? 6 : 3) + 3 * w->zero_points + (w->small_bits ? 4 : 0);
 }
 
 /* A warp takes several weight tiles where it can, to share its loads of activations. */
@@ -129,6 +128,8 @@ nib_status tiling_complete(const gemm_problem *problem, gemm_tiling *tiling) {
         tiling->most_ctas_per_sm = 2;
         return NIB_OK;
     }
+    if (is_dot(tiling->kernel))
+        return complete_dot(problem, tiling);
     if (tiling->block_k % problem->packing.chunk_k)
         return refuse_tile(tiling, problem->packing.chunk_k == 64
                                        ? "block_k is a multiple of 64"
@@ -146,7 +147,7 @@ prepared_form prepared_form_of(const gemm_problem *problem, const gemm_tiling *t
         .quad_order = tensor_cores && OPERAND_BYTES(problem->packing.placement) == 1 &&
                       OPERAND_BYTES(tiling->operand) == 2,
         .column_order = tensor_cores && problem->packing.column_order_offset != 0,
-        .standard = OPERAND_IS_SCALED(tiling->operand),
+        .standard = OPERAND_IS_SCALED(tiling->operand) || is_dot(tiling->kernel),
     };
 }
 

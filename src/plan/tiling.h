@@ -17,5 +17,10 @@ int packed_registers(const gemm_problem *problem);
 int token_scale_bytes(const gemm_problem *problem, const gemm_tiling *tiling);
 
 nib_status complete_tcgen05(const gemm_problem *problem, gemm_tiling *tiling);
+nib_status complete_dot(const gemm_problem *problem, gemm_tiling *tiling);
+
+/* A dot kernel's time for so many tiles of so many tokens. */
+double dot_microseconds(const gemm_problem *problem, const gemm_plan *plan, double row_tiles,
+                        double tokens);
 
 #endif

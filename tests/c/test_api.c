@@ -102,7 +102,7 @@ static void refusals_of_pairs_give_reasons(void **state) {
           "scale blocks differ");
     FAILS(nib_supports(NIB_CPU, NIB_FP8, NIB_INT8, NIB_DENSE), NIB_ERROR_UNSUPPORTED,
           "they take bf16, f16, fp8");
-    FAILS(nib_supports(NIB_SM61, NIB_INT8, NIB_INT8, NIB_DENSE), NIB_ERROR_UNSUPPORTED, "sm61");
+    SUCCEEDS(nib_supports(NIB_SM61, NIB_INT8, NIB_INT8, NIB_DENSE));
     size_t bytes;
     l->desc.weights = (nib_encoding){NIB_INT2, .group = 32};
     l->desc.acts = (nib_encoding){NIB_MXFP4};

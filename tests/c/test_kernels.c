@@ -85,7 +85,12 @@ static void check_added_specs(void) {
 }
 
 static nib_encoding plain(nib_format format) {
-    return (nib_encoding){format, format_get(format)->block, 1, NIB_F32, 0};
+    int group = format_is_gguf(format) ? 0 : format_get(format)->block;
+    return (nib_encoding){format, group, 1, NIB_F32, 0};
+}
+
+static bool is_gguf_pair(nib_format weights, nib_format acts) {
+    return format_is_gguf(weights) || acts == NIB_Q8_1;
 }
 
 static nib_weights_desc layer(nib_target target, nib_encoding weights, nib_encoding acts) {
@@ -139,13 +144,70 @@ static void every_pair_and_layout(void **state) {
     (void)state;
     for (nib_format weights = NIB_F32; format_get(weights); weights++) {
         for (nib_format acts = NIB_F32; format_get(acts); acts++) {
-            if (nib_supports(NIB_SM90, weights, acts, NIB_DENSE) != NIB_OK)
+            if (nib_supports(NIB_SM90, weights, acts, NIB_DENSE) != NIB_OK ||
+                is_gguf_pair(weights, acts))
                 continue;
             nib_weights_desc desc = layer(NIB_SM90, plain(weights), plain(acts));
             add_spec(pack_spec(&desc));
             add_main_loops(&desc, NIB_DENSE);
             add_main_loops(&desc, NIB_INDEXED);
         }
+    }
+    check_added_specs();
+}
+
+/* Pairs take the main loops in turn, so that each type meets all three. */
+static void gguf_pairs(void **state) {
+    (void)state;
+    const nib_format acts[] = {NIB_BF16, NIB_F16, NIB_Q8_1};
+    const nib_kernel loops[] = {NIB_KERNEL_STREAM, NIB_KERNEL_WGMMA, NIB_KERNEL_PORTABLE};
+    for (nib_format weights = NIB_F32; format_get(weights); weights++) {
+        for (int i = 0; i < NIB_COUNT(acts); i++) {
+            if (!is_gguf_pair(weights, acts[i]) || pair_check(weights, acts[i]) != NIB_OK)
+                continue;
+            nib_weights_desc desc = layer(NIB_SM90, plain(weights), plain(acts[i]));
+            nib_kernel loop = loops[(weights + i) % NIB_COUNT(loops)];
+            nib_options options = {.kernel = loop, .layout = weights % 2 ? NIB_INDEXED : NIB_DENSE};
+            add_main_loop(&desc, options, loop == NIB_KERNEL_STREAM ? 16 : 2048);
+        }
+    }
+    nib_weights_desc desc = layer(NIB_SM90, plain(NIB_Q4_K), plain(NIB_Q8_1));
+    add_spec(pack_spec(&desc));
+    add_spec(unpack_spec(&desc));
+    add_plans(&desc, (nib_options){.kernel = NIB_KERNEL_GENERAL}, 1);
+    add_plans(&desc, (nib_options){.kernel = NIB_KERNEL_DOT}, 1);
+    add_plans(&desc, (nib_options){.kernel = NIB_KERNEL_DOT_TILED}, 2048);
+    desc.target = NIB_SM100;
+    add_main_loop(&desc, (nib_options){.kernel = NIB_KERNEL_TCGEN05}, 2048);
+    desc = layer(NIB_SM75, plain(NIB_MXFP4), plain(NIB_Q8_1));
+    add_plans(&desc, (nib_options){0}, 2048);
+    check_added_specs();
+}
+
+/* Each type meets both kernels and both targets. tests/python/test_pascal.py runs this with NVRTC
+ * 12. */
+static void pascal(void **state) {
+    (void)state;
+    for (nib_format weights = NIB_F32; format_get(weights); weights++) {
+        if (pair_check(weights, NIB_Q8_1) != NIB_OK)
+            continue;
+        nib_weights_desc desc = layer(NIB_SM60, plain(weights), plain(NIB_Q8_1));
+        if (weights == NIB_INT3 || weights == NIB_INT8)
+            desc.weights = (nib_encoding){weights, 32, 1, NIB_F32, NIB_HAS_ZERO_POINTS};
+        if (format_is_gguf(weights)) {
+            add_spec(pack_spec(&desc));
+            add_spec(unpack_spec(&desc));
+        }
+        add_plans(&desc, (nib_options){0}, weights % 2 ? 2048 : 1);
+        desc.target = NIB_SM61;
+        add_plans(&desc, (nib_options){.layout = NIB_INDEXED}, weights % 2 ? 1 : 2048);
+    }
+    const nib_format others[][2] = {{NIB_Q6_K, NIB_F16}, {NIB_MXFP4, NIB_MXFP8}};
+    for (int i = 0; i < NIB_COUNT(others); i++) {
+        nib_weights_desc desc = layer(NIB_SM60, plain(others[i][0]), plain(others[i][1]));
+        add_spec(pack_spec(&desc));
+        add_spec(unpack_spec(&desc));
+        add_plans(&desc, (nib_options){0}, 1);
     }
     check_added_specs();
 }
@@ -213,7 +275,7 @@ static void blackwell(void **state) {
     for (nib_format weights = NIB_F32; format_get(weights); weights++) {
         for (nib_format acts = NIB_F32; format_get(acts); acts++) {
             if (nib_supports(NIB_SM100, weights, acts, NIB_DENSE) != NIB_OK ||
-                format_get(acts)->element > ELEMENT_E4M3 ||
+                format_get(acts)->element > ELEMENT_E4M3 || format_is_gguf(weights) ||
                 (acts == NIB_F16 && weights != NIB_MXFP4))
                 continue;
             nib_weights_desc desc = layer(NIB_SM100, plain(weights), plain(acts));
@@ -271,6 +333,28 @@ static void every_tile(void **state) {
     check_added_specs();
 }
 
+static void every_tile_of_gguf(void **state) {
+    (void)state;
+    const nib_format pairs[][2] = {
+        {NIB_Q5_K, NIB_Q8_1}, {NIB_Q6_K, NIB_F16}, {NIB_IQ4_XS, NIB_BF16}};
+    for (int i = 0; i < NIB_COUNT(pairs); i++) {
+        nib_weights_desc desc = layer(NIB_SM90, plain(pairs[i][0]), plain(pairs[i][1]));
+        add_every_tile(&desc, (nib_options){0});
+    }
+    check_added_specs();
+}
+
+static void every_tile_of_pascal(void **state) {
+    (void)state;
+    const nib_format types[] = {NIB_Q5_K, NIB_Q6_K, NIB_Q8_0, NIB_NVFP4};
+    for (int i = 0; i < 2 * NIB_COUNT(types); i++) {
+        nib_weights_desc desc =
+            layer(i % 2 ? NIB_SM61 : NIB_SM60, plain(types[i / 2]), plain(NIB_Q8_1));
+        add_every_tile(&desc, (nib_options){0});
+    }
+    check_added_specs();
+}
+
 static void every_tile_of_blackwell(void **state) {
     (void)state;
     const nib_format pairs[][2] = {
@@ -296,6 +380,7 @@ int main(int argc, char **argv) {
         cmocka_set_skip_filter("every_tile*");
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_pair_and_layout),
+        cmocka_unit_test(gguf_pairs),
         cmocka_unit_test(scales_and_zero_points),
         cmocka_unit_test(every_row_count),
         cmocka_unit_test(epilogues),
@@ -303,6 +388,13 @@ int main(int argc, char **argv) {
         cmocka_unit_test(blackwell),
         cmocka_unit_test(every_tile),
         cmocka_unit_test(every_tile_of_blackwell),
+        cmocka_unit_test(every_tile_of_gguf),
     };
+    const struct CMUnitTest pascal_tests[] = {
+        cmocka_unit_test(pascal),
+        cmocka_unit_test(every_tile_of_pascal),
+    };
+    if (argc > 1 && strstr(argv[1], "pascal"))
+        return cmocka_run_group_tests(pascal_tests, NULL, NULL);
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

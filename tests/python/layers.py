@@ -15,7 +15,9 @@ from nibble.testing.samples import Sampler
 
 NATIVE_KERNELS = ("tcgen05", "scaled")
 GPU_KERNELS = ("general", "portable", "stream", "wgmma", *NATIVE_KERNELS)
+DOT_KERNELS = ("dot", "dot_tiled")  # which take only Q8_1
 KERNEL_TARGETS = {
+    "portable": ("sm75", "sm80", "sm86", "sm89", "sm90", "sm100", "sm103", "sm120", "sm121"),
     "stream": ("sm90", "sm100", "sm103"),
     "wgmma": ("sm90",),
     "tcgen05": ("sm100", "sm103"),
@@ -25,12 +27,15 @@ BACKENDS = ["cpu"] + [
     pytest.param(name, marks=[pytest.mark.gpu] + [pytest.mark.native] * (name in NATIVE_KERNELS))
     for name in GPU_KERNELS
 ]
+DOT_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in DOT_KERNELS]
 LAYOUTS = ("dense", "indexed", "contiguous", "masked")
 GUARD_BYTES = 256
 MODELLED = os.environ.get("NIBBLE_MODEL_TARGET")  # see test_blackwell_model.py
 MOST_MODELLED_WEIGHTS = 2**21
 
 gpu_kernels = pytest.mark.parametrize("backend", BACKENDS[1:], indirect=True)
+dot_kernels = pytest.mark.parametrize("backend", DOT_BACKENDS, indirect=True)
+also_dot_kernels = pytest.mark.parametrize("backend", BACKENDS + DOT_BACKENDS, indirect=True)
 
 
 def with_pairs(*pairs):
@@ -46,18 +51,33 @@ class Backend:
         self.kernel = None if name in ("cpu", "cuda") else name
         self.target = nibble.target_of(self.device)
         self.sample = Sampler(self.device)
+        self.acts = "q8_1" if name in DOT_KERNELS else "bf16"
         if self.target not in KERNEL_TARGETS.get(name, [self.target]):
             pytest.skip(f"{name} needs {' or '.join(KERNEL_TARGETS[name])}")
 
     def rows(self, many=150, few=19):
         """An M that suits the kernel."""
-        return few if self.kernel == "stream" else many
+        return few if self.kernel in ("stream", "dot") else many
 
     def tensor(self, values, dtype=torch.float32):
         return torch.tensor(values, dtype=dtype, device=self.device)
 
     def full(self, shape, value, dtype=torch.bfloat16):
         return torch.full(shape, value, dtype=dtype, device=self.device)
+
+    def exact(self, x):
+        """`x` in the format `self.acts`. Each 32 columns hold small integers, or all one value."""
+        if self.acts != "q8_1":
+            return x
+        blocks = x.unflatten(1, (-1, 32))
+        largest = blocks.abs().amax(2, keepdim=True)
+        scales = torch.where(largest > 127, largest, 1)
+        header = torch.cat([scales, scales * torch.nan], 2).half()  # the sum must not be read
+        parts = header.view(torch.uint8), (blocks / scales).to(torch.int8).view(torch.uint8)
+        return Matrix("q8_1", torch.cat(parts, 2).flatten(1))
+
+    def ones(self, m, k):
+        return self.exact(self.full((m, k), 1))
 
     def constant(self, n, k, exponent=0):
         """MXFP4 weights that are all 2^exponent."""

@@ -7,16 +7,20 @@ import torch
 
 import nibble
 from layers import (
+    BACKENDS,
+    DOT_BACKENDS,
     LAYOUTS,
     Backend,
+    also_dot_kernels,
     assert_equal,
     assert_same_bits,
     gpu_kernels,
     in_wider_rows,
     poisoned,
+    take_rows,
 )
 from nibble import Encoding, Matrix
-from nibble.testing.reference import decode
+from nibble.testing.reference import decode, k_multiple
 
 INT_MAX = 2**31 - 1
 
@@ -35,16 +39,20 @@ def test_sum_is_not_narrowed_before_the_tensor_scale(backend):
     assert_equal(y, 168, layer.plan)
 
 
+@also_dot_kernels
 def test_fused_halves_keep_their_own_tensor_scales(backend):
     scales = backend.tensor([1, 0.3])
-    layer = backend.layer(nvfp4(backend, 128, 64, tensor_scales=scales), "bf16", 1, out_type="f32")
-    assert_equal(layer.run(backend.full((1, 64), 1)), 64 * scales.repeat_interleave(64), layer.plan)
+    layer = backend.layer(
+        nvfp4(backend, 128, 64, tensor_scales=scales), backend.acts, 1, out_type="f32"
+    )
+    assert_equal(layer.run(backend.ones(1, 64)), 64 * scales.repeat_interleave(64), layer.plan)
 
 
+@also_dot_kernels
 def test_epilogue_order(backend):
     weights = backend.constant(64, 64).replace(tensor_scales=backend.tensor([0.25]))
-    layer = backend.layer(weights, "bf16", 1)
-    x, bias = backend.full((1, 64), 1), backend.full((64,), 8)
+    layer = backend.layer(weights, backend.acts, 1)
+    x, bias = backend.ones(1, 64), backend.full((64,), 8)
     assert_equal(layer.run(x, bias=bias, row_weights=backend.tensor([0.5])), 12, layer.plan)
 
 
@@ -67,14 +75,15 @@ def test_rounding_to_e2m1(device):
     assert rounded[0, :6].tolist() == [0, 0.5, 1, 2, 4, 6]
 
 
+@also_dot_kernels
 @pytest.mark.parametrize("weights", ["mxfp4", "nvfp4"])
 def test_shapes_that_no_tile_divides(backend, weights):
-    depths = (2880, 1440, 736, 672, 192) if weights == "mxfp4" else (464, 16)
-    for k in depths:
+    depths = (2880, 1440, 736, 672, 192) if weights == "mxfp4" else (464, 16, 96)
+    for k in (k for k in depths if k % k_multiple(backend.acts) == 0):
         for n in (1, 258, 464, 2880):
             ones = backend.constant(n, k) if weights == "mxfp4" else nvfp4(backend, n, k)
-            layer = backend.layer(ones, "bf16", 1, out_type="f32")
-            assert_equal(layer.run(backend.full((1, k), 1)), k, f"{layer.plan} k={k}")
+            layer = backend.layer(ones, backend.acts, 1, out_type="f32")
+            assert_equal(layer.run(backend.ones(1, k)), k, f"{layer.plan} k={k}")
 
 
 def test_a_shard_that_splits_a_scale_block_is_refused(device):
@@ -93,43 +102,50 @@ def test_activation_scales_follow_k(backend, layout):
     assert_equal(y, 1920, layer.plan)
 
 
+@also_dot_kernels
 def test_no_tail_is_lost_under_any_tile_height(backend):
     weights = backend.constant(64, 4096)
-    problem = nibble.Problem(backend.target, "mxfp4", "bf16", 64, 4096)
+    problem = nibble.Problem(backend.target, "mxfp4", backend.acts, 64, 4096)
     tallest = 130
     plans = backend.plans(problem, tallest)
     counts = torch.arange(1, tallest + 1, device=backend.device)[:, None]
     x = counts.repeat(1, 4096).bfloat16()
+    inputs = [backend.exact(x[:m]) for m in range(1, tallest + 1)]
     want = torch.cat([4096 * counts[:m] for m in range(1, tallest + 1)])
     for plan in {plan.block_m: plan for plan in reversed(plans)}.values():
         constraints = plan.constraints if backend.kernel else {}
-        op = backend.layer(weights, "bf16", tallest, **constraints).op
-        assert_equal(torch.cat([op(x[:m]) for m in range(1, tallest + 1)]), want, plan)
+        op = backend.layer(weights, backend.acts, tallest, **constraints).op
+        assert_equal(torch.cat([op(each) for each in inputs]), want, plan)
 
 
+@also_dot_kernels
 def test_small_masked_capacity(backend):
     experts = [backend.constant(64, 128, exponent) for exponent in range(4)]
-    layer = backend.layer(experts, "bf16", 8, layout="masked")
+    layer = backend.layer(experts, backend.acts, 8, layout="masked")
     counts = [0, 1, 8, 3]
-    y = layer.run(backend.full((32, 128), 1), routing=backend.tensor(counts, torch.int32))
+    y = layer.run(backend.ones(32, 128), routing=backend.tensor(counts, torch.int32))
     want = [[128 * 2**e if row < counts[e] else torch.nan] for e in range(4) for row in range(8)]
     assert_equal(y, want, layer.plan)
 
 
+@also_dot_kernels
 def test_nothing_is_read_past_the_end_of_a_row(backend):
     ones = backend.constant(64, 2880)
     ones = ones.replace(data=in_wider_rows(ones.data, 32), scales=in_wider_rows(ones.scales, 2))
-    layer = backend.layer(ones, "bf16", 1)
-    assert_equal(layer.run(in_wider_rows(backend.full((1, 2880), 1), 128)), 2880, layer.plan)
+    layer = backend.layer(ones, backend.acts, 1)
+    x = backend.ones(1, 2880)
+    x = x.replace(data=in_wider_rows(x.data, 4)) if isinstance(x, Matrix) else in_wider_rows(x, 128)
+    assert_equal(layer.run(x), 2880, layer.plan)
 
 
-@gpu_kernels
+@pytest.mark.parametrize("backend", BACKENDS[1:] + DOT_BACKENDS, indirect=True)
 def test_more_than_four_gigabytes_of_input(backend):
-    m = 524416
-    layer = backend.layer(backend.constant(64, 4096), "bf16", m)
-    x = backend.full((m, 4096), 1)
-    x[-1] = 2
-    assert_equal(layer.run(x), 4096 * x[:, :1], layer.plan)
+    m = 524416 if backend.acts == "bf16" else 932096
+    layer = backend.layer(backend.constant(64, 4096), backend.acts, m)
+    both = backend.exact(backend.tensor([[1] * 4096, [2] * 4096], torch.bfloat16))
+    is_last = (torch.arange(m, device=backend.device) == m - 1).long()
+    x = take_rows(both, is_last) if isinstance(both, Matrix) else both[is_last]
+    assert_equal(layer.run(x), 4096 * (1 + is_last[:, None]), layer.plan)
     del x
     torch.cuda.empty_cache()
 
@@ -156,36 +172,42 @@ def routed_sum(layer, x, ids, router_weights, **arguments):
     return y.view(*ids.shape, -1).float().sum(1)
 
 
+@also_dot_kernels
 def test_grid_limits(backend):
-    layer = backend.layer([backend.constant(64, 64)] * 8, "bf16", 65536, layout="indexed")
+    layer = backend.layer([backend.constant(64, 64)] * 8, backend.acts, 65536, layout="indexed")
     ids = backend.sample.integers(0, 8, 8192, 8)
     weights = backend.full((8192, 8), 1 / 8, torch.float32)
-    assert_equal(routed_sum(layer, backend.full((8192, 64), 1), ids, weights), 64)
+    assert_equal(routed_sum(layer, backend.ones(8192, 64), ids, weights), 64)
 
 
+@also_dot_kernels
 def test_empty_work(backend):
-    layer = backend.layer(backend.constant(64, 64), "bf16", 1)
-    assert layer.run(backend.full((0, 64), 1)).shape == (0, 64)
+    layer = backend.layer(backend.constant(64, 64), backend.acts, 1)
+    assert layer.run(backend.ones(0, 64)).shape == (0, 64)
 
 
+@also_dot_kernels
 def test_ids_that_are_not_experts(backend):
-    layer = backend.layer([backend.constant(64, 64)] * 2, "bf16", 6, layout="indexed")
+    layer = backend.layer([backend.constant(64, 64)] * 2, backend.acts, 6, layout="indexed")
     ids = backend.tensor([[0, -1], [1, 3], [4, INT_MAX]], torch.int32)
     weights = backend.tensor([[1, torch.nan], [torch.nan] * 2, [torch.nan] * 2])
     expert_map = backend.tensor([0, -1, 1, -1], torch.int32)
-    y = routed_sum(layer, backend.full((3, 64), 1), ids, weights, expert_map=expert_map)
+    y = routed_sum(layer, backend.ones(3, 64), ids, weights, expert_map=expert_map)
     assert_equal(y, [[64], [0], [0]])
 
 
+@also_dot_kernels
 def test_repeated_ids(backend):
     tokens = 9
-    layer = backend.layer([backend.constant(64, 64)] * 4, "bf16", 4 * tokens, layout="indexed")
+    layer = backend.layer(
+        [backend.constant(64, 64)] * 4, backend.acts, 4 * tokens, layout="indexed"
+    )
     ids = backend.full((tokens, 4), 2, torch.int32)
     weights = backend.full((tokens, 4), 0.25, torch.float32)
-    assert_equal(routed_sum(layer, backend.full((tokens, 64), 1), ids, weights), 64)
+    assert_equal(routed_sum(layer, backend.ones(tokens, 64), ids, weights), 64)
 
 
-@pytest.mark.parametrize("acts", ["bf16", "mxfp8"])
+@pytest.mark.parametrize("acts", ["bf16", "mxfp8", "q8_1"])
 def test_padding_does_not_leak(backend, acts):
     capacity = 64
     experts = [backend.sample.weights("mxfp4", 64, 192) for _ in range(8)]
@@ -200,9 +222,10 @@ def test_padding_does_not_leak(backend, acts):
     assert_same_bits(results[1], results[0], layer.plan)
 
 
+@also_dot_kernels
 def test_no_state_is_left_in_the_workspace(backend):
-    op = backend.layer(backend.constant(64, 8192), "bf16", 1).op
-    x, y = backend.full((1, 8192), 1), backend.full((1, 64), 0)
+    op = backend.layer(backend.constant(64, 8192), backend.acts, 1).op
+    x, y = backend.ones(1, 8192), backend.full((1, 64), 0)
     workspace = poisoned(op.workspace_size(1), backend.device)
     replay = backend.captured(lambda: op(x, out=y, workspace=workspace))
     replay()
@@ -240,23 +263,25 @@ def test_threads_share_one_operation(device):
             assert_same_bits(y, serial[index % 4])
 
 
+@also_dot_kernels
 def test_no_buffer_is_reused_too_early(backend):
     size, runs = (128, 3) if backend.device == "cpu" else (4096, 100)
     m = backend.rows(size, 32)
     weights = backend.constant(size, size)
     weights.data.copy_(backend.sample.integers(0, 256, size, size // 2))
     x = backend.sample.integers(-3, 4, m, size).bfloat16()
-    want = x.double() @ decode(weights).T
-    op = backend.layer(weights, "bf16", m, out_type="f32").op
+    want, x = x.double() @ decode(weights).T, backend.exact(x)
+    op = backend.layer(weights, backend.acts, m, out_type="f32").op
     first = op(x)
     assert_equal(first, want, op.plan(m))
     assert int(sum((op(x) != first).sum() for _ in range(runs))) == 0, op.plan(m)
 
 
+@also_dot_kernels
 def test_gpt_oss_activation(backend):
     zeros = backend.constant(64, 64)
     zeros.data.zero_()
     options = {"activation": "swiglu_clamped", "halves": "interleaved", "out_type": "f32"}
-    layer = backend.layer(zeros, "bf16", 1, **options)
-    y = layer.run(backend.full((1, 64), 1), bias=backend.tensor([10, -9] * 32))
+    layer = backend.layer(zeros, backend.acts, 1, **options)
+    y = layer.run(backend.ones(1, 64), bias=backend.tensor([10, -9] * 32))
     assert y.flatten().tolist() == pytest.approx([-41.9997] * 32, abs=5e-5)

@@ -51,16 +51,6 @@ def depth(weights, acts):
     return {1: 715, 16: 736, 32: 736, 64: 704, 256: 768}[reference.k_multiple(weights, acts)]
 
 
-@pytest.fixture(autouse=True)
-def pair_has_kernels(request):
-    """Skips GGUF types on a GPU that refuses them."""
-    given = getattr(request.node, "callspec", None)
-    if request.node.get_closest_marker("gpu") and "acts" in given.params:
-        pair = tuple(Encoding.of(given.params[name]).format for name in ("weights", "acts"))
-        if pair in GGUF_PAIRS and not nibble.supports(nibble.target_of("cuda"), *pair):
-            pytest.skip("the pair has no GPU kernels")
-
-
 @with_pairs(*ALL_PAIRS)
 def test_dense(backend, weights, acts):
     m = backend.rows(270)

@@ -11,6 +11,8 @@ from nibble.testing.samples import PAIRS
 
 # Bytes of shared memory that one block may have, from NVIDIA's table of compute capabilities.
 SHARED_MEMORY = {
+    "sm60": 48 * 1024,
+    "sm61": 48 * 1024,
     "sm75": 64 * 1024,
     "sm80": 163 * 1024,
     "sm86": 99 * 1024,
@@ -21,12 +23,16 @@ SHARED_MEMORY = {
     "sm120": 99 * 1024,
     "sm121": 99 * 1024,
 }
+LARGEST_GGUF_PAIRS = [("q8_0", "q8_1"), ("q6_k", "f16"), ("q5_k", "q8_1")]
 SHARDS = 8
 
 
 @pytest.mark.parametrize("target", SHARED_MEMORY)
 def test_every_plan_can_launch(target):
-    for (weights, acts), layout in itertools.product(PAIRS, LAYOUTS):
+    per_multiprocessor = {"sm60": 64 * 1024, "sm61": 96 * 1024}.get(
+        target, SHARED_MEMORY[target] + 1024
+    )
+    for (weights, acts), layout in itertools.product(PAIRS + LARGEST_GGUF_PAIRS, LAYOUTS):
         assert nibble.supports(target, weights, acts, layout)
         problem = nibble.Problem(target, weights, acts, 2880, 4096, 1 if layout == "dense" else 8)
         for m in (1, 40, 8192):
@@ -35,7 +41,7 @@ def test_every_plan_can_launch(target):
             for plan in plans:
                 context = f"{weights}.{acts} {layout} m={m}: {plan!r}"
                 assert plan.smem_bytes <= SHARED_MEMORY[target], context
-                assert plan.smem_bytes * plan.ctas_per_sm <= SHARED_MEMORY[target] + 1024, context
+                assert plan.smem_bytes * plan.ctas_per_sm <= per_multiprocessor, context
                 assert plan.tmem_columns * plan.ctas_per_sm <= 512, context
                 assert 0 < plan.threads <= 1024 and plan.ctas_per_sm > 0, context
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import nibble
-from layers import LAYOUTS, Backend, assert_same_bits, with_pairs
+from layers import LAYOUTS, Backend, also_dot_kernels, assert_same_bits, dot_kernels, with_pairs
 from moe_layers import Moe
 from nibble import Encoding
 from nibble.testing.experts import Experts
 from nibble.testing.norms import NormCase, sinkhorn
-from nibble.testing.reference import decode
+from nibble.testing.reference import decode, k_multiple
 from nibble.testing.samples import Sampler
 from norm_runs import check_norm
 
@@ -24,27 +24,41 @@ def run_exactly(layer, x, **arguments):
     assert_same_bits(layer.op(x, **arguments)[written], want[written], layer.plan)
 
 
+def run_and_unpack(backend, weights, acts, **options):
+    m, k = backend.rows(70), K + -K % k_multiple(weights)
+    matrix = backend.sample.weights(weights, N, k)
+    layer = backend.layer(matrix, acts, m, full_size=True, **options)
+    run_exactly(layer, backend.sample.matrix(acts, m, k), bias=backend.sample.normal(N))
+    assert torch.equal(decode(layer.op.weights.unpack()), decode(matrix))
+
+
 @with_pairs(
     ("mxfp4", "bf16"),
     ("mxfp4", "mxfp8"),
     ("int8", "int8"),
     (ACT_ORDER, "f16"),
+    ("q5_0", "f16"),
+    ("q4_k", "q8_1"),
     (Encoding("fp8", 128, 128), Encoding("fp8", 128)),
 )
 def test_routes(backend, weights, acts):
-    m = backend.rows(70)
-    matrix = backend.sample.weights(weights, N, K)
-    layer = backend.layer(matrix, acts, m, full_size=True)
-    run_exactly(layer, backend.sample.matrix(acts, m, K), bias=backend.sample.normal(N))
-    assert torch.equal(decode(layer.op.weights.unpack()), decode(matrix))
+    run_and_unpack(backend, weights, acts)
 
 
+@dot_kernels
+@pytest.mark.parametrize("vmad", [False, True], ids=["usual", "vmad"])
+@pytest.mark.parametrize("weights", ["q4_0", "q6_k", "iq4_xs", "mxfp4"])
+def test_dot_products(backend, weights, vmad):
+    run_and_unpack(backend, weights, "q8_1", vmad=vmad)
+
+
+@also_dot_kernels
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
 def test_five_rows_on_the_last_expert(backend, layout):
     routing = {"indexed": [3] * 5, "contiguous": [0, 0, 0, 0, 5], "masked": [0, 0, 0, 5]}[layout]
     experts = [backend.sample.weights("mxfp4", 72, 192) for _ in range(4)]
-    layer = backend.layer(experts, "bf16", 5, layout=layout)
-    x = backend.sample.matrix("bf16", 20 if layout == "masked" else 5, 192)
+    layer = backend.layer(experts, backend.acts, 5, layout=layout)
+    x = backend.sample.matrix(backend.acts, 20 if layout == "masked" else 5, 192)
     run_exactly(layer, x, routing=backend.tensor(routing, torch.int32))
 
 

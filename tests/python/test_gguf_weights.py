@@ -1,0 +1,89 @@
+"""Each element of GGUF weights, through every kernel that decodes them."""
+
+import pytest
+import torch
+
+import nibble
+from layers import Backend, also_dot_kernels, assert_same_bits, in_wider_rows, with_pairs
+from nibble import Encoding, Matrix
+from nibble.testing.gguf_blocks import BLOCKS
+from nibble.testing.reference import FLOATS, decode
+from nibble.testing.samples import GGUF_WEIGHTS
+
+N, K = 72, 512
+every_type = pytest.mark.parametrize("name", GGUF_WEIGHTS)
+
+
+def factors(matrix):
+    """Views of d, and of dmin if there is one, as F16 [rows, blocks]."""
+    block = BLOCKS[matrix.encoding.format]
+    halves = matrix.data.view(torch.float16).view(matrix.rows, -1, block.size // 2)
+    return [halves[..., offset // 2] for offset in block.scales]
+
+
+def acts_of(backend):
+    return [backend.acts] if backend.acts == "q8_1" else ["bf16", "f16"]
+
+
+@also_dot_kernels
+@every_type
+def test_each_element_is_within_its_own_bound(backend, name):
+    """One column to a row of X, so that no weight hides behind a larger one. Factors run from F16's
+    subnormals to near the largest that F16 holds."""
+    matrix = backend.sample.weights(name, N, K)
+    for view in factors(matrix):
+        view.copy_(backend.sample.scales(*view.shape, octaves=21) / 32 * view.sign())
+    for acts in acts_of(backend):
+        layer = backend.layer(matrix, acts, K, out_type="f32")
+        assert layer.op.weights.range == 0
+        identity = torch.eye(K, device=backend.device, dtype=FLOATS.get(acts))
+        layer.check(backend.exact(identity))
+
+
+@also_dot_kernels
+@pytest.mark.parametrize("name", ["q4_k", "q5_k"])
+def test_a_minimum_that_cancels_its_scale(backend, name):
+    """Every code is 15, and every small integer 63, so a weight is 63 * (15 d - dmin)."""
+    matrix = backend.sample.weights(name, N, K)
+    blocks = matrix.data.view(N, K // 256, -1)
+    blocks[..., 4:] = 0xFF
+    blocks[..., 16:-128] = 0  # Q5_K's fifth bits
+    d, dmin = factors(matrix)
+    d.copy_(backend.sample.scales(*d.shape, octaves=8))
+    d.view(torch.int16)[::2] &= ~15  # so that these rows are exactly zero
+    dmin.copy_(15 * d)
+    assert (decode(matrix)[::2] == 0).all()
+    for acts in acts_of(backend):
+        layer = backend.layer(matrix, acts, 19, out_type="f32")
+        layer.check(backend.sample.matrix(acts, 19, K))
+
+
+@with_pairs(("q4_0", "f16"), ("q6_k", "f16"), ("q4_k", "bf16"), ("iq4_xs", "q8_1"))
+@pytest.mark.parametrize("factor", [65504, torch.nan])
+def test_the_planner_finds_a_route_for_any_factor(device, weights, acts, factor):
+    backend = Backend(device)
+    matrix = backend.sample.weights(weights, N, K)
+    factors(matrix)[-1][N - 1, -1] = factor
+    backend.layer(matrix, acts, 5, out_type="f32").check(backend.sample.matrix(acts, 5, K))
+
+
+@every_type
+def test_unpacking_gives_back_every_byte(device, name):
+    backend = Backend(device)
+    k = 3 * BLOCKS[name].cols
+    data = backend.sample.integers(0, 256, 38, Encoding(name).bytes(1, k)[0], dtype=torch.uint8)
+    matrix = Matrix(name, in_wider_rows(data, 2, offset=2), row_scales=backend.sample.scales(38))
+    for acts, halves in (("bf16", None), ("q8_1", "split")):
+        back = nibble.pack([matrix], acts, halves=halves).unpack()
+        assert_same_bits(back.data, data, acts)
+        assert_same_bits(back.row_scales, matrix.row_scales, acts)
+
+
+@every_type
+@pytest.mark.parametrize("target", ["sm60", "sm90"])
+def test_packed_sizes(target, name):
+    benchmarks = [(4096, 4096), (28672, 4096), (8192, 28672)]
+    for shapes, limit in ((benchmarks, 1.03), ([(2880, 256), (1000, 768), (896, 4864)], 1.12)):
+        for n, k in shapes:
+            size = nibble.packed_size(nibble.Problem(target, name, "q8_1", n, k))
+            assert size <= limit * Encoding(name).bytes(n, k)[0], (n, k)
