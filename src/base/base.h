@@ -18,7 +18,8 @@ static inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b
 static inline int64_t min_i64(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max_i64(int64_t a, int64_t b) { return a > b ? a : b; }
 
-static inline int64_t gcd_i64(int64_t a, int64_t b) { return b ? gcd_i64(b, a % b) : a; }
+/* Of positive numbers. */
+static inline int64_t gcd_i64(int64_t a, int64_t b) { return a % b ? gcd_i64(b, a % b) : b; }
 static inline int64_t lcm_i64(int64_t a, int64_t b) { return a / gcd_i64(a, b) * b; }
 
 #endif

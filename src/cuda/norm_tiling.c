@@ -50,7 +50,7 @@ static void set_span(const nib_norm_desc *desc, const gpu *device, int64_t span,
 static bool widen(const nib_norm_desc *desc, const gpu *device, int64_t span, norm_tiling *t) {
     if (span == t->span)
         return true;
-    if (gcd_i64((int64_t)mixed_streams(desc) * desc->width, span) != span)
+    if (mixed_streams(desc) * desc->width % span)
         return false;
     norm_tiling wider = *t;
     set_span(desc, device, span, &wider);
@@ -120,9 +120,8 @@ norm_tiling norm_tiling_of(const nib_norm_desc *desc, const input_config *image,
     set_span(desc, device, lcm_i64(desc->group, t.segment ? t.segment : 1), &t);
     if (t.aligned)
         share_reads(desc, device, variant == NORM_MANY, &t);
-    for (int64_t times = MANY_SPAN / max_i64(t.span, 1); variant == NORM_MANY && times > 1;
-         times--) {
-        int64_t span = times * t.span;
+    for (int times = MANY_SPAN / t.span; variant == NORM_MANY && times > 1; times--) {
+        int64_t span = (int64_t)times * t.span;
         if (shares_coefficients(desc, t.dests, span) && widen(desc, device, span, &t))
             break;
     }
