@@ -74,6 +74,16 @@ def test_matmul(tmp_path, path, name):
         assert_product(y, floats(x, "Q8_0").values, weight.values.double(), bias.values)
 
 
+@pytest.mark.parametrize(("n", "k"), [(1, 2880), (258, 1440), (464, 672)])
+def test_shapes_that_no_tile_divides(tmp_path, path, n, k):
+    tensors = {name: random_tensor(name, n, k) for name in ("MXFP4", "Q5_0")}
+    write(path, tensors)
+    x = torch.randn(3, k).bfloat16()
+    for name, weight in tensors.items():
+        y = matmul(tmp_path, path, name, x, "--out-type", "f32")
+        assert_product(y, x, weight.values.double(), torch.zeros(n))
+
+
 def test_scales_beside_a_weight(path):
     tensors = {f"{name}.weight": random_tensor(name, 4, 64) for name in ("NVFP4", "Q4_0", "F32")}
     beside = {"NVFP4.scale": [0.3], "NVFP4.input_scale": [0.25], "Q4_0.scale": [7]}
@@ -290,6 +300,24 @@ def test_types_that_the_package_lacks(tmp_path, path):
     path.write_bytes(container(*entries, data=bytes(64) + q2_0))
     assert inspect(path)["future"]["unsupported"] == "its GGUF type is unknown"
     assert dequantize(tmp_path, path, "a").tolist() == [[-0.5, 0, 0.5, 1] * 16]
+
+
+def test_special_scale_codes(tmp_path, path):
+    blocks = b"".join(bytes([code]) + b"\x22" * 16 for code in (0, 134, 255))
+    path.write_bytes(container(entry(shape=(32, 3), kind=Type.MXFP4), data=blocks))
+    assert_equal(dequantize(tmp_path, path, "a"), [[2**-127], [128], [torch.nan]])
+
+
+@pytest.mark.parametrize("kind", [Type.MXFP4, Type.Q8_0], ids=lambda kind: kind.name)
+def test_offsets_past_four_gigabytes(tmp_path, path, kind):
+    """Of a tensor in its file, and of the last expert in its tensor."""
+    last = random_tensor(kind.name, 2048, 4096)
+    experts = entry(b"a.weight", (4096, 2048, 1024), kind, offset=5 << 30)
+    path.write_bytes(container(experts, data=b""))
+    os.truncate(path, path.stat().st_size + (5 << 30) + 1023 * last.data.size)
+    with path.open("ab") as file:
+        file.write(last.data.tobytes())
+    assert torch.equal(dequantize(tmp_path, path, "a", "--expert", 1023), last.values)
 
 
 def test_a_big_endian_file_is_named(path):
