@@ -12,7 +12,8 @@ static_assert(MMQ_MXFP4 == NIB_MMQ_MXFP4 && MMQ_D4 == NIB_MMQ_D4 && MMQ_DS4 == N
 enum {
     WARP = 32,
     TILE_THREADS = 128,       /* of a block that has only part of a row */
-    STAGED_BYTES = 56 * 1024, /* a tile under a column order; fits every target */
+    STAGED_BYTES = 56 * 1024, /* at most, for a tile under a column order */
+    SURVEY_BYTES = 256,       /* of shared memory beside that */
     MAX_GRID_Y = 65535,
 };
 
@@ -211,9 +212,10 @@ static launch divide_work(const gpu *device, const input_config *config, input_a
     if (whole_rows)
         each = max_i64(each, ceil_div(chunks, most_threads));
     each = min_i64(each, min_i64(most_thread_chunks(config), ceil_div(chunks, WARP)));
+    int64_t staged_bytes = min_i64(STAGED_BYTES, device->smem_per_block - SURVEY_BYTES);
     if (staged_chunk_bytes)
         most_threads =
-            min_i64(most_threads, STAGED_BYTES / (each * staged_chunk_bytes) / WARP * WARP);
+            min_i64(most_threads, staged_bytes / (each * staged_chunk_bytes) / WARP * WARP);
 
     int64_t tiles = ceil_div(chunks, each * most_threads);
     int64_t threads = round_up(ceil_div(chunks, each * tiles), WARP);

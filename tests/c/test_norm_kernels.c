@@ -13,11 +13,8 @@ typedef struct norm_case {
 static long random_cases = 6;
 
 static void compile_cleanly(norm_case c, nib_target target, norm_variant variant) {
-    /* The least shared memory of any target stands in for one that has no profile. */
     const profile *known = profile_of(target);
-    gpu device = {.target = target,
-                  .smem_per_block = known ? known->smem_per_block : 48 * 1024,
-                  .smem_per_sm = known ? known->smem_per_sm : 64 * 1024};
+    gpu device = {.smem_per_block = known->smem_per_block, .smem_per_sm = known->smem_per_sm};
     norm_problem problem = {c.desc, .scale = {1, 0}};
     nib_norm_desc *desc = &problem.desc;
     desc->target = c.image.target = target;
