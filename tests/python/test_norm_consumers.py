@@ -86,8 +86,9 @@ def test_a_column_order_runs_unfused(device):
     layer, case = on.layer(on.sample.weights(ordered, N, K), "f16", 5), residual_add(on.sample)
     norm = case.norm(device, quantizer=Quantizer("f16", device, consumer=layer.op))
     arrays = case.inputs(on.sample, 5)
-    results = check_norm(case, norm, arrays, fused=device == "cpu")
-    assert device == "cpu" or "column order" in norm.plan(**arrays).reason
+    fused = layer.op.plan(5).kernel in ("cpu", "general")  # these follow the order themselves
+    results = check_norm(case, norm, arrays, fused)
+    assert fused or "column order" in norm.plan(**arrays).reason
     assert_same_bits(layer.run(results.image), layer.check(results.f16[:, 0]), layer.plan)
 
 
