@@ -1,4 +1,5 @@
 /* Which files make up a model. */
+#include <ctype.h>
 #include <dirent.h>
 #include <errno.h>
 #include <fnmatch.h>
@@ -113,16 +114,31 @@ static int is_shard(const struct dirent *entry) {
     return !fnmatch("*.safetensors", entry->d_name, FNM_PERIOD);
 }
 
+/* A name such as model-00001-of-00003.safetensors promises the shards on either side of it. */
+static nib_status check_next_shards(const nib_model *model, const char *name) {
+    const char *of = strstr(name, "-of-"), *digits = of;
+    while (digits && digits > name && isdigit((unsigned char)digits[-1]))
+        digits--;
+    if (digits == of || of - digits > 9)
+        return NIB_OK;
+    long own = strtol(digits, NULL, 10), last = strtol(of + 4, NULL, 10);
+    for (long next = own - 1; next <= own + 1; next += 2) {
+        char other[NAME_MAX + 32], path[PATH_MAX];
+        snprintf(other, sizeof other, "%.*s%0*ld%s", (int)(digits - name), name, (int)(of - digits),
+                 next, of);
+        NIB_TRY(path_join(path, model->path, other));
+        if (next >= 1 && next <= last && !path_exists(path))
+            return FILE_ERROR(model->path, "shards are missing: there is no %s", other);
+    }
+    return NIB_OK;
+}
+
 static nib_status read_listed_shards(nib_model *model, struct dirent **entries, int count) {
     if (count == 0)
         return FILE_ERROR(model->path,
                           "the folder holds no .safetensors file; for GGUF, give the file itself");
     for (int i = 0; i < count; i++) {
-        const char *of = strstr(entries[i]->d_name, "-of-");
-        long last = of ? strtol(of + 4, NULL, 10) : 0;
-        if (last > count)
-            return FILE_ERROR(model->path, "shards are missing: %s is one of %ld, and %d are here",
-                              entries[i]->d_name, last, count);
+        NIB_TRY(check_next_shards(model, entries[i]->d_name));
         char path[PATH_MAX];
         NIB_TRY(path_join(path, model->path, entries[i]->d_name));
         NIB_TRY(add_file(model, path));
