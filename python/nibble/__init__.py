@@ -22,12 +22,14 @@ from .planning import (
 )
 
 if TYPE_CHECKING:
+    from . import nn
     from ._tensors import target_of
     from .checkpoint import Layer, Model, load_layer
     from .matrix import Matrix, dequantize
     from .moe import MoE
     from .norm import Norm, Normed, NormPlan
     from .op import Op, Prepared, prepare
+    from .pretrained import from_pretrained
     from .quantizer import Quantizer, quantize
     from .sinkhorn import Sinkhorn
     from .weights import Weights, pack
@@ -58,7 +60,9 @@ __all__ = [
     "compile_moe_bundle",
     "compiler_version",
     "dequantize",
+    "from_pretrained",
     "load_layer",
+    "nn",
     "pack",
     "packed_size",
     "plan",
@@ -70,7 +74,7 @@ __all__ = [
     "target_of",
 ]
 
-_TORCH_MODULES = (
+_ARRAY_MODULES = (
     "_tensors",
     "matrix",
     "op",
@@ -85,9 +89,11 @@ _TORCH_MODULES = (
 if not TYPE_CHECKING:
 
     def __getattr__(name):
-        """Imports PyTorch only when a name that needs it is first used."""
+        """Imports PyTorch, NumPy or transformers only when a name that needs it is first used."""
+        if name == "nn":
+            return importlib.import_module(".nn", __name__)
         if name in __all__:
-            for module in _TORCH_MODULES:
+            for module in (*_ARRAY_MODULES, "pretrained"):
                 members = vars(importlib.import_module(f".{module}", __name__))
                 if name in members:
                     globals()[name] = members[name]

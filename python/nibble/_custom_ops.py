@@ -121,7 +121,7 @@ def matrix_fields(key: str, has_tensor_scale: bool) -> tuple[str, ...]:
     """Of the Matrix that a quantiser writes."""
     quantizer = registered(key)
     names = tuple(block_arrays(quantizer.encoding, 1, 256, "row_major"))
-    return names + ("row_scales",) * (quantizer.needs_outer_scale and not has_tensor_scale)
+    return names + ("row_scales",) * (quantizer.encoding.needs_outer_scale and not has_tensor_scale)
 
 
 def _quantize(key: str, x: Tensor, tensor_scale: Tensor | None, scale_layout: str) -> list[Tensor]:
@@ -135,7 +135,7 @@ def empty_matrix(
     """For a fake op, whose `rows` may be symbolic."""
     arrays = block_arrays.__wrapped__(quantizer.encoding, rows, int(cols), scale_layout)
     results = [like.new_empty(a.shape, dtype=dtype_named(a.dtypes[0])) for a in arrays.values()]
-    if quantizer.needs_outer_scale and not has_tensor_scale:
+    if quantizer.encoding.needs_outer_scale and not has_tensor_scale:
         results.append(like.new_empty((rows,), dtype=torch.float32))
     return results
 

@@ -30,9 +30,10 @@ if TYPE_CHECKING or HAS_TORCH:
     Device: TypeAlias = torch.device
     DType: TypeAlias = torch.dtype
 else:
+    from numpy import dtype
     from numpy import ndarray as Tensor
 
-    Device = str
+    Device, DType = str, dtype
 
     def is_compiling():
         return False

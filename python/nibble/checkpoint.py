@@ -127,7 +127,7 @@ class Experts:
 
 
 class Model:
-    """A safetensors file or a model folder. What is loaded from it outlives it."""
+    """A safetensors file, a model folder or a GGUF file. What is loaded from it outlives it."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = path
@@ -254,7 +254,7 @@ class Model:
 
     def _evict(self, name: str) -> None:
         """Gives back the pages of a tensor, of a layer, or of all the experts of its block."""
-        prefix, names = re.sub(r"(experts\.)\D.*", r"\1", name), self._sorted_names
+        prefix, names = re.sub(r"(experts\.|ffn_)\D.*", r"\1", name), self._sorted_names
         at = bisect.bisect_left(names, prefix)
         while at < len(names) and names[at].startswith(prefix):
             check(_io.nib_tensor_evict(self._handle, self._tensors[names[at]]))
@@ -291,7 +291,7 @@ class Model:
 def load_layer(
     model: str | os.PathLike[str], name: str, device: Device | str = "cpu", expert: int = 0
 ) -> Layer:
-    """Copies one layer of a safetensors file or a model folder to `device`."""
+    """Copies one layer of a checkpoint to `device`."""
     with Model(model) as opened:
         return opened.load(name, device, expert)
 

@@ -2,15 +2,18 @@
 
 import ctypes
 import functools
+import re
 from dataclasses import dataclass
 
 from . import _abi
 from ._library import check, lib
 
+_NAME = re.compile(r"(fp8|int\d)(?:_g(?:(\d+)x)?(\d+))?(?:_(\w+)scales)?(_zeros)?(_ordered)?")
+
 
 @dataclass(frozen=True)
 class Encoding:
-    """A format and, for FP8 and the integers, its block scales. A bare name stands for one."""
+    """A format and, for FP8 and the integers, its block scales. A name stands for one."""
 
     format: str
     group: int = 0
@@ -21,7 +24,14 @@ class Encoding:
 
     @staticmethod
     def of(encoding: "Encoding | str") -> "Encoding":
-        return Encoding(encoding) if isinstance(encoding, str) else encoding
+        """From a name as `str` spells it."""
+        if not isinstance(encoding, str):
+            return encoding
+        if "_" not in encoding or not (parts := _NAME.fullmatch(encoding)):
+            return Encoding(encoding)
+        format, rows, group, scale_type, zeros, ordered = parts.groups()
+        blocks = int(group or 0), int(rows or 1), scale_type or "f32"
+        return Encoding(format, *blocks, bool(zeros), bool(ordered))
 
     @staticmethod
     def from_struct(struct: _abi.Encoding) -> "Encoding":
@@ -56,6 +66,12 @@ class Encoding:
             _abi.parse("format", self.scale_type) if self.scale_type != "f32" else 0,
             _abi.HAS_ZERO_POINTS * self.zero_points | _abi.HAS_COLUMN_ORDER * self.column_order,
         )
+
+    @property
+    def needs_outer_scale(self) -> bool:
+        """Whether values need a scale for each row, or for the tensor."""
+        unscaled = self.format.startswith(("fp8", "int")) and not self.group
+        return unscaled or self.format == "nvfp4"
 
     @property
     def bits(self) -> int:

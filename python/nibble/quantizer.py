@@ -75,10 +75,6 @@ class Quantizer:
         with using(self.device):
             check(lib.nib_quantizer_create(desc, self.handle))
         weakref.finalize(self, lib.nib_quantizer_destroy, self.handle)
-        format, group = self.encoding.format, self.encoding.group
-        self.needs_outer_scale = format == "nvfp4" or (
-            format.startswith(("fp8", "int")) and not group
-        )
         self._calls: dict[object, Any] = {}
         self._prepared_row_bytes = consumer.prepared_size(1) if consumer else 0
         self.key = register(self, self.encoding, halves, mmq, self._prepared_row_bytes)
@@ -142,7 +138,7 @@ class Quantizer:
                 rows,
                 cols,
                 self.device,
-                row_scales=self.needs_outer_scale and tensor_scale is None,
+                row_scales=self.encoding.needs_outer_scale and tensor_scale is None,
                 tensor_scales=tensor_scale,
                 scale_layout=scale_layout,
                 like=like,
