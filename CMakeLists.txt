@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
-project(nibble C)
+file(STRINGS include/nibble.h version_line REGEX "define NIB_VERSION")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(nibble VERSION ${version} LANGUAGES C)
 if(SKBUILD)
     set(CMAKE_INSTALL_LIBDIR lib) # where the Python package looks
 endif()
@@ -54,18 +56,13 @@ target_compile_definitions(nibble_objects PUBLIC XXH_INLINE_ALL)
 target_link_libraries(nibble_objects PUBLIC m ${CMAKE_DL_LIBS} Threads::Threads)
 
 add_library(nibble SHARED)
-target_include_directories(nibble PUBLIC include)
+target_include_directories(nibble PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(nibble PRIVATE nibble_objects)
 target_link_options(nibble PRIVATE LINKER:--no-undefined)
 
-install(TARGETS nibble)
-install(FILES include/nibble.h TYPE INCLUDE)
-
-foreach(folder src/io cli)
-    if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-        add_subdirectory(${folder})
-    endif()
-endforeach()
+add_subdirectory(src/io)
+add_subdirectory(cli)
+include(cmake/install.cmake)
 
 if(NIBBLE_TESTS)
     enable_testing()

@@ -6,6 +6,9 @@ SANITIZE_SKIP ?= kernels
 FUZZ_TARGETS ?= safetensors config gguf
 FUZZ_SECONDS ?= 600
 
+# pip compiles nothing ahead, so each process that a test starts would compile PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 PYTHON = $(VENV)/bin/python
 C_FOLDERS = include src kernels cli examples tests
 C_FILES = $(shell find $(C_FOLDERS) -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
@@ -36,6 +39,7 @@ run: all
 	build/nibble selftest --demo
 
 test: all $(PYTHON)
+	@scripts/install-packages pkgconf
 	@$(WITH_NVRTC) ctest --test-dir build --output-on-failure --no-tests=error --parallel $(JOBS)
 	@$(WITH_NVRTC) $(PYTHON) -m pytest -q --numprocesses $(JOBS) --maxprocesses 8
 

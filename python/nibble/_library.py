@@ -3,6 +3,7 @@
 import ctypes
 import enum
 import os
+import sys
 from pathlib import Path
 
 
@@ -25,19 +26,32 @@ class Error(Exception):
         self.status = status
 
 
-def load(name: str) -> ctypes.CDLL:
+def built(name: str) -> Path:
+    """A library or the program: in an installed package, or in a checkout's build folder."""
     package = Path(__file__).resolve().parent
-    chosen = os.environ.get("NIBBLE_BUILD")
-    folders = (
-        [Path(chosen).resolve()] if chosen else [package / "lib", package.parents[1] / "build"]
-    )
+    folders = [package / "lib", package / "bin", package.parents[1] / "build"]
+    if chosen := os.environ.get("NIBBLE_BUILD"):
+        folders = [Path(chosen).resolve()]
     for folder in folders:
         if (folder / name).exists():
-            return ctypes.CDLL(str(folder / name))
+            return folder / name
     searched = " or ".join(map(str, folders))
     raise ImportError(f"no {name} in {searched}: run make, or set NIBBLE_BUILD")
 
 
+def load(name: str) -> ctypes.CDLL:
+    return ctypes.CDLL(str(built(name)))
+
+
+def pip_compilers() -> list[Path]:
+    """The NVRTC that pip installs with PyTorch lies off the loader's search path."""
+    if os.environ.get("NIBBLE_NVRTC"):
+        return []
+    return [path for root in sys.path for path in Path(root).glob("nvidia/*/lib/libnvrtc.so.1[23]")]
+
+
+for _compiler in pip_compilers():
+    ctypes.CDLL(str(_compiler))  # the library prefers one that is already loaded
 lib = load("libnibble.so")
 lib.nib_last_error.restype = ctypes.c_char_p
 

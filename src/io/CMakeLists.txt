@@ -16,6 +16,3 @@ target_link_libraries(nibble_io_objects PUBLIC jansson m)
 add_library(nibble_io SHARED)
 target_link_libraries(nibble_io PUBLIC nibble PRIVATE nibble_io_objects)
 target_link_options(nibble_io PRIVATE LINKER:--no-undefined)
-
-install(TARGETS nibble_io)
-install(FILES ${PROJECT_SOURCE_DIR}/include/nibble_io.h TYPE INCLUDE)
