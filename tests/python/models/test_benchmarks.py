@@ -1,0 +1,37 @@
+"""The decoding and overhead benchmarks, at tiny sizes."""
+
+import json
+
+import torch
+import transformers
+
+import decode
+import overhead
+
+
+def test_decoding_gives_the_tokens_of_generate(device):
+    model = decode.build("tiny", "bf16", device, 2)
+    with torch.no_grad():
+        decoder = decode.Decoder(model, 2, 10)
+        tokens = decoder.run(decoder.step, 10)
+    prompt = tokens[:, :1].to(device)
+    assert torch.equal(model.generate(prompt, max_new_tokens=10).cpu(), tokens)
+
+
+def test_every_variant_is_timed(device, capsys):
+    decode.main(["--size", "tiny", "--device", device, "--tokens", "6"])
+    rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [row["tokens_per_second"] > 0 for row in rows] == [True] * len(decode.VARIANTS)
+
+
+def test_the_full_size_is_gpt_oss_20bs():
+    with torch.device("meta"):
+        model = transformers.GptOssForCausalLM(transformers.GptOssConfig(**decode.SIZES["20b"]))
+    assert round(model.num_parameters() / 1e9, 2) == 20.91
+
+
+def test_an_eager_call_keeps_its_budget(device):
+    added = overhead.measure(device, rounds=100)
+    # A busy test machine can double a time, so there only the multiplications are held to it.
+    held = added if device == "cuda" else ("Op", "MoE")
+    assert max(added[name] for name in held) <= overhead.BUDGET_US, added
