@@ -11,8 +11,8 @@ enum { EXPERTS = 2, SIZE = 256, GATE_UP_EXPONENT = -3, DOWN_EXPONENT = -8, GATED
 
 bool workload_case(int index, workload *w) {
     static const workload cases[] = {
-        {NIB_CPU, NIB_BF16},   {NIB_CPU, NIB_Q8_1},    {NIB_SM75, NIB_MXFP8},  {NIB_SM90, NIB_BF16},
-        {NIB_SM90, NIB_MXFP8}, {NIB_SM100, NIB_MXFP8}, {NIB_SM120, NIB_MXFP8},
+        {NIB_CPU, NIB_BF16},  {NIB_CPU, NIB_Q8_1},   {NIB_SM60, NIB_Q8_1},   {NIB_SM75, NIB_MXFP8},
+        {NIB_SM90, NIB_BF16}, {NIB_SM90, NIB_MXFP8}, {NIB_SM100, NIB_MXFP8}, {NIB_SM120, NIB_MXFP8},
     };
     if (index >= NIB_COUNT(cases))
         return false;
