@@ -61,12 +61,11 @@ typedef struct output_row {
     input_row input;
     void *y;
     float scale, router_weight;
-    float least_sum; /* from `convert` */
+    float largest; /* from `convert` */
 } output_row;
 
 typedef struct cpu_kernels {
-    /* Writes a row's chunks `stride` bytes apart. Returns the least magnitude of a sum that FP32's
-     * range cannot have spoilt, or NaN if the row holds one. */
+    /* Writes a row's chunks `stride` bytes apart. Returns a bound on its magnitudes, or NaN. */
     float (*convert)(const cpu_packing *p, cpu_route route, const input_row *from, uint8_t *to,
                      int64_t stride);
 

@@ -133,7 +133,7 @@ static void convert_task(void *argument, int64_t index) {
         .y = (char *)args->y + y_row * args->y_stride,
         .scale = matrix_outer_scale(job->x, input.row),
         .router_weight = args->row_weights ? args->row_weights[y_row] : 1,
-        .least_sum = job->kernels->convert(p, job->op->route, &input, to, b->rows * chunk_bytes),
+        .largest = job->kernels->convert(p, job->op->route, &input, to, b->rows * chunk_bytes),
     };
 }
 

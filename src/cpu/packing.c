@@ -1,6 +1,7 @@
 #include "cpu/packing.h"
 
 #include "cpu/cpu.h"
+#include "format/codec.h"
 #include "format/gguf.h"
 
 #include <string.h>
@@ -203,6 +204,25 @@ static bool is_nonzero(const nib_matrix *matrix, int64_t row) {
     return false;
 }
 
+static float larger_magnitude(float so_far, float value) {
+    return fabsf(value) > so_far ? fabsf(value) : so_far;
+}
+
+static float gain_of(const cpu_packing *p, const nib_matrix *matrix, int64_t row) {
+    float gain = 0x1p23F; /* holds for GGUF's types and NVFP4 */
+    if (p->codes == CODES_BF16)
+        for (int64_t col = 0; col < p->k; col++)
+            gain = larger_magnitude(gain, float_load(matrix_row(matrix, row), col, NIB_BF16));
+    int64_t scales = p->header == HEADER_E4M3 ? 0 : matrix_scale_cols(matrix);
+    for (int64_t block = 0; block < scales; block++) {
+        const uint8_t *scale = matrix_scale_at(matrix, row, block);
+        gain =
+            larger_magnitude(gain, p->header == HEADER_E8M0 ? e8m0_decode(*scale)
+                                                            : float_load(scale, 0, p->scale_type));
+    }
+    return gain;
+}
+
 static void move_strip(void *argument, int64_t strip) {
     const transfer t = *(const transfer *)argument;
     strip_rows *about = (strip_rows *)(t.slice + t.p->strips_offset) + strip;
@@ -216,6 +236,7 @@ static void move_strip(void *argument, int64_t strip) {
             move_row(&t, row, lane, panel);
             if (t.packing) {
                 about->scales[place] = matrix_outer_scale(t.matrix, row);
+                about->gain = larger_magnitude(about->gain, gain_of(t.p, t.matrix, row));
                 about->nonzero |= (uint32_t)is_nonzero(t.matrix, row) << place;
             } else {
                 t.matrix->row_scales[row] = about->scales[place];

@@ -141,6 +141,28 @@ def test_nan_scales_stay_in_their_columns(cpu, level, weights, acts):
         assert y.isnan().sum() == y[:, 3].isnan().sum() == m
 
 
+@pytest.mark.parametrize("weights", ["bf16", Encoding("int8", 32), FP8_TILES], ids=str)
+def test_subnormal_input_meets_huge_weights(cpu, level, weights):
+    """Beside ordinary input that meets zeros, and so hides nothing."""
+    matrix = cpu.sample.weights(weights, 40, 256)
+    huge = matrix.data if weights == "bf16" else matrix.scales
+    huge *= 2.0**100 / huge.abs().max()
+    matrix.data.view(torch.uint8)[:, :2] = 0
+    x = (cpu.sample.normal(7, 256) * 2.0**-127).bfloat16()
+    x[:, 0] = 1
+    f32_layer(cpu, matrix, "bf16", level).check(x)
+
+
+def test_a_tiny_input_keeps_its_row_on_the_fast_path(cpu, level):
+    """SiLU's tail makes such values. Sums in double precision would give other bits."""
+    layer = f32_layer(cpu, cpu.sample.weights("q4_0", 64, 768), "bf16", level)
+    x = cpu.sample.matrix("bf16", 7, 768)
+    x[:, 5] = 0
+    want = layer.run(x)
+    x[:, 5] = 1e-35
+    assert_same_bits(layer.run(x), want)
+
+
 @pytest.mark.parametrize("acts", ["q8_1", "bf16"])
 def test_rows_of_zeros(cpu, level, acts):
     """They are spared the check for underflow, but a row that only begins with zeros is not."""

@@ -32,6 +32,15 @@ OUTLINE void sum_in_doubles(const weight_strip *w, const input_row *input, doubl
     }
 }
 
+/* Underflow costs a term at most 2^-126 times a difference of 16-bit codes and either its element
+ * of X or the gain, so a sum above the result loses under 2^-20 of itself. No sum is trusted if K
+ * is so long that the chunks' roundings could pass 2^-12. */
+INLINE float least_sound_sum(int64_t k, float largest_x, float gain) {
+    if (!(largest_x > 0))
+        return largest_x;
+    return k > 3 << 17 ? INFINITY : 0x1p-90F * (float)k * (largest_x + gain);
+}
+
 /* A row of zeros cannot underflow. */
 INLINE bool is_in_doubt(uint32_t nonzero, float least, const float sums[STRIP]) {
     vint doubt = {0};
@@ -96,7 +105,8 @@ static TARGET void finish(const weight_strip *w, const strip_epilogue *epilogue,
         double wide[STRIP];
         for (int i = 0; i < STRIP; i++)
             wide[i] = (*sums)[i];
-        if (is_in_doubt(epilogue->rows->nonzero, row->least_sum, *sums))
+        float least = least_sound_sum(w->packing->k, row->largest, epilogue->rows->gain);
+        if (is_in_doubt(epilogue->rows->nonzero, least, *sums))
             sum_in_doubles(w, &row->input, wide);
         float values[STRIP];
         for (int i = 0; i < STRIP; i++)

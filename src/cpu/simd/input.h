@@ -11,6 +11,13 @@ enum { INFINITY_BITS = 0x7F800000 };
 /* The bits of magnitudes are ordered as their values are, with NaN above Inf. */
 INLINE int32_t magnitude_bits(float value) { return (int32_t)(float_bits(value) & INT32_MAX); }
 
+INLINE int32_t largest_bits(const float values[BLOCK]) {
+    int32_t largest = 0;
+    for (int i = 0; i < BLOCK; i++)
+        largest = magnitude_bits(values[i]) > largest ? magnitude_bits(values[i]) : largest;
+    return largest;
+}
+
 INLINE void load_block(const uint8_t *array, int64_t block, nib_format type, float *values) {
     UNROLLED (int i = 0; i < BLOCK; i += LANES)
         store(values + i, load_floats(array, block * BLOCK + i, type));
@@ -20,9 +27,7 @@ static TARGET void quantize_q8_1(const void *from, nib_format type, int64_t bloc
     for (int64_t block = 0; block < blocks; block++, to += Q8_1_BYTES) {
         float values[BLOCK];
         load_block(from, block, type, values);
-        int32_t largest = 0, sum = 0;
-        for (int i = 0; i < BLOCK; i++)
-            largest = magnitude_bits(values[i]) > largest ? magnitude_bits(values[i]) : largest;
+        int32_t largest = largest_bits(values), sum = 0;
         float d = largest < INFINITY_BITS ? bits_float(largest) / 127 : NAN, inverse = 1 / d;
         int8_t elements[BLOCK] = {0};
         /* Adding the float below one half, and truncating, rounds ties away from zero. */
@@ -48,13 +53,8 @@ static inline void read_exactly(const input_row *from, int64_t block, double val
         matrix_read(from->x, from->row, from->order[col + i], 1, &values[i]);
 }
 
-/* Of a row's values, as bits. Zeros do not count toward `least`, which is stored less one. */
-typedef struct magnitudes {
-    uint32_t least, largest;
-} magnitudes;
-
-INLINE void convert_integers(const cpu_packing *p, const uint8_t *from, input_block *to,
-                             magnitudes *seen) {
+/* Both return the bits of a bound on the block's magnitudes. */
+INLINE int32_t convert_integers(const cpu_packing *p, const uint8_t *from, input_block *to) {
     int32_t sums[2] = {0, 0}, zero = p->scaling == SCALE_AND_OFFSET ? 1 : p->zero;
     for (int half = 0; half < 2; half++)
         for (int i = 0; i < BLOCK / 2; i++)
@@ -64,26 +64,31 @@ INLINE void convert_integers(const cpu_packing *p, const uint8_t *from, input_bl
     to->starts[0] = -zero * (p->scaling == SCALE_PER_HALF ? sums[0] : sums[0] + sums[1]);
     to->starts[1] = p->scaling == SCALE_PER_HALF ? -zero * sums[1] : COMMON_ZERO * to->starts[0];
     memcpy(to->words, from + 4, BLOCK);
-    seen->largest = (uint32_t)max_i64(seen->largest, magnitude_bits(128 * to->scale));
+    return magnitude_bits(128 * to->scale);
 }
 
-INLINE void convert_floats(const cpu_packing *p, cpu_route route, const input_row *from,
-                           int64_t block, input_block *to, magnitudes *seen) {
-    float values[BLOCK];
+/* Nothing underflows to 0, so that a row of zeros is known as one. */
+INLINE void read_floats(const input_row *from, int64_t block, float values[BLOCK]) {
     nib_format type = from->x->encoding.format;
-    if (format_is_float(type) && !from->order && (block + 1) * BLOCK <= p->k) {
-        load_block(matrix_row(from->x, from->row), block, type, values);
-    } else {
+    const uint8_t *data = matrix_row(from->x, from->row);
+    if (!format_is_float(type) || (block + 1) * BLOCK > from->x->cols) {
         double exact[BLOCK];
         read_exactly(from, block, exact);
         for (int i = 0; i < BLOCK; i++)
             values[i] = exact[i] != 0 && fabs(exact[i]) < FLT_MIN ? FLT_MIN : (float)exact[i];
+    } else if (from->order) {
+        for (int i = 0; i < BLOCK; i++)
+            values[i] = float_load(data, from->order[block * BLOCK + i], type);
+    } else {
+        load_block(data, block, type, values);
     }
-    for (int i = 0; i < BLOCK; i++) {
-        uint32_t bits = magnitude_bits(values[i]);
-        seen->largest = bits > seen->largest ? bits : seen->largest;
-        seen->least = bits - 1 < seen->least ? bits - 1 : seen->least;
-    }
+}
+
+INLINE int32_t convert_floats(const cpu_packing *p, cpu_route route, const input_row *from,
+                              int64_t block, input_block *to) {
+    float values[BLOCK];
+    read_floats(from, block, values);
+    int32_t largest = largest_bits(values);
     if (route == ROUTE_F32) {
         memcpy(to->words, values, sizeof values);
     } else {
@@ -93,35 +98,28 @@ INLINE void convert_floats(const cpu_packing *p, cpu_route route, const input_ro
                 (int32_t)(float_bits(first[0]) >> 16 | (float_bits(first[2]) & 0xFFFF0000));
         }
     }
-    if (p->scaling != SCALE_AND_OFFSET)
-        return;
-    UNROLLED (int width = BLOCK / 2; width; width /= 2)
-        for (int i = 0; i < width; i++)
-            values[i] += values[width + i];
-    to->sum = values[0];
+    if (p->scaling == SCALE_AND_OFFSET) {
+        UNROLLED (int width = BLOCK / 2; width; width /= 2)
+            for (int i = 0; i < width; i++)
+                values[i] += values[width + i];
+        to->sum = values[0];
+    }
+    return largest;
 }
 
-/* Underflow costs a term at most 2^-126 times its element of X and a difference of 16-bit codes, so
- * a sum above the result loses under 2^-20 of itself. No sum is trusted if an element is so small
- * that it could underflow before a large scale is applied, or if K is so long that the chunks'
- * roundings could pass 2^-12. */
 static TARGET float convert(const cpu_packing *p, cpu_route route, const input_row *from,
                             uint8_t *to, int64_t stride) {
-    magnitudes seen = {INFINITY_BITS, 0};
+    int32_t largest = 0;
     const uint8_t *data = matrix_row(from->x, from->row);
     for (int64_t block = 0; block < p->blocks; to += stride)
         for (int b = 0; b < chunk_blocks(route) && block < p->blocks; b++, block++) {
             input_block *input = (input_block *)(to + b * input_block_bytes(route));
-            if (route == ROUTE_INT8)
-                convert_integers(p, data + block * Q8_1_BYTES, input, &seen);
-            else
-                convert_floats(p, route, from, block, input, &seen);
+            int32_t bound = route == ROUTE_INT8
+                                ? convert_integers(p, data + block * Q8_1_BYTES, input)
+                                : convert_floats(p, route, from, block, input);
+            largest = bound > largest ? bound : largest;
         }
-    if (!seen.largest)
-        return 0;
-    if (seen.largest <= INFINITY_BITS && (seen.least < float_bits(0x1p-96F) || p->k > 3 << 17))
-        return INFINITY;
-    return 0x1p-90F * (float)p->k * (1 + bits_float(seen.largest));
+    return bits_float(largest);
 }
 
 #endif

@@ -56,6 +56,11 @@ INLINE bool any_bits(vint value);
 INLINE vbits look_up_bytes(const uint8_t table[16], vbits indices);
 
 /* These exist only where HAS_INT8 or HAS_BF16 says so. */
+INLINE vbits absent(vbits arguments) {
+    (void)arguments;
+    __builtin_unreachable();
+}
+
 #if LANES >= 8
 /* sum + unsigned bytes of `w` times signed bytes of `x`. `small` says that `w`'s are below 32. */
 INLINE vint dot_bytes(vint sum, const vbits w[DOT_WORDS], const int32_t x[DOT_WORDS], bool small);
@@ -63,8 +68,8 @@ INLINE vint dot_bytes(vint sum, const vbits w[DOT_WORDS], const int32_t x[DOT_WO
 /* a * b, where a is from 0 to 32767 and b fits in 16 bits. */
 INLINE vint multiply_short(vint a, int32_t b);
 #else
-#define dot_bytes(sum, w, x, small) (__builtin_unreachable(), sum)
-#define multiply_short(a, b) (__builtin_unreachable(), a)
+#define dot_bytes(sum, w, x, small) ((vint)absent((vbits)(sum)))
+#define multiply_short(a, b) ((vint)absent((vbits)(a)))
 #endif
 
 #if LANES == 16
@@ -77,10 +82,10 @@ INLINE vfloat look_up_floats(vfloat table, vbits indices);
 INLINE vbits look_up_halves(vbits table, vbits indices);
 INLINE vbits look_up_halves_in_two(vbits first, vbits second, vbits indices);
 #else
-#define dot_bf16(sum, w, x) (__builtin_unreachable(), sum)
-#define look_up_floats(table, indices) (__builtin_unreachable(), (table) + (vfloat)(indices))
-#define look_up_halves(table, indices) (__builtin_unreachable(), (table) + (indices))
-#define look_up_halves_in_two(first, second, indices) look_up_halves((first) + (second), indices)
+#define dot_bf16(sum, w, x) ((vfloat)absent(w))
+#define look_up_floats(table, indices) ((vfloat)absent((vbits)(table) + (indices)))
+#define look_up_halves(table, indices) absent((table) + (indices))
+#define look_up_halves_in_two(first, second, indices) absent((first) + (second) + (indices))
 #endif
 
 INLINE vbits load(const void *at) {
