@@ -174,7 +174,8 @@ static void as_multiplied(const moe_bench *self, double *values, int64_t cols) {
     for (int i = 0; i < COUNT(steps); i++) {
         nib_matrix next = {.encoding = steps[i], .rows = 1, .cols = cols};
         allocate_matrix(&host, &next);
-        if (steps[i].format == NIB_NVFP4 || (!next.scales && steps[i].format != input_type(self)))
+        bool has_scales = next.scales || steps[i].format == NIB_Q8_1;
+        if (steps[i].format == NIB_NVFP4 || (!has_scales && steps[i].format != input_type(self)))
             next.row_scales = arena_alloc(&host, sizeof(float));
         quantize_on_host(&row, &next, NIB_ROUND_CEIL);
         row = next;

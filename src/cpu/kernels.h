@@ -64,6 +64,11 @@ typedef struct output_row {
     float largest; /* from `convert` */
 } output_row;
 
+typedef struct weighted_row {
+    const uint8_t *values;
+    float weight;
+} weighted_row;
+
 typedef struct cpu_kernels {
     /* Writes a row's chunks `stride` bytes apart. Returns a bound on its magnitudes, or NaN. */
     float (*convert)(const cpu_packing *p, cpu_route route, const input_row *from, uint8_t *to,
@@ -80,6 +85,10 @@ typedef struct cpu_kernels {
 
     /* The bytes of q8_1_encode, from F32, BF16 or F16. */
     void (*quantize_q8_1)(const void *values, nib_format type, int64_t blocks, uint8_t *to);
+
+    /* With fused multiply-adds, in order. The rows and the result are all of one float type. */
+    void (*sum_rows)(const weighted_row *rows, int count, nib_format type, int64_t cols,
+                     uint8_t *to);
 } cpu_kernels;
 
 extern const cpu_kernels portable_kernels, avx2_kernels, avx512_kernels;

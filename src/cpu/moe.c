@@ -107,17 +107,15 @@ void cpu_moe_dispatch(const moe_job *job) {
 static void sum_task(void *argument, int64_t token) {
     const moe_job *job = argument;
     const float *weights = job->desc->weights_on_input ? NULL : moe_router_weights(job);
-    nib_format type = job->results.encoding.format;
-    int64_t first = token * job->desc->top_k;
-    for (int64_t col = 0; col < job->results.cols; col++) {
-        float sum = 0;
-        for (int64_t slot = first; slot < first + job->desc->top_k; slot++)
-            if (job->positions[slot] != NO_EXPERT)
-                sum = fmaf(weights ? weights[slot] : 1,
-                           float_load(matrix_row(&job->results, job->positions[slot]), col, type),
-                           sum);
-        float_store((char *)job->args->y + token * job->args->y_stride, col, type, sum);
-    }
+    weighted_row rows[MAX_TOP_K];
+    int count = 0;
+    for (int64_t slot = token * job->desc->top_k; slot < (token + 1) * job->desc->top_k; slot++)
+        if (job->positions[slot] != NO_EXPERT)
+            rows[count++] = (weighted_row){matrix_row(&job->results, job->positions[slot]),
+                                           weights ? weights[slot] : 1};
+    const cpu_kernels *kernels = cpu_kernels_of(job->options->cpu_level);
+    kernels->sum_rows(rows, count, job->results.encoding.format, job->results.cols,
+                      (uint8_t *)job->args->y + token * job->args->y_stride);
 }
 
 void cpu_moe_sum(const moe_job *job) { in_parallel(job, sum_task, job->tokens, job->results.cols); }

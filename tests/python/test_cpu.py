@@ -5,8 +5,10 @@ import torch
 
 import nibble
 from layers import LAYOUTS, Backend, assert_same_bits, take_rows, with_pairs
+from moe_layers import Moe
 from nibble import Encoding, Matrix
 from nibble.testing import reference
+from nibble.testing.experts import Experts
 from nibble.testing.samples import GGUF_WEIGHTS
 
 LEVELS = ("portable", "avx2", "avx512", "avx512_bf16")
@@ -156,7 +158,7 @@ def test_subnormal_input_meets_huge_weights(cpu, level, weights):
 def test_a_tiny_input_keeps_its_row_on_the_fast_path(cpu, level):
     """SiLU's tail makes such values. Sums in double precision would give other bits."""
     layer = f32_layer(cpu, cpu.sample.weights("q4_0", 64, 768), "bf16", level)
-    x = cpu.sample.matrix("bf16", 7, 768)
+    x = cpu.sample.normal(7, 768).bfloat16()
     x[:, 5] = 0
     want = layer.run(x)
     x[:, 5] = 1e-35
@@ -241,6 +243,19 @@ def test_experts_and_epilogues(cpu, level, layout, weights, acts, halves, activa
         row_weights=cpu.sample.normal(x_rows if layout == "masked" else 21),
     )
     assert torch.equal(reference.decode(layer.op.weights.unpack(3)), reference.decode(experts[3]))
+
+
+@pytest.mark.parametrize(
+    ("weights", "acts", "hidden"),
+    [("q4_k", "q8_1", 256), ("mxfp4", "q8_1", 96), ("q6_k", "f16", 256), ("nvfp4", "bf16", 80)],
+)
+def test_a_whole_layer(cpu, level, weights, acts, hidden):
+    experts = Experts.sample(cpu.sample, weights, 4, hidden, 256)
+    moe = Moe(cpu, experts, acts, 3, 9, cpu_level=level)
+    for tokens in (1, 9):
+        x = cpu.sample.floats(tokens, hidden, torch.float16 if acts == "f16" else torch.bfloat16)
+        ids = cpu.sample.integers(-1, 4, tokens, 3)
+        moe.check(x, ids=ids, router_weights=cpu.sample.scales(tokens, 3))
 
 
 @pytest.mark.parametrize(("experts", "m"), [(2, 1700), (150, 300)])

@@ -119,4 +119,21 @@ static TARGET void finish(const weight_strip *w, const strip_epilogue *epilogue,
     }
 }
 
+static TARGET void sum_rows(const weighted_row *rows, int count, nib_format type, int64_t cols,
+                            uint8_t *to) {
+    for (int64_t col = 0; col < cols; col += STRIP) {
+        int width = (int)min_i64(STRIP, cols - col);
+        float sums[STRIP] = {0}, values[STRIP] = {0};
+        for (const weighted_row *row = rows; row < rows + count; row++) {
+            if (width == STRIP)
+                load_block(row->values, col / STRIP, type, values);
+            for (int i = 0; width < STRIP && i < width; i++)
+                values[i] = float_load(row->values, col + i, type);
+            for (int i = 0; i < STRIP; i++)
+                sums[i] = fmaf(row->weight, values[i], sums[i]);
+        }
+        store_floats(to + col * (type == NIB_F32 ? 4 : 2), type, sums, width);
+    }
+}
+
 #endif

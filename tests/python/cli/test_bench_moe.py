@@ -4,7 +4,9 @@ import pytest
 from program import refused, run_json
 
 
-@pytest.mark.parametrize(("weights", "acts"), [("mxfp4", "bf16"), ("nvfp4", "nvfp4")])
+@pytest.mark.parametrize(
+    ("weights", "acts"), [("mxfp4", "bf16"), ("nvfp4", "nvfp4"), ("q4_0", "q8_1")]
+)
 def test_it_times_a_layer(device, weights, acts):
     hidden, width = (1024, 736) if device == "cuda" else (128, 96)
     shape = ["--experts", 8, "--top-k", 3, "-n", width, "-k", hidden, "-m", "1,5"]
