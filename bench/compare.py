@@ -79,7 +79,7 @@ def warm_caches(cases: list[Case], seconds: float) -> dict[tuple[Case, str], str
             elif peer in ("read", "copy"):
                 jobs.setdefault((case.suite, peer), (case, peer))
     for case in cases:
-        alone = case.suite in ("pairs", "norm")
+        alone = case.suite in ("pairs", "dot", "norm")
         jobs.setdefault(case if alone else (case.suite, case.layer), (case, None))
     results = run_isolated(warm, jobs.values(), 3 * seconds, CORES)
     broken = {

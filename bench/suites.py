@@ -20,7 +20,7 @@ from moe_cases import MoeBatch, moe_batch_of, moe_data_of
 from moe_peers import humming_experts
 from nibble import Encoding
 from nibble.testing import reference
-from nibble.testing.samples import PAIRS, Sampler
+from nibble.testing.samples import GGUF_PAIRS, PAIRS, Sampler
 from norm_cases import mixings_for, norm_batch_of
 from peers import GEMM_PEERS
 from timing import Replay, Work
@@ -71,7 +71,15 @@ SUITES = {
     "cpu": Suite(
         [(name, "q8_1") for name in ("mxfp4", "q4_0", "q4_k")], [(14336, 4096)], [1, 512], ("ggml",)
     ),
-    "pairs": Suite([*PAIRS, *_GROUPED_PAIRS], SHAPES[:1], [1, 2048], ("read", BASELINE)),
+    "pairs": Suite(
+        [*PAIRS, *GGUF_PAIRS, *_GROUPED_PAIRS], SHAPES[:1], [1, 2048], ("read", BASELINE)
+    ),
+    "dot": Suite(
+        [(name, "q8_1") for name in ("q4_0", "q8_0", "q4_k", "q6_k")],
+        SHAPES[:1],
+        [1, 8, 512],
+        ("read",),
+    ),
     "setup": Suite([*_BF16_PAIRS, ("mxfp4", "mxfp8")], SHAPES[1:2], [0], ()),
 }
 
@@ -116,7 +124,9 @@ def peers_for(suite: str, acts: Encoding, m: int) -> Iterator[str]:
 
 def _gemm_ops(case: Case, data: Data, pdl: bool = False) -> list[nibble.Op]:
     options = nibble.Options(layout=case.layout, pdl=pdl)
-    if case.suite == "pairs" and case.layer.device == "cuda":
+    if case.suite == "dot" and case.layer.device == "cuda":
+        options["kernel"] = "dot" if case.m <= 8 else "dot_tiled"
+    if case.suite in ("pairs", "dot") and case.layer.device == "cuda":
         # The default plan for this M alone: every M of every pair would take minutes to compile.
         options |= data.plans(case.m, **options)[0].constraints
         options["max_m"] = case.m
@@ -127,7 +137,10 @@ def _gemm_columns(case: Case) -> dict[str, Work]:
     batch = batch_of(data_of(case.layer), case.m)
     ops = _gemm_ops(case, batch.data)
     columns = {"us": batch.work(ops)}
-    if case.extras and case.suite != "pairs":
+    if case.extras and case.suite == "dot":
+        planned = dataclasses.replace(case, suite="pairs")
+        columns["planned_us"] = batch.work(_gemm_ops(planned, batch.data))
+    elif case.extras and case.suite != "pairs":
         columns["pdl_us"] = batch.work(_gemm_ops(case, batch.data, pdl=True))
         if case.suite == "dense16":
             columns["invariant_us"] = batch.work(batch.data.ops(batch_invariant=True))

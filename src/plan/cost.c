@@ -53,6 +53,8 @@ static loop_costs costs_of(const gemm_problem *p, const gemm_tiling *t) {
         c.decode /= 3;
     else if (OPERAND_BYTES(p->packing.placement) != OPERAND_BYTES(t->operand))
         c.decode *= 1.19;
+    if (format_is_gguf(p->desc->weights.format)) /* by a count of instructions, not fitted */
+        c.decode *= p->packing.small_bits ? 3 : 2;
     if (t->kernel == NIB_KERNEL_GENERAL)
         c.decode *= 200;
     return c;

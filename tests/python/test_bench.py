@@ -48,6 +48,13 @@ def test_the_cpu_suite(tmp_path):
     assert all("ggml" in row["peers"] | row.get("left_out", {}) for row in report["rows"])
 
 
+def test_the_dot_suite(tmp_path):
+    arguments = "--suite", "dot", "--weights", "q4_k", "--commit", "f"
+    report = run_script("compare.py", tmp_path / "report.json", *arguments)
+    assert (len(report["rows"]), report["failures"]) == (2, [])
+    assert all(row["us"] > 0 and row["planned_us"] > 0 for row in report["rows"])
+
+
 def test_sweep(tmp_path):
     report = run_script("sweep.py", tmp_path / "report.json", "--pairs", "int4:128.fp8:128")
     assert [(row["acts"], row["m"]) for row in report["rows"]] == [("fp8_g128", m) for m in (1, 32)]

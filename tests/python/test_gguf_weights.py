@@ -58,6 +58,16 @@ def test_a_minimum_that_cancels_its_scale(backend, name):
         layer.check(backend.sample.matrix(acts, 19, K))
 
 
+@also_dot_kernels
+def test_activations_too_widely_spread_for_f16(backend):
+    """Half of the weight rows meet only the small blocks."""
+    matrix, x = backend.sample.weights("q4_0", N, K), backend.sample.matrix("q8_1", 9, K)
+    factors(matrix)[0][::2, 0] = 0
+    factors(x)[0][::2] = 2**-24
+    factors(x)[0][:, 0] = 4096
+    backend.layer(matrix, "q8_1", 9, out_type="f32").check(x)
+
+
 @with_pairs(("q4_0", "f16"), ("q6_k", "f16"), ("q4_k", "bf16"), ("iq4_xs", "q8_1"))
 @pytest.mark.parametrize("factor", [65504, torch.nan])
 def test_the_planner_finds_a_route_for_any_factor(device, weights, acts, factor):
