@@ -27,7 +27,7 @@ BUILD_WITH = cmake -S . -B $(1) -DCMAKE_BUILD_TYPE=None \
 	-DCMAKE_C_FLAGS='-O1 -g1 $(addprefix -fsanitize=,$(2)) -fno-sanitize-recover=all' && \
 	MAKEFLAGS=--no-print-directory cmake --build $(1) --parallel $(JOBS) --target $(3)
 
-.PHONY: all run test test-model sanitize fuzz lint format install clean
+.PHONY: all run test test-model sanitize fuzz lint lint-c lint-python format install clean
 .NOTPARALLEL:
 
 all:
@@ -67,10 +67,14 @@ test-model: all $(PYTHON)
 		NIBBLE_BUILD=build/model NIBBLE_MODEL_TARGET=$$target \
 		$(PYTHON) -m pytest -q -m native --numprocesses $(JOBS) --maxprocesses 14 || exit; done
 
-lint: all $(PYTHON)
+lint: lint-c lint-python
+
+lint-c: all
 	@scripts/install-packages clang-format clang-tidy
 	@clang-format --dry-run --Werror $(C_FILES)
 	@printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -n 1 -P $(JOBS) clang-tidy -p build --quiet
+
+lint-python: $(PYTHON)
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m mypy python

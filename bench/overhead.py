@@ -41,7 +41,7 @@ def _added_us(call: Callable[[], object], device: str, rounds: int) -> float:
     return min(_round_us(call, device) for _ in range(rounds)) - min(bare)
 
 
-def measure(device: str, rounds: int = 300) -> dict[str, float]:
+def cases(device: str) -> dict[str, Callable[[], object]]:
     sample = Sampler(device)
     options: dict[str, Any] = {"max_m": 1, "cpu_threads": 1}
     x, bias = sample.normal(1, 32).bfloat16(), sample.normal(16).bfloat16()
@@ -60,7 +60,7 @@ def measure(device: str, rounds: int = 300) -> dict[str, float]:
     )
     logits = sample.normal(1, 2)
     norm = nibble.Norm(32, device, dtype=torch.bfloat16, mixing="add", quantizer=quantizer)
-    cases: dict[str, Callable[[], object]] = {
+    return {
         "Op": lambda: linear.op(x),
         "Op, prepared x": lambda: op(prepared, bias=bias),
         "MoE": lambda: moe.op(x, logits=logits),
@@ -70,7 +70,10 @@ def measure(device: str, rounds: int = 300) -> dict[str, float]:
         "nn.Linear": lambda: linear(x),
         "nn.MoE": lambda: moe(x, logits=logits),
     }
-    return {name: round(_added_us(call, device, rounds), 1) for name, call in cases.items()}
+
+
+def measure(device: str, rounds: int = 300) -> dict[str, float]:
+    return {name: round(_added_us(call, device, rounds), 1) for name, call in cases(device).items()}
 
 
 if __name__ == "__main__":

@@ -290,7 +290,7 @@ typedef struct nib_options {
     bool batch_invariant;  /* a row's bits depend on neither M, its position nor its neighbours */
     bool exact;            /* keep off the FP8 tensor cores */
     bool pdl;              /* start under the previous kernel's tail (sm90 and later) */
-    bool no_native;        /* keep off Blackwell's own kernels, which are only model-checked */
+    bool no_native;        /* keep off Blackwell's own kernels, which have never run there */
     int64_t max_m;         /* compile only what M up to this needs; 0 for every M */
 
     /* Constraints on the plan: each is kept exactly, or refused. */

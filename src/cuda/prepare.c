@@ -9,21 +9,10 @@ static const int range_steps[] = {0, 12, 17, 23, 25, 27, 61, NIB_RANGE_ANY};
 
 enum { MAX_OP_SPECS = MAX_VARIANTS * ROLES, MAX_BUNDLE_SPECS = 2 + 8 * 3 * MAX_OP_SPECS };
 
-static nib_status reference_problem(const nib_weights_desc *desc, const nib_options *options,
-                                    gemm_problem *result) {
-    const profile *reference = profile_of(desc->target);
-    if (!reference)
-        return nib_set_error(NIB_ERROR_UNSUPPORTED, "there are no kernels for %s",
-                             nib_target_name(desc->target));
-    *result = problem_of(desc, options, reference);
-    return NIB_OK;
-}
-
 nib_status cuda_plan_list(const nib_weights_desc *desc, const nib_options *options, int64_t m,
                           nib_plan *plans, int32_t capacity, int32_t *count) {
-    gemm_problem p;
+    gemm_problem p = problem_of(desc, options, profile_of(desc->target));
     plan_list list;
-    NIB_TRY(reference_problem(desc, options, &p));
     NIB_TRY(plans_list(&p, &list));
     plans_rank(&p, &list, m);
     for (int i = 0; i < list.count && i < capacity; i++)
@@ -87,8 +76,7 @@ static nib_status add_bundle_specs(const gemm_problem *p, int64_t m, kernel_spec
 nib_status cuda_compile(const nib_weights_desc *desc, const nib_options *options, int64_t m,
                         const char *folder, int32_t *files) {
     nib_options ranged = *options;
-    gemm_problem p;
-    NIB_TRY(reference_problem(desc, &ranged, &p));
+    gemm_problem p = problem_of(desc, &ranged, profile_of(desc->target));
     kernel_spec *specs = malloc(MAX_BUNDLE_SPECS * sizeof *specs);
     if (!specs)
         return nib_set_error(NIB_ERROR_MEMORY, "out of memory while listing kernels");

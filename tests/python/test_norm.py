@@ -57,7 +57,7 @@ def test_generated_norms(device, seed):
     quantizer = Quantizer(to, device, mmq=mmq, rotation=rotation, rounding=rounding)
     norm = case.norm(device, quantizer=quantizer, image_cols=cols)
     options = {}
-    if quantizer.needs_outer_scale and choose([True, False]):
+    if quantizer.encoding.needs_outer_scale and choose([True, False]):
         options["tensor_scale"] = torch.tensor([0.02], device=device)
     if not mmq and quantizer.encoding.format in ("mxfp4", "mxfp8", "nvfp4"):
         options["scale_layout"] = choose(["row_major", "128x4"])

@@ -50,7 +50,7 @@ def test_a_multiplication_gives_the_unfused_bits(backend, weights, acts):
     quantizer = Quantizer(acts, backend.device, consumer=layer.op)
     case = residual_add(sample)
     norm, arrays = case.norm(backend.device, quantizer=quantizer), case.inputs(sample, m)
-    scales = [None, backend.tensor([0.05])] if quantizer.needs_outer_scale else [None]
+    scales = [None, backend.tensor([0.05])] if quantizer.encoding.needs_outer_scale else [None]
     for tensor_scale in scales:
         results = check_norm(case, norm, arrays, tensor_scale=tensor_scale)
         want = layer.check(unfused_input(results.f32[:, 0], acts, tensor_scale=tensor_scale))

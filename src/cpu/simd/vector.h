@@ -13,8 +13,8 @@
 #endif
 
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__) ||                               \
-    __has_feature(address_sanitizer)
-/* With a check on every access, a copy of the kernels for each format takes minutes to compile. */
+    __has_feature(address_sanitizer) || !defined(__OPTIMIZE__)
+/* In such builds, a copy of the kernels for each format takes minutes to compile. */
 #define INLINE static inline TARGET
 #define UNROLLED for
 #define ROLLED for

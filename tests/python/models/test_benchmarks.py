@@ -1,7 +1,9 @@
 """The decoding and overhead benchmarks, at tiny sizes."""
 
 import json
+from unittest import mock
 
+import pytest
 import torch
 import transformers
 
@@ -30,8 +32,16 @@ def test_the_full_size_is_gpt_oss_20bs():
     assert round(model.num_parameters() / 1e9, 2) == 20.91
 
 
-def test_an_eager_call_keeps_its_budget(device):
-    added = overhead.measure(device, rounds=100)
-    # A busy test machine can double a time, so there only the multiplications are held to it.
-    held = added if device == "cuda" else ("Op", "MoE")
-    assert max(added[name] for name in held) <= overhead.BUDGET_US, added
+@pytest.mark.gpu
+def test_an_eager_call_keeps_its_budget():
+    added = overhead.measure("cuda", rounds=100)
+    assert max(added.values()) <= overhead.BUDGET_US, added
+
+
+def test_a_repeated_call_skips_the_checks(device):
+    """What keeps the budget, on a host of any speed."""
+    for name, call in overhead.cases(device).items():
+        call()
+        with mock.patch("nibble._tensors._require_like") as check:
+            call()
+        assert not check.called, name
