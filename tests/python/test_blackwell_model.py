@@ -9,9 +9,9 @@ import subprocess
 
 import pytest
 import torch
+from program import ROOT, command
 
 import nibble
-from cli.program import ROOT, command
 from layers import MODELLED, Backend, with_pairs, with_tiled_scales
 from moe_layers import Moe
 from nibble.testing import reference

@@ -4,9 +4,9 @@ import dataclasses
 import os
 
 import pytest
+from program import BUILD, run
 
 import nibble
-from cli.program import BUILD, run
 from layers import LAYOUTS, with_pairs
 from machine_code import opcodes, require_compiler
 from nibble import Problem

@@ -2,8 +2,9 @@
 
 import re
 
+from program import ROOT
+
 import support_table
-from cli.program import ROOT
 
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from program import BUILD, refused, run
 
 import nibble
-from cli.program import BUILD, refused, run
 from dot4_forms import FORMS, compile_forms
 from layers import LAYOUTS
 from machine_code import instructions, opcodes, require_compiler
