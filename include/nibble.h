@@ -115,8 +115,9 @@ typedef enum nib_cpu_level {
     NIB_CPU_LEVEL_AUTO = 0, /* the best that the processor has */
     NIB_CPU_LEVEL_PORTABLE = 1,
     NIB_CPU_LEVEL_AVX2 = 2,        /* with FMA and F16C */
-    NIB_CPU_LEVEL_AVX512 = 3,      /* F, BW, DQ, VL and VNNI */
-    NIB_CPU_LEVEL_AVX512_BF16 = 4, /* those and BF16 */
+    NIB_CPU_LEVEL_AVX512 = 3,      /* F, BW, DQ and VL */
+    NIB_CPU_LEVEL_AVX512_VNNI = 4, /* those and VNNI */
+    NIB_CPU_LEVEL_AVX512_BF16 = 5, /* those and BF16 */
 } nib_cpu_level;
 
 /* Lower-case names, such as "mxfp4", "sm90", "dense" and "wgmma"; NULL for an unknown value. */

@@ -12,7 +12,8 @@ static const char *const targets[] = {
 static const char *const layouts[] = {"dense", "indexed", "contiguous", "masked"};
 static const char *const kernels[] = {"auto",  "cpu",     "general", "portable", "stream",
                                       "wgmma", "tcgen05", "scaled",  "dot",      "dot_tiled"};
-static const char *const cpu_levels[] = {"auto", "portable", "avx2", "avx512", "avx512_bf16"};
+static const char *const cpu_levels[] = {"auto",   "portable",    "avx2",
+                                         "avx512", "avx512_vnni", "avx512_bf16"};
 static const char *const scale_layouts[] = {"row_major", "128x4"};
 static const char *const halves[] = {"none", "split", "interleaved"};
 static const char *const activations[] = {"none",  "silu",   "gelu",

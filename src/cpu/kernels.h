@@ -91,7 +91,7 @@ typedef struct cpu_kernels {
                      uint8_t *to);
 } cpu_kernels;
 
-extern const cpu_kernels portable_kernels, avx2_kernels, avx512_kernels;
+extern const cpu_kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_vnni_kernels;
 
 /* Replaces AUTO by the best level, and refuses one that this processor lacks. */
 nib_status cpu_choose_level(nib_cpu_level *level);

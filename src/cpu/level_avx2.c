@@ -6,6 +6,7 @@
 
 #define LANES 8
 #define TARGET __attribute__((target("avx2,fma,f16c")))
+#include "cpu/simd/dot_in_shorts.h"
 #include "cpu/simd/epilogue.h"
 #include "cpu/simd/product.h"
 
@@ -36,19 +37,8 @@ INLINE vbits look_up_bytes(const uint8_t table[16], vbits indices) {
     return (vbits)_mm256_shuffle_epi8(repeated, (__m256i)indices);
 }
 
-/* Eight products of a code below 32 fit in 16 bits. Larger codes go a nibble at a time. */
-INLINE vint dot_field(const vbits *w, const int32_t *x, int shift, uint32_t mask) {
-    __m256i sum = _mm256_setzero_si256();
-    UNROLLED (int i = 0; i < DOT_WORDS; i++) {
-        __m256i field = (__m256i)(w[i] >> shift & mask);
-        sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(field, _mm256_set1_epi32(x[i])));
-    }
-    return (vint)_mm256_madd_epi16(sum, _mm256_set1_epi16((short)(1 << shift)));
-}
-
-INLINE vint dot_bytes(vint sum, const vbits w[DOT_WORDS], const int32_t x[DOT_WORDS], bool small) {
-    return small ? sum + dot_field(w, x, 0, UINT32_MAX)
-                 : sum + dot_field(w, x, 0, 0x0F0F0F0F) + dot_field(w, x, 4, 0x0F0F0F0F);
+INLINE vshort multiply_byte_pairs(vbits w, int32_t x) {
+    return (vshort)_mm256_maddubs_epi16((__m256i)w, _mm256_set1_epi32(x));
 }
 
 INLINE vint multiply_short(vint a, int32_t b) {

@@ -6,9 +6,12 @@ static nib_cpu_level best_level(void) {
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
         return NIB_CPU_LEVEL_PORTABLE;
     if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
-        !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512vnni"))
+        !__builtin_cpu_supports("avx512vl"))
         return NIB_CPU_LEVEL_AVX2;
-    return __builtin_cpu_supports("avx512bf16") ? NIB_CPU_LEVEL_AVX512_BF16 : NIB_CPU_LEVEL_AVX512;
+    if (!__builtin_cpu_supports("avx512vnni"))
+        return NIB_CPU_LEVEL_AVX512;
+    return __builtin_cpu_supports("avx512bf16") ? NIB_CPU_LEVEL_AVX512_BF16
+                                                : NIB_CPU_LEVEL_AVX512_VNNI;
 #else
     return NIB_CPU_LEVEL_PORTABLE;
 #endif
@@ -30,8 +33,10 @@ const cpu_kernels *cpu_kernels_of(nib_cpu_level level) {
     case NIB_CPU_LEVEL_AVX2:
         return &avx2_kernels;
     case NIB_CPU_LEVEL_AVX512:
-    case NIB_CPU_LEVEL_AVX512_BF16:
         return &avx512_kernels;
+    case NIB_CPU_LEVEL_AVX512_VNNI:
+    case NIB_CPU_LEVEL_AVX512_BF16:
+        return &avx512_vnni_kernels;
 #endif
     default:
         return &portable_kernels;

@@ -11,7 +11,7 @@ from nibble.testing import reference
 from nibble.testing.experts import Experts
 from nibble.testing.samples import GGUF_WEIGHTS
 
-LEVELS = ("portable", "avx2", "avx512", "avx512_bf16")
+LEVELS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16")
 BEST = nibble.plan(nibble.Problem("cpu", "mxfp4", "bf16", 64, 64), 1).cpu_level
 INTEGERS = [
     "int2",

@@ -21,7 +21,7 @@ ALL_PAIRS = PAIRS + GGUF_PAIRS
 MOST_CASES_PER_TEST = 20
 FLOATS = tuple(reference.FLOATS)
 GATED = ("swiglu", "swiglu_clamped")
-CPU_LEVELS = ("auto", "portable", "avx2", "avx512", "avx512_bf16")
+CPU_LEVELS = ("auto", "portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16")
 KERNEL_ODDS = {
     "general": 1,
     "portable": 3,

@@ -57,7 +57,7 @@ INLINE bool has_small_codes(code_kind codes) { return codes <= CODES_5 || codes 
 
 /* Whether decoding gives all lanes one zero, which saves each row of a tile a multiplication. */
 INLINE bool has_common_zero(kernel_shape shape) {
-    return shape.for_tiles && LANES == 16 && shape.scaling == SCALE_AND_OFFSET &&
+    return shape.for_tiles && HAS_VNNI && shape.scaling == SCALE_AND_OFFSET &&
            has_small_codes(shape.codes);
 }
 

@@ -1,12 +1,16 @@
 /* Vectors of LANES 32-bit lanes, and the primitives that a level supplies.
  *
- * A level defines LANES and TARGET, includes the kernels, and defines the primitives. The arguments
- * of INLINE functions that pick a format or a size are constants. */
+ * A level defines LANES, TARGET and perhaps HAS_VNNI, includes the kernels, and defines the
+ * primitives. The arguments of INLINE functions that pick a format or a size are constants. */
 #ifndef NIB_SIMD_VECTOR_H
 #define NIB_SIMD_VECTOR_H
 
 #include "cpu/cpu.h"
 #include "format/codec.h"
+
+#ifndef HAS_VNNI
+#define HAS_VNNI 0
+#endif
 
 #ifndef __has_feature
 #define __has_feature(name) 0
@@ -33,8 +37,8 @@ typedef uint32_t vbits __attribute__((vector_size(4 * LANES)));
 enum {
     STRIP_VECTORS = STRIP / LANES,
     HAS_INT8 = LANES >= 8,
-    HAS_BF16 = LANES == 16,
-    DOT_WORDS = LANES == 8 ? 4 : 1, /* that dot_bytes takes at once */
+    HAS_BF16 = HAS_VNNI,
+    DOT_WORDS = HAS_INT8 && !HAS_VNNI ? 4 : 1, /* that dot_bytes takes at once */
 };
 
 /* LANES adjacent values, at any address. */
@@ -55,7 +59,7 @@ INLINE bool any_bits(vint value);
 /* Of bytes below 16. */
 INLINE vbits look_up_bytes(const uint8_t table[16], vbits indices);
 
-/* These exist only where HAS_INT8 or HAS_BF16 says so. */
+/* Only some levels have the rest. */
 INLINE vbits absent(vbits arguments) {
     (void)arguments;
     __builtin_unreachable();
@@ -65,7 +69,8 @@ INLINE vbits absent(vbits arguments) {
 /* sum + unsigned bytes of `w` times signed bytes of `x`. `small` says that `w`'s are below 32. */
 INLINE vint dot_bytes(vint sum, const vbits w[DOT_WORDS], const int32_t x[DOT_WORDS], bool small);
 
-/* a * b, where a is from 0 to 32767 and b fits in 16 bits. */
+/* The low halves' product plus the high halves', all signed. So it is a * b where a is from 0 to
+ * 32767 and b fits in 16 bits. */
 INLINE vint multiply_short(vint a, int32_t b);
 #else
 #define dot_bytes(sum, w, x, small) ((vint)absent((vbits)(sum)))
@@ -73,17 +78,20 @@ INLINE vint multiply_short(vint a, int32_t b);
 #endif
 
 #if LANES == 16
-INLINE vfloat dot_bf16(vfloat sum, vbits w, int32_t x);
-
 /* By the low 4 bits of each lane. */
 INLINE vfloat look_up_floats(vfloat table, vbits indices);
+#else
+#define look_up_floats(table, indices) ((vfloat)absent((vbits)(table) + (indices)))
+#endif
+
+#if HAS_VNNI
+INLINE vfloat dot_bf16(vfloat sum, vbits w, int32_t x);
 
 /* By the low 5 or 6 bits of each half of a lane. */
 INLINE vbits look_up_halves(vbits table, vbits indices);
 INLINE vbits look_up_halves_in_two(vbits first, vbits second, vbits indices);
 #else
 #define dot_bf16(sum, w, x) ((vfloat)absent(w))
-#define look_up_floats(table, indices) ((vfloat)absent((vbits)(table) + (indices)))
 #define look_up_halves(table, indices) absent((table) + (indices))
 #define look_up_halves_in_two(first, second, indices) absent((first) + (second) + (indices))
 #endif

@@ -1,0 +1,46 @@
+/* The kernels on 512-bit vectors, with the primitives that every AVX-512 level has. */
+#ifndef NIB_SIMD_AVX512_H
+#define NIB_SIMD_AVX512_H
+
+#include <immintrin.h>
+
+#define LANES 16
+#include "cpu/simd/epilogue.h"
+#include "cpu/simd/product.h"
+
+INLINE vint load_u8(const uint8_t *at) {
+    return (vint)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)at));
+}
+
+INLINE vint load_u16(const uint8_t *at) {
+    return (vint)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)at));
+}
+
+INLINE vfloat load_f16(const uint8_t *at) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)at));
+}
+
+INLINE void store_f16(uint8_t *at, vfloat values) {
+    _mm256_storeu_si256((void *)at, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vfloat lesser(vfloat a, vfloat b) { return _mm512_min_ps(a, b); }
+INLINE vfloat greater(vfloat a, vfloat b) { return _mm512_max_ps(a, b); }
+
+INLINE bool any_bits(vint value) { return _mm512_test_epi32_mask((__m512i)value, (__m512i)value); }
+
+INLINE vbits look_up_bytes(const uint8_t table[16], vbits indices) {
+    __m512i repeated = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
+    return (vbits)_mm512_shuffle_epi8(repeated, (__m512i)indices);
+}
+
+INLINE vint multiply_short(vint a, int32_t b) {
+    return (vint)_mm512_madd_epi16((__m512i)a, _mm512_set1_epi32(b));
+}
+
+INLINE vfloat look_up_floats(vfloat table, vbits indices) {
+    return _mm512_permutexvar_ps((__m512i)indices, table);
+}
+
+#endif
