@@ -65,6 +65,8 @@ static nib_status complete_mma(const gemm_problem *p, gemm_tiling *t) {
         warp_tiles * (t->block_m / 2 + 8 + packed_registers(p)) + (stream   ? t->block_m / 2 + 20
                                                                    : scaled ? 72
                                                                             : 48);
+    if (scaled && OPERAND_BITS(t->operand) == 8)
+        need += t->block_m / 4; /* a span is four steps; fitted to the assembler's count */
     int limit = SM_REGISTERS / (int)round_up(t->threads, 128) / 8 * 8;
     NIB_TRY(check_registers(t, need, (int)min_i64(limit, 255)));
     t->most_ctas_per_sm = need <= limit / 16 * 8 ? 2 : 1;

@@ -292,6 +292,10 @@ static void blackwell(void **state) {
             }
         }
     }
+    /* The tallest tile that the planner allows is the nearest to spilling. */
+    nib_weights_desc desc = layer(NIB_SM120, plain(NIB_MXFP4), plain(NIB_MXFP8));
+    add_main_loop(&desc, (nib_options){.kernel = NIB_KERNEL_SCALED, .block_m = 120, .block_n = 64},
+                  8192);
     check_added_specs();
 }
 
