@@ -103,8 +103,8 @@ nib_status nib_tensor_evict(const nib_model *model, int64_t index) {
     const mapped_file *file = model->files;
     while (file->path != t->file)
         file++;
-    /* Linux maps this much around each fault, so reading one tensor maps its neighbours too. */
-    enum { FAULT_BYTES = 64 << 10 };
+    /* A fault can map a whole huge page of the file, so reading one tensor maps its neighbours. */
+    enum { FAULT_BYTES = 2 << 20 };
     int64_t offset = t->data - file->data,
             start = max_i64(offset / FAULT_BYTES - 1, 0) * FAULT_BYTES;
     int64_t end = min_i64(offset + (int64_t)t->bytes + FAULT_BYTES, (int64_t)file->bytes);

@@ -92,7 +92,7 @@ def test_a_tile_that_exceeds_tensor_memory(weights, layout):
 def test_a_ring_that_exceeds_shared_memory():
     problem = Problem("sm120", "mxfp8", "mxfp8", 4096, 4096)
     with pytest.raises(nibble.Error, match=r"needs \d+ bytes of shared memory.*limit is 101376"):
-        nibble.plan(problem, 512, block_m=128, block_n=128, block_k=256, stages=4)
+        nibble.plan(problem, 512, block_m=64, block_n=128, block_k=256, stages=4)
 
 
 @pytest.mark.parametrize("target", ["sm100", "sm120"])

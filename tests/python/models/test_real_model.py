@@ -3,11 +3,13 @@
 It is downloaded, unless NIBBLE_TEST_MODEL names a folder that holds it, quantised or not.
 """
 
+import hashlib
 import json
 import os
 import subprocess
 import sys
 from decimal import Decimal
+from pathlib import Path
 
 import gsm8k
 import huggingface_hub
@@ -94,6 +96,12 @@ print(json.dumps([megabytes("VmHWM") - before, held]))
 
 
 def test_loading_peaks_at_the_packed_size_and_one_layer(original, tmp_path):
+    for path in Path(original).glob("*.safetensors"):
+        # Read straight through, a file is cached in huge pages, and a fault maps a whole one.
+        with path.open("rb") as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            hashlib.file_digest(file, "sha256")
     folders = f"WARM_UP, MODEL = {str(llama().save(tmp_path))!r}, {original!r}"
     result = run_python(folders + MEASURE_LOADING)
     assert result.returncode == 0, result.stderr
