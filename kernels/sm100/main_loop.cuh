@@ -63,6 +63,7 @@ DEVICE void arrive_as_warp(u64 *barrier) {
     __syncwarp();
     if (elect_one())
         barrier_arrive(barrier);
+    __syncwarp(); // or the other lanes could run ahead, into a wait that needs this arrival
 }
 
 #if OPERAND_IS_SCALED(OPERAND)

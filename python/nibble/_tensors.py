@@ -218,7 +218,8 @@ def with_forward_strides(array: Any) -> Any:
 
 
 def pointer_to(array: Any) -> int:
-    return int(array.data_ptr() if hasattr(array, "data_ptr") else array.ctypes.data)
+    pointer: int = array.data_ptr() if hasattr(array, "data_ptr") else array.ctypes.data
+    return pointer
 
 
 def row_stride(array: Tensor) -> int:

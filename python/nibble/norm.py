@@ -73,6 +73,7 @@ class _Inputs(NamedTuple):
 
 
 _VIEWS = 4
+_TENSOR_SCALE = _Inputs._fields.index("tensor_scale")
 
 
 class _Request(NamedTuple):
@@ -83,13 +84,15 @@ class _Request(NamedTuple):
     workspace: Tensor | None = None
 
 
-@dataclass
+@dataclass(slots=True)
 class _Call:
-    """Checked arguments, and what makes each output. The image's maker takes the tensor scale."""
+    """Checked arguments. An index is into _Inputs, or for a float output into Normed."""
 
     args: _abi.NormArgs
-    makers: dict[str, Callable[[], Tensor]]
-    make_image: Callable[[Any], Any] | None = None
+    inputs: list[tuple[int, ctypes.Structure, str]]  # with the struct and field for the address
+    outputs: list[tuple[int, _abi.View, Callable[[], Tensor]]]
+    make_image: Callable[[Any], Any] | None = None  # takes the tensor scale
+    aligned_workspace_bytes: int | None = None
 
 
 def _affine(pair: Affine | None) -> Any:
@@ -194,22 +197,30 @@ class Norm:
         With neither, that is `mixed` if there is a mixing, and the image, or with no quantiser the
         normalised values in the residual's type. The other options are a quantiser's.
         """
-        gating = gates, combination, gate_scales, gate_biases
-        inputs = _Inputs(residual, x, *gating, tensor_scale, self.weight)
+        inputs = (
+            residual,
+            x,
+            gates,
+            combination,
+            gate_scales,
+            gate_biases,
+            tensor_scale,
+            self.weight,
+        )
         if is_compiling():
             from . import _norm_ops
 
             refuse_when_compiling(out=out, workspace=workspace)
             names = self._usual_outputs if outputs is None else outputs
-            return _norm_ops.norm(self, inputs, names, scale_layout, top_k)
-        return self._run(inputs, _Request(outputs, scale_layout, top_k, out, workspace))
+            return _norm_ops.norm(self, _Inputs(*inputs), names, scale_layout, top_k)
+        return self._run(inputs, (outputs, scale_layout, top_k, out, workspace))
 
     def plan(self, residual: Tensor, x: Tensor | None = None, **arguments: Any) -> NormPlan:
         """Of a call with these arguments."""
         request = _Request(**{k: arguments.pop(k) for k in _Request._fields if k in arguments})
         inputs = self._readable(_Inputs(residual, x, **arguments, weight=self.weight))
         call = self._check(inputs, request)
-        _alive = self._point(call, inputs)
+        _alive = self._point(call, inputs, pointer_to)
         plan = self._plan_of(call)
         return NormPlan(plan.fused, plan.reason.decode(), plan.workspace_bytes)
 
@@ -223,8 +234,10 @@ class Norm:
     def _token_shape(self) -> tuple[int, ...]:
         return *self._stream_axis, self.width
 
-    def _run(self, inputs: _Inputs, request: _Request) -> Normed:
-        """As with a Runnable, a call like an earlier one skips the checks."""
+    def _run(self, inputs: tuple[Any, ...], request: tuple[Any, ...]) -> Normed:
+        """Takes the fields of _Inputs and _Request, which are slow to make. As with a Runnable, a
+        call like an earlier one skips the checks.
+        """
         outputs, scale_layout, top_k, out, workspace = request
         layouts = signature(inputs) if out is None and workspace is None else None
         key = layouts and (
@@ -235,13 +248,17 @@ class Norm:
         )
         call = self._calls.pop(key, None)
         if call is None:
-            given, inputs = inputs, self._readable(inputs)
+            given, inputs = inputs, self._readable(_Inputs(*inputs))
             key = key if all(a is b for a, b in zip(given, inputs, strict=True)) else None
-            call = self._check(inputs, request)
-        args, results = call.args, self._point(call, inputs)
-        # The plan follows from the arrays' alignment too, so it is never kept.
-        if workspace is None and (size := self._plan_of(call).workspace_bytes):
-            workspace = empty((size,), "uint8", self.device, inputs.residual)
+            call = self._check(inputs, _Request(*request))
+        args = call.args
+        results, aligned = self._point(call, inputs, Tensor.data_ptr if key else pointer_to)
+        size = call.aligned_workspace_bytes if aligned else None
+        if size is None:
+            size = self._plan_of(call).workspace_bytes
+            call.aligned_workspace_bytes = size if aligned else None
+        if workspace is None and size:
+            workspace = empty((size,), "uint8", self.device, inputs[0])
         args.workspace = None if workspace is None else pointer_to(workspace)
         args.workspace_bytes = 0 if workspace is None else workspace.nbytes
         args.stream = current_stream(self.device)
@@ -260,31 +277,37 @@ class Norm:
         check(lib.nib_norm_plan_for(self.handle, call.args, plan))
         return plan
 
-    def _point(self, call: _Call, inputs: _Inputs) -> Normed:
-        """Makes the outputs, and gives the call every array's address."""
-        args = call.args
-        for index, (name, array) in enumerate(zip(_Inputs._fields, inputs, strict=True)):
-            if array is not None and index < _VIEWS:
-                getattr(args, name).data = pointer_to(array)
-            elif array is not None:
-                setattr(args, name, pointer_to(array))
-        results: dict[str, Any] = {name: make() for name, make in call.makers.items()}
-        for name, array in results.items():
-            getattr(args, name).data = pointer_to(array)
+    @staticmethod
+    def _point(
+        call: _Call, inputs: tuple[Any, ...], address_of: Callable[[Any], int]
+    ) -> tuple[Normed, bool]:
+        """Makes the outputs, and gives the call every array's address. Also tells whether the
+        inputs are all aligned, on which the plan depends.
+        """
+        bits = 0
+        for index, struct, field in call.inputs:
+            pointer = address_of(inputs[index])
+            setattr(struct, field, pointer)
+            bits |= pointer
+        results: list[Any] = [None, None, None, None, None]
+        for index, view, make in call.outputs:
+            results[index] = array = make()
+            view.data = address_of(array)
         if call.make_image:
-            image = results["image"] = call.make_image(inputs.tensor_scale)
-            if isinstance(image, Matrix):
-                args.to, args.tensor_scale = ctypes.pointer(image.struct), None
-            else:
-                data = image.data if isinstance(image, Prepared) else image
-                args.image, args.image_bytes = pointer_to(data), data.nbytes
-        return Normed(**results)
+            results[-1] = call.make_image(inputs[_TENSOR_SCALE])
+        return tuple.__new__(Normed, results), bits % 16 == 0
 
     # ---- Checks ----
 
     def _check(self, inputs: _Inputs, request: _Request) -> _Call:
         residual, out = inputs.residual, request.out or Normed()
-        call = _Call(self._check_inputs(inputs), {})
+        args = self._check_inputs(inputs)
+        places = [
+            (index, getattr(args, name), "data") if index < _VIEWS else (index, args, name)
+            for index, name in enumerate(_Inputs._fields)
+            if inputs[index] is not None
+        ]
+        call = _Call(args, places, [])
         names = request.outputs
         if names is None:
             names = () if request.out else self._usual_outputs
@@ -293,15 +316,16 @@ class Norm:
         shape = self.mixed_shape(residual)
         leading = shape[: -len(self._mixed_shape)]
         axes = (None, *self._mixed_shape)[-2:]
-        for name, given in zip(Normed._fields[:-1], out[:-1], strict=True):
+        for index, (name, given) in enumerate(zip(Normed._fields[:-1], out[:-1], strict=True)):
             if given is not None:
                 view = self._view(f"out.{name}", given, self.types[name], leading, axes, True)
-                setattr(call.args, name, view)
-                call.makers[name] = functools.partial(_same, given)
+                setattr(args, name, view)
+                call.outputs.append((index, getattr(args, name), functools.partial(_same, given)))
             elif name in names:
-                call.makers[name] = allocator(shape, self.types[name], self.device, residual)
+                make = allocator(shape, self.types[name], self.device, residual)
+                call.outputs.append((index, getattr(args, name), make))
         if out.image is not None or "image" in names:
-            call.make_image = self._check_image(call.args, inputs, request, out.image)
+            call.make_image = self._check_image(args, inputs, request, out.image)
         elif inputs.tensor_scale is not None:
             raise Error("tensor_scale is given, but the call writes no image")
         if request.workspace is not None:
@@ -360,15 +384,29 @@ class Norm:
         if not consumer and not quantizer.mmq:
             settings = inputs.tensor_scale, request.scale_layout, given, residual
             matrix = quantizer.standard_out(rows, cols, *settings)
-            return (lambda _: matrix) if given or is_numpy(residual) else matrix.maker()
+            make_matrix = (lambda _: matrix) if given or is_numpy(residual) else matrix.maker()
+
+            def make_standard(tensor_scale: Tensor | None) -> Matrix:
+                image = make_matrix(tensor_scale)
+                args.to, args.tensor_scale = ctypes.pointer(image.struct), None
+                return image
+
+            return make_standard
         m = args.m = consumer.m_of(rows, request.top_k) if consumer else 0
         size = quantizer.prepared_bound(m) if consumer else quantizer.mmq_size(rows, cols)
         make = allocator((size,), "uint8", self.device, residual)
         if given is not None:
             data = given.data if isinstance(given, Prepared) else given
             address("out.image", data, self.device, BYTES, written=True)
-            make = functools.partial(_same, data)
-        return lambda _: Prepared(consumer, make(), rows, m) if consumer else make()
+            make, size = functools.partial(_same, data), data.nbytes
+        args.image_bytes = size
+
+        def make_bytes(_: object) -> Prepared | Tensor:
+            data = make()
+            args.image = pointer_to(data)
+            return Prepared(consumer, data, rows, m) if consumer else data
+
+        return make_bytes
 
 
 def _same(array: Any) -> Any:

@@ -34,7 +34,7 @@ from .planning import Options, Plan, options_struct
 from .weights import Weights
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)  # a frozen one takes a microsecond longer to make
 class Prepared:
     """Quantised activations in the opaque form that `op` reads for a run of `m` rows."""
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from tiny import PROMPT, logits_of
+from tiny import PROMPT, logits_and_routings
 
 import nibble
 
@@ -21,8 +21,10 @@ def run(folder, device, **arguments):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model = nibble.from_pretrained(folder, device, max_m=32, **arguments)
+    logits, routings = logits_and_routings(model)
     return {
-        "logits": logits_of(model),
+        "logits": logits,
+        "routings": routings,
         "tokens": model.generate(PROMPT.to(device), max_new_tokens=3).cpu(),
         "bytes": packed_bytes(model),
         "warnings": " ".join(str(warning.message) for warning in caught),

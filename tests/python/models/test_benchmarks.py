@@ -33,7 +33,9 @@ def test_the_full_size_is_gpt_oss_20bs():
 
 
 @pytest.mark.gpu
-def test_an_eager_call_keeps_its_budget():
+def test_an_eager_call_keeps_its_budget(request):
+    if hasattr(request.config, "workerinput"):
+        pytest.skip("needs an idle machine: run it without -n")
     added = overhead.measure("cuda", rounds=100)
     assert max(added.values()) <= overhead.BUDGET_US, added
 

@@ -8,9 +8,10 @@ import sys
 
 import rank
 import torch
-from tiny import errors, gpt_oss, llama
+from tiny import errors, gpt_oss, llama, logits_routed_by
 from writers import WRITERS
 
+import nibble
 from layers import assert_same_bits
 
 TENSOR, EXPERT = {"parallel": "tensor"}, {"parallel": "expert"}
@@ -66,9 +67,10 @@ def test_two_ranks_match_one(device, tmp_path):
     ]
     try:
         alone = {
-            name: rank.run(
+            name: nibble.from_pretrained(
                 tmp_path / ("gpt_oss" if "{rank}" in folder else folder),
                 device,
+                max_m=32,
                 **arguments | {"parallel": None},
             )
             for name, (folder, arguments) in CASES.items()
@@ -83,11 +85,13 @@ def test_two_ranks_match_one(device, tmp_path):
         assert torch.equal(first[name]["tokens"], second[name]["tokens"]), name
         # One rank rounds the output of each expert, which two do not, and MXFP8 magnifies that.
         limit = 0.3 if "mxfp8" in name else 0.08
-        assert errors(first[name]["logits"], one["logits"]).max() < limit, name
+        want = logits_routed_by(first[name]["routings"], one)
+        assert errors(first[name]["logits"], want).max() < limit, name
     for parallel in ("tensor", "expert"):
         assert_same_bits(first[f"{parallel}, own share only"]["logits"], first[parallel]["logits"])
     for name in ("expert", "awq", "quantised on load"):
-        assert first[name]["bytes"] == second[name]["bytes"] < 0.7 * alone[name]["bytes"], name
+        whole = rank.packed_bytes(alone[name])
+        assert first[name]["bytes"] == second[name]["bytes"] < 0.7 * whole, name
     assert first["three blocks"]["bytes"] > second["three blocks"]["bytes"]
     assert (
         "stays whole on every rank: its columns are in act-order" in first["act-order"]["warnings"]

@@ -1,5 +1,6 @@
 """Tiny checkpoints, each beside the FP32 transformers model that holds the same values."""
 
+import contextlib
 import copy
 import json
 from dataclasses import dataclass
@@ -122,33 +123,35 @@ def _experts(model):
     return [module for name, module in model.named_modules() if name.endswith(".experts")]
 
 
-def assert_matches(model, reference, prompt=PROMPT):
-    """Every logit is about as near to the FP32 model's as PyTorch's own BF16 comes.
-
-    Where two experts nearly tie, a rounding can swap them. So the references take `model`'s
-    routing, which must be nearly their own.
-    """
+def logits_and_routings(model, prompt=PROMPT):
     routings = []
-    hooks = [
-        module.register_forward_pre_hook(lambda _, inputs: routings.append(inputs[1:]))
-        for module in _experts(model)
-    ]
-    got = logits_of(model, prompt)
-    for hook in hooks:
-        hook.remove()
+    with contextlib.ExitStack() as hooks:
+        for module in _experts(model):
+            record = module.register_forward_pre_hook(lambda _, given: routings.append(given[1:]))
+            hooks.enter_context(record)
+        return logits_of(model, prompt), routings
 
-    def routed_alike(other):
-        given = iter(routings)
 
-        def reroute(_, inputs):
-            ids, weights = (tensor.cpu() for tensor in next(given))
-            assert (ids[:, :, None] == inputs[1][:, None]).any(2).float().mean() > 0.9
-            return inputs[0], ids, weights.to(inputs[2].dtype)
+def logits_routed_by(routings, model, prompt=PROMPT):
+    """Where two experts nearly tie, a rounding can swap them. So `model` takes another model's
+    routings, which must be nearly its own.
+    """
+    given = iter(routings)
 
-        for module in _experts(other):
-            module.register_forward_pre_hook(reroute)
-        return logits_of(other, prompt)
+    def reroute(_, inputs):
+        ids, weights = (tensor.to(model.device) for tensor in next(given))
+        assert (ids[:, :, None] == inputs[1][:, None]).any(2).float().mean() > 0.9
+        return inputs[0], ids, weights.to(inputs[2].dtype)
 
-    want = routed_alike(copy.deepcopy(reference))
-    rounded = routed_alike(copy.deepcopy(reference).bfloat16())
+    with contextlib.ExitStack() as hooks:
+        for module in _experts(model):
+            hooks.enter_context(module.register_forward_pre_hook(reroute))
+        return logits_of(model, prompt)
+
+
+def assert_matches(model, reference, prompt=PROMPT):
+    """Every logit is about as near to the FP32 model's as PyTorch's own BF16 comes."""
+    got, routings = logits_and_routings(model, prompt)
+    want = logits_routed_by(routings, reference, prompt)
+    rounded = logits_routed_by(routings, copy.deepcopy(reference).bfloat16(), prompt)
     assert errors(got, want).max() <= 2 * errors(rounded, want).max() < 0.5

@@ -92,6 +92,8 @@ MODEL void modelled_barrier_expect(u64 *barrier, int bytes) {
 MODEL void modelled_barrier_wait(u64 *barrier, int parity) {
     barrier_state &b = state_of(barrier);
     u32 phases = *(volatile u32 *)&b.phases;
+    if (!block().now.elected[threadIdx.x])
+        phases = __shfl_sync(~0u, phases, 0);
     if (phases % 2 == parity)
         await_phase(b, phases + 1);
     barrier_wait(barrier, parity);
@@ -103,9 +105,8 @@ MODEL void modelled_barrier_wait(u64 *barrier, int parity) {
 
 MODEL void modelled_sync_threads(int name, int threads) {
     barrier_state &b = block().now.barriers[MBARRIERS + name];
-    __syncwarp();
+    rejoin_warp();
     u32 phases = *(volatile u32 *)&b.phases;
-    __syncwarp();
     exclusively([&](int lanes) {
         b.count = threads;
         release_to(b);
@@ -208,6 +209,8 @@ MODEL void use_table(bool writing) {
     });
 }
 
+#define elect_one() (block().now.elected[threadIdx.x] = elect_one())
+#define __syncwarp rejoin_warp
 #define barrier_init modelled_barrier_init
 #define publish_barriers modelled_publish_barriers
 #define barrier_arrive modelled_barrier_arrive

@@ -72,6 +72,7 @@ struct block_state {
     // Cleared when the block starts.
     struct {
         int lock;
+        bool elected[1024]; // by thread: from elect_one until the warp next meets
         warp_state warps[WARPS];
         barrier_state barriers[MBARRIERS + NAMED_BARRIERS];
         history cells[COLUMNS / 4][LANES / 16];
@@ -98,17 +99,28 @@ DEVICE stamp ordinary_stamp() {
     return own_stamp(ORDINARY, own().known.of[ORDINARY + warp_number()]);
 }
 
-// One of the lanes that are here together calls step(their number), under the lock.
+template <typename Step> DEVICE void under_lock(Step step, int lanes = 1) {
+    while (atomicCAS(&block().now.lock, 0, 1))
+        __nanosleep(100);
+    __threadfence_block();
+    step(lanes);
+    __threadfence_block();
+    atomicExch(&block().now.lock, 0);
+}
+
+// Calls step(lanes) once, for an elected lane or else for the whole warp. The active mask could not
+// tell which: lanes run on past one that waits for the lock.
 template <typename Step> DEVICE void exclusively(Step step) {
-    u32 lanes = __activemask();
-    __syncwarp(lanes);
-    if (threadIdx.x % 32 == __ffs(lanes) - 1) {
-        while (atomicCAS(&block().now.lock, 0, 1))
-            __nanosleep(100);
-        __threadfence_block();
-        step(__popc(lanes));
-        __threadfence_block();
-        atomicExch(&block().now.lock, 0);
-    }
-    __syncwarp(lanes);
+    bool alone = block().now.elected[threadIdx.x];
+    if (!alone)
+        __syncwarp();
+    if (alone || threadIdx.x % 32 == 0)
+        under_lock(step, alone ? 1 : 32);
+    if (!alone)
+        __syncwarp();
+}
+
+DEVICE void rejoin_warp() {
+    __syncwarp();
+    block().now.elected[threadIdx.x] = false;
 }

@@ -93,9 +93,12 @@ DEVICE bool is_blocked(const warp_state &warp) {
 
 // Sets `due` past the first commit that a warp is blocked on. Leaves it if every warp has ended.
 MODEL void wait_for_demand() {
+    constexpr int MOST_LOOKS = 200000; // about a second
     auto &now = block().now;
-    for (int ended = 0; now.due == now.done && ended < WARPS; __nanosleep(2000)) {
-        exclusively([&](int) {
+    for (int ended = 0, looks = 0; now.due == now.done && ended < WARPS; __nanosleep(2000)) {
+        if (looks == MOST_LOOKS - 1) for (int i = 0; i < WARPS; i++) printf("DBG b%d w%d awaits %d/%d blocked %d ended %d q %d %d\n", blockIdx.x, i, now.warps[i].awaited.component - PHASES, now.warps[i].awaited.count, is_blocked(now.warps[i]), now.warps[i].ended, now.done, now.issued);
+        REQUIRE(++looks < MOST_LOOKS, "a warp is stuck on one of Hopper's own barriers");
+        under_lock([&](int) {
             u64 wanted = 0;
             int blocked = 0;
             ended = 0;
@@ -117,7 +120,7 @@ MODEL void wait_for_demand() {
 }
 
 DEVICE void perform_commit(u64 *barrier) {
-    exclusively([&](int) {
+    under_lock([&](int) {
         barrier_state &b = block().now.barriers[slot_of(barrier)];
         b.committed = false;
         count_arrivals(b, 1);
@@ -130,7 +133,7 @@ DEVICE void play_tensor_core(u32 thread) {
     auto &now = block().now;
     for (u32 place = 0;;) {
         if (thread == 0) {
-            exclusively([&](int) { now.done = place; });
+            under_lock([&](int) { now.done = place; });
             wait_for_demand();
         }
         __syncwarp();

@@ -74,8 +74,6 @@ MODEL void allocate_columns(u32 *address, int columns) {
     require_whole_warp(columns);
     exclusively([&](int) {
         auto &now = block().now;
-        if (now.columns == columns && now.allocated.component == ORDINARY + warp_number())
-            return; // the rest of a warp that came apart
         REQUIRE(!now.allocated.count && !now.relinquished, "a block allocates twice");
         REQUIRE(columns >= 32 && columns <= COLUMNS && __popc(columns) == 1,
                 "an allocation's size is not legal");
@@ -92,8 +90,6 @@ MODEL void allocate_no_more() {
 
 MODEL void free_columns(u32 address, int columns) {
     require_whole_warp(address);
-    if (threadIdx.x % 32 != 0)
-        return;
     exclusively([&](int) {
         auto &now = block().now;
         REQUIRE(address == now.first_column && columns == now.columns,
@@ -112,10 +108,7 @@ MODEL void store_registers(u32 address, uint4 registers) {
     require_whole_warp(address);
     REQUIRE(address % 8 == 0, "a store's column is not aligned");
     u32 lane = threadIdx.x % 32, values[4] = {registers.x, registers.y, registers.z, registers.w};
-    if (lane == 0)
-        exclusively(
-            [&](int) { write_cells(address, 16, 8, own_stamp(STORED, ++own().stores), false); });
-    __syncwarp();
+    exclusively([&](int) { write_cells(address, 16, 8, own_stamp(STORED, ++own().stores), false); });
     for (int i = 0; i < 4; i++)
         cell_at(address, lane / 4 + 8 * (i % 2), 4 * (i / 2) + lane % 4) = values[i];
 }
@@ -129,9 +122,7 @@ MODEL void load_from_tensor(float4 c[2], u32 address) {
     require_whole_warp(address);
     REQUIRE(address % 16 == 0, "a load's column is not aligned");
     u32 lane = threadIdx.x % 32;
-    if (lane == 0)
-        exclusively([&](int) { read_cells(address, 16, 16, own_stamp(LOADED, ++own().loads)); });
-    __syncwarp();
+    exclusively([&](int) { read_cells(address, 16, 16, own_stamp(LOADED, ++own().loads)); });
     for (int i = 0; i < 8; i++)
         ((float *)c)[i] = as_float(
             cell_at(address, lane / 4 + 8 * (i / 2 % 2), 8 * (i / 4) + 2 * (lane % 4) + i % 2));
