@@ -31,7 +31,7 @@ DOT_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in DOT_KERNEL
 LAYOUTS = ("dense", "indexed", "contiguous", "masked")
 GUARD_BYTES = 256
 MODELLED = os.environ.get("NIBBLE_MODEL_TARGET")  # see test_blackwell_model.py
-MOST_MODELLED_WEIGHTS = 2**21
+MOST_MODELLED_WEIGHTS, MOST_MODELLED_PRODUCTS = 2**21, 2**33
 
 gpu_kernels = pytest.mark.parametrize("backend", BACKENDS[1:], indirect=True)
 dot_kernels = pytest.mark.parametrize("backend", DOT_BACKENDS, indirect=True)
@@ -91,7 +91,8 @@ class Backend:
         """
         experts = [experts] if isinstance(experts, Matrix) else experts
         first = experts[0]
-        if MODELLED and first.rows * first.cols > MOST_MODELLED_WEIGHTS:
+        size = first.rows * first.cols
+        if MODELLED and (size > MOST_MODELLED_WEIGHTS or m * size > MOST_MODELLED_PRODUCTS):
             pytest.skip("too large for the model")
         problem = nibble.Problem(
             self.target, first.encoding, acts, first.rows, first.cols, len(experts), halves

@@ -10,6 +10,7 @@ from layers import (
     BACKENDS,
     DOT_BACKENDS,
     LAYOUTS,
+    MODELLED,
     Backend,
     also_dot_kernels,
     assert_equal,
@@ -104,14 +105,14 @@ def test_activation_scales_follow_k(backend, layout):
 
 @also_dot_kernels
 def test_no_tail_is_lost_under_any_tile_height(backend):
-    weights = backend.constant(64, 4096)
-    problem = nibble.Problem(backend.target, "mxfp4", backend.acts, 64, 4096)
-    tallest = 130
+    tallest, k = 130, 128 if MODELLED else 4096
+    weights = backend.constant(64, k)
+    problem = nibble.Problem(backend.target, "mxfp4", backend.acts, 64, k)
     plans = backend.plans(problem, tallest)
     counts = torch.arange(1, tallest + 1, device=backend.device)[:, None]
-    x = counts.repeat(1, 4096).bfloat16()
+    x = counts.repeat(1, k).bfloat16()
     inputs = [backend.exact(x[:m]) for m in range(1, tallest + 1)]
-    want = torch.cat([4096 * counts[:m] for m in range(1, tallest + 1)])
+    want = torch.cat([k * counts[:m] for m in range(1, tallest + 1)])
     for plan in {plan.block_m: plan for plan in reversed(plans)}.values():
         constraints = plan.constraints if backend.kernel else {}
         op = backend.layer(weights, backend.acts, tallest, **constraints).op

@@ -96,7 +96,6 @@ MODEL void wait_for_demand() {
     constexpr int MOST_LOOKS = 200000; // about a second
     auto &now = block().now;
     for (int ended = 0, looks = 0; now.due == now.done && ended < WARPS; __nanosleep(2000)) {
-        if (looks == MOST_LOOKS - 1) for (int i = 0; i < WARPS; i++) printf("DBG b%d w%d awaits %d/%d blocked %d ended %d q %d %d\n", blockIdx.x, i, now.warps[i].awaited.component - PHASES, now.warps[i].awaited.count, is_blocked(now.warps[i]), now.warps[i].ended, now.done, now.issued);
         REQUIRE(++looks < MOST_LOOKS, "a warp is stuck on one of Hopper's own barriers");
         under_lock([&](int) {
             u64 wanted = 0;

@@ -108,7 +108,8 @@ MODEL void store_registers(u32 address, uint4 registers) {
     require_whole_warp(address);
     REQUIRE(address % 8 == 0, "a store's column is not aligned");
     u32 lane = threadIdx.x % 32, values[4] = {registers.x, registers.y, registers.z, registers.w};
-    exclusively([&](int) { write_cells(address, 16, 8, own_stamp(STORED, ++own().stores), false); });
+    exclusively(
+        [&](int) { write_cells(address, 16, 8, own_stamp(STORED, ++own().stores), false); });
     for (int i = 0; i < 4; i++)
         cell_at(address, lane / 4 + 8 * (i % 2), 4 * (i / 2) + lane % 4) = values[i];
 }
