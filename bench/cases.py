@@ -58,11 +58,10 @@ class Data:
         copies = self.layer.copies(self.bytes)
         return [nibble.pack(self.matrix, self.layer.acts) for _ in range(copies)]
 
-    def ops(self, **options: Unpack[nibble.Options]) -> list[nibble.Op]:
-        key = tuple(options.items())
-        if key not in self._ops:
-            self._ops[key] = [nibble.prepare(weights, **options) for weights in self.packed]
-        return self._ops[key]
+    def ops(self, most: int | None = None, **options: Unpack[nibble.Options]) -> list[nibble.Op]:
+        made = self._ops.setdefault(tuple(options.items()), [])
+        made += [nibble.prepare(weights, **options) for weights in self.packed[len(made) : most]]
+        return made[:most]
 
     def plans(self, m: int, **options: Unpack[nibble.Options]) -> list[nibble.Plan]:
         options["range"] = self.packed[0].range
@@ -132,7 +131,7 @@ def common_arguments(description: str | None) -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--shapes", nargs="+", type=shape, metavar="NxK", help="instead of the usual shapes")
     add("-m", nargs="+", type=int, help="instead of the usual row counts")
-    add("--json", type=Path, metavar="FILE", help="rewritten after every row")
+    add("--json", type=Path, metavar="FILE", help="rewritten as the run goes on")
     add("--device", choices=["cuda", "cpu"], default="cuda")
     add("--rotate-mb", type=int, default=256, help="distinct weights to rotate over (256)")
     add(

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from suites import Row
 from targets import verdict
 
-# N x K, from Llama 3 and GPT-OSS. Fit the cost model to these alone.
+# N x K, from Llama 3 and GPT-OSS. Fit the cost model to these and any others, but never to the next.
 FITTING_SHAPES = [
     (4096, 4096),
     (28672, 4096),
@@ -16,13 +16,13 @@ FITTING_SHAPES = [
     (2880, 2880),
     (6144, 4096),
 ]
-OTHER_SHAPES = [
-    (3584, 18944),  # Qwen2.5-7B, down
-    (4608, 3584),  # Qwen2.5-7B, QKV
-    (10240, 8192),  # Llama-3-70B, QKV
-    (2112, 7168),  # DeepSeek-V3, the fused low-rank projections
-    (16384, 2048),  # Llama-3.2-1B, gate and up
-    (576, 1536),  # SmolLM2-135M, down
+UNSEEN_SHAPES = [
+    (7168, 5120),  # Qwen2.5-14B, QKV
+    (5120, 13824),  # Llama-2-13B, down
+    (19456, 2560),  # Qwen3-4B, gate and up
+    (3072, 8192),  # Phi-3-mini, down
+    (7168, 2048),  # DeepSeek-V3, the shared expert's down
+    (1536, 8960),  # Qwen2.5-1.5B, down
 ]
 HEIGHTS = [1, 3, 8, 12, 24, 33, 64, 100, 192, 257, 512, 1100, 3000, 8192]
 DEFAULT_RANK = -1  # of the plan that an operation prepared for every M takes

@@ -239,21 +239,16 @@ def warm(job: tuple[Case, str | None]) -> None:
         torch.cuda.synchronize()
 
 
-def _checked(work: Work, device: str) -> Replay:
-    work.verify()
-    return Replay(work, device)
-
-
 def measure(case: Case) -> Row:
     device = case.layer.device
     timing.enter(device)
-    columns = {name: _checked(work, device) for name, work in _columns(case).items()}
+    columns = {name: timing.checked(work, device) for name, work in _columns(case).items()}
     peers: dict[str, Replay] = {}
     left_out = {}
     for peer in case.peers:
         try:
             variants = enumerate(_peer_variants(case, peer))
-            peers |= {f"{peer}/{index}": _checked(work, device) for index, work in variants}
+            peers |= {f"{peer}/{index}": timing.checked(work, device) for index, work in variants}
         except Exception as error:
             failure = Failure.of(error)
             if failure.fatal:

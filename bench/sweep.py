@@ -1,4 +1,4 @@
-"""Times legal plans one by one, beside the cost model's estimate of each."""
+"""Times legal plans, beside the cost model's estimate of each and the default plan."""
 
 import argparse
 import dataclasses
@@ -10,19 +10,33 @@ import _checkout  # noqa: F401
 import cliffs
 import nibble
 import timing
-from cases import HEIGHTS, SHAPES, Layer, batch_of, common_arguments, data_of, describe_device, save
+from cases import (
+    HEIGHTS,
+    SHAPES,
+    Data,
+    Layer,
+    batch_of,
+    common_arguments,
+    data_of,
+    describe_device,
+    save,
+)
 from nibble import Encoding
+from suites import Row
 from workers import CORES, Failure, in_new_process, run_isolated
 
 CONSTRAINTS = ("kernel", "block_m", "block_n", "block_k", "stages", "split_k", "cluster_n")
 
 
-class Trial(NamedTuple):
+SCREEN_US, MOST_SCREENED_CALLS = 150, 32
+FINALISTS = 3
+
+
+class Case(NamedTuple):
     layer: Layer
     m: int
-    rank: int
-    plan: nibble.Plan
     options: nibble.Options
+    plans: dict[int, nibble.Plan]  # by the cost model's rank
 
 
 def pair(text: str) -> tuple[Encoding, Encoding]:
@@ -35,11 +49,11 @@ def parse_arguments() -> argparse.Namespace:
     parser = common_arguments(__doc__)
     add = parser.add_argument
     add("--pairs", nargs="+", type=pair, default=[pair("mxfp4.bf16")], help=pair.__doc__)
-    add("--top", type=int, default=8, help="plans per case, best estimate first; 0 for all (8)")
+    add("--top", type=int, default=64, help="plans per case, best estimate first; 0 for all (64)")
     add("--layout", default="dense", help="with one expert")
     add("--cliffs", action="store_true", help="twelve real shapes, and M from 1 to 8192")
     add("--pdl", action="store_true")
-    add("--show", type=int, help="print only this many of a case's fastest plans")
+    add("--show", type=int, default=3, help="of a case's fastest plans to print (3)")
     for name in CONSTRAINTS:
         kind = str if name == "kernel" else int
         add(
@@ -47,51 +61,80 @@ def parse_arguments() -> argparse.Namespace:
         )
     arguments = parser.parse_args()
     if arguments.cliffs:
-        arguments.shapes = arguments.shapes or cliffs.FITTING_SHAPES + cliffs.OTHER_SHAPES
+        arguments.shapes = arguments.shapes or cliffs.FITTING_SHAPES + cliffs.UNSEEN_SHAPES
         arguments.m = arguments.m or cliffs.HEIGHTS
     return arguments
 
 
-def list_trials(arguments: argparse.Namespace) -> list[Trial]:
-    trials = []
+def _unrotated(layer: Layer) -> Data:
+    return data_of(dataclasses.replace(layer, rotation_bytes=0))
+
+
+def list_cases(arguments: argparse.Namespace) -> list[Case]:
+    cases = []
     wanted = {name: values for name in CONSTRAINTS if (values := getattr(arguments, name))}
     options = nibble.Options(layout=arguments.layout, pdl=arguments.pdl)
     for (weights, acts), (n, k) in itertools.product(arguments.pairs, arguments.shapes or SHAPES):
         layer = Layer(arguments.device, weights, acts, n, k, arguments.rotate_mb << 20)
-        data = data_of(dataclasses.replace(layer, rotation_bytes=0))
         for m in arguments.m or HEIGHTS:
             matching = [
-                Trial(layer, m, rank, plan, options | plan.constraints | nibble.Options(max_m=m))
-                for rank, plan in enumerate(data.plans(m, **options))
+                (rank, plan)
+                for rank, plan in enumerate(_unrotated(layer).plans(m, **options))
                 if all(getattr(plan, name) in values for name, values in wanted.items())
             ]
-            if arguments.cliffs:
-                [op] = data.ops(**options)
-                trials.append(Trial(layer, m, cliffs.DEFAULT_RANK, op.plan(m), options))
-            trials += matching[: arguments.top or None]
-    return trials
+            cases.append(Case(layer, m, options, dict(matching[: arguments.top or None])))
+    return cases
 
 
-def compile_trial(trial: Trial) -> None:
-    data_of(dataclasses.replace(trial.layer, rotation_bytes=0)).ops(**trial.options)
-
-
-def measure(trial: Trial) -> float:
-    timing.enter(trial.layer.device)
-    data = data_of(trial.layer)
-    work = batch_of(data, trial.m).work(data.ops(**trial.options))
-    work.verify()
-    return timing.interleaved({"us": timing.Replay(work, trial.layer.device)})["us"]
-
-
-def print_case(results: list[tuple[Trial, float]], show: int | None) -> None:
-    first, first_us = results[0]
-    fastest = sorted(results, key=lambda result: result[1])
-    print(
-        f"{first.layer} m={first.m}: first choice takes {first_us / fastest[0][1]:.2f} x the best"
+def compile_kernels(cases: list[Case], seconds: float) -> None:
+    """A plan that does not compile is reported when its turn comes."""
+    jobs: dict[object, tuple[Layer, nibble.Options]] = {}
+    for layer, _, options, plans in cases:
+        for plan in plans.values():
+            tile = plan.kernel, plan.block_m, plan.block_n, plan.block_k
+            jobs.setdefault((layer.weights, layer.acts, tile), (layer, options | plan.constraints))
+    prepared = run_isolated(
+        lambda job: len(_unrotated(job[0]).ops(**job[1])), jobs.values(), seconds, CORES
     )
-    for trial, us in fastest[:show]:
-        print(f"{us:9.2f} est {trial.plan.estimated_us:8.2f} #{trial.rank:<3} {trial.plan}")
+    for _ in prepared:
+        pass
+
+
+def measure(case: Case) -> list[Row]:
+    """Screens every plan briefly. The fastest are then checked, and timed beside the default."""
+    layer, m, options, plans = case
+    timing.enter(layer.device)
+    data = data_of(layer)
+    batch = batch_of(data, m)
+    default = data.ops(**options)
+    calls = min(int(SCREEN_US / (default[0].plan(m).estimated_us or 1)) + 1, MOST_SCREENED_CALLS)
+    screened = {
+        rank: timing.glance(batch.work(data.ops(calls, **options | plan.constraints)), layer.device)
+        for rank, plan in plans.items()
+    }
+    finalists = {cliffs.DEFAULT_RANK: default} | {
+        rank: data.ops(**options | plans[rank].constraints)
+        for rank in sorted(screened, key=screened.__getitem__)[:FINALISTS]
+    }
+    replays = {
+        str(r): timing.checked(batch.work(ops), layer.device) for r, ops in finalists.items()
+    }
+    times = timing.interleaved(replays)
+    return [
+        {"rank": rank, **dataclasses.asdict(plan)}
+        | ({"screened_us": screened[rank]} if rank in screened else {})
+        | ({"us": times[str(rank)]} if rank in finalists else {})
+        for rank, plan in ({cliffs.DEFAULT_RANK: default[0].plan(m)} | plans).items()
+    ]
+
+
+def print_case(case: Case, rows: list[Row], show: int | None) -> None:
+    default, *others = rows
+    best = min(row["us"] for row in rows if "us" in row)
+    print(f"{case.layer} m={case.m}: {default['us']:.2f} by default, {best:.2f} at best")
+    for row in sorted(others, key=lambda row: row["screened_us"])[:show]:
+        times = f"{row['screened_us']:9.2f} est {row['estimated_us']:8.2f}"
+        print(f"{times} #{row['rank']:<3} {case.plans[row['rank']]}")
     sys.stdout.flush()
 
 
@@ -99,34 +142,29 @@ def main() -> int:
     arguments = parse_arguments()
     seconds = arguments.timeout
     found = in_new_process(
-        lambda: (describe_device(arguments.device), list_trials(arguments)), 10 * seconds
+        lambda: (describe_device(arguments.device), list_cases(arguments)), 10 * seconds
     )
     if isinstance(found, Failure):
         sys.exit(found.reason)
-    device, trials = found
-    print(f"{device['device']}: {len(trials)} plans, times in microseconds", flush=True)
-    for _ in run_isolated(compile_trial, trials, seconds, CORES):
-        pass  # a plan that does not compile is reported when its turn comes
+    device, cases = found
+    count = sum(len(case.plans) for case in cases)
+    print(f"{device['device']}: {count} plans, times in microseconds", flush=True)
+    compile_kernels(cases, seconds)
 
     report: dict[str, Any] = {**device, "rows": []}
-    outcomes = run_isolated(measure, trials, seconds)
-    for (layer, m), case in itertools.groupby(outcomes, key=lambda outcome: outcome[0][:2]):
-        results = []
-        for trial, result in case:
-            row: dict[str, Any] = {"weights": str(layer.weights), "acts": str(layer.acts), "m": m}
-            row |= {"n": layer.n, "k": layer.k, "layout": arguments.layout, "pdl": arguments.pdl}
-            row |= {"rank": trial.rank, **dataclasses.asdict(trial.plan)}
-            if isinstance(result, Failure):
-                print(f"FAILED {layer} m={m} {trial.plan}: {result.reason}", flush=True)
-                report["rows"].append(row | {"failure": result.reason})
-            else:
-                results.append((trial, result))
-                report["rows"].append(row | {"us": result})
-        save(report, arguments.json)
-        if results:
-            print_case(results, arguments.show)
-    for line in cliffs.summary(report["rows"]):
-        print(line)
+    for case, result in run_isolated(measure, cases, seconds):
+        layer = case.layer
+        names: Row = {"weights": str(layer.weights), "acts": str(layer.acts), "m": case.m}
+        names |= {"n": layer.n, "k": layer.k, "layout": arguments.layout, "pdl": arguments.pdl}
+        if isinstance(result, Failure):
+            print(f"FAILED {layer} m={case.m}: {result.reason}", flush=True)
+            report["rows"].append(names | {"failure": result.reason})
+        else:
+            print_case(case, result, arguments.show)
+            report["rows"] += [names | row for row in result]
+        if case.m == cases[-1].m:
+            save(report, arguments.json)
+    print(*cliffs.summary(report["rows"]), sep="\n")
     return any("failure" in row for row in report["rows"])
 
 

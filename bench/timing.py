@@ -35,12 +35,14 @@ def _filler() -> torch.Tensor:
 class Replay:
     """Calling it gives microseconds per call."""
 
-    def __init__(self, work: Work, device: str) -> None:
+    def __init__(self, work: Work, device: str, brief: bool = False) -> None:
         self.work, self.calls = work, work.copies
         self.graph: torch.cuda.CUDAGraph | None = None
         if device == "cpu":
             return
         self._capture()
+        if brief:
+            return
         rounds = min(int(SHORTEST_REPLAY_US / (self() * self.calls)) + 1, MOST_CALLS // self.calls)
         if rounds > 1:
             self.calls *= rounds
@@ -81,6 +83,17 @@ class Replay:
         milliseconds: float = start.elapsed_time(end)
         time.sleep(milliseconds / 1000)  # or one contender's power draw would slow the next
         return milliseconds * 1000 / self.calls
+
+
+def checked(work: Work, device: str) -> Replay:
+    work.verify()
+    return Replay(work, device)
+
+
+def glance(work: Work, device: str) -> float:
+    """For comparing many variants: too short to leave out the graph's own start-up."""
+    replay = Replay(work, device, brief=True)
+    return round(min(replay(), replay()), 3)
 
 
 def enter(device: str) -> None:

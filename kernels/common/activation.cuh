@@ -3,7 +3,22 @@
 
 #include "common/base.cuh"
 
-DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+// Subnormals would change nothing here, and guarding them takes more instructions than the rest.
+DEVICE float sigmoid(float x) {
+    float power, result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.44269504f));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.0f + power));
+    return result;
+}
+
+DEVICE float at_most(float x, float limit) {
+#if __CUDA_ARCH__ >= 800
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+    return x;
+#else
+    return x > limit ? limit : x;
+#endif
+}
 
 // `up` is read only by the gated kinds.
 DEVICE float activate(int kind, float x, float up) {
@@ -17,9 +32,8 @@ DEVICE float activate(int kind, float x, float up) {
     case ACT_SWIGLU:
         return x * sigmoid(x) * up;
     case ACT_SWIGLU_CLAMPED:
-        x = x > 7.0f ? 7.0f : x;
-        up = up > 7.0f ? 7.0f : up < -7.0f ? -7.0f : up;
-        return x * sigmoid(1.702f * x) * (up + 1.0f);
+        x = at_most(x, 7.0f);
+        return x * sigmoid(1.702f * x) * (1.0f - at_most(-at_most(up, 7.0f), 7.0f));
     default:
         return x;
     }

@@ -25,7 +25,9 @@ typedef struct gemm_args {
     int x_cols; /* readable columns of x: K, or more if they are zero-filled */
     int chunks; /* along K */
     int stages, split_k, k_per_split;
-    int read_once; /* weights usually meet a single tile of rows */
+    int read_once;      /* weights usually meet a single tile of rows */
+    int prefetch_bytes; /* of each 16 rows of weights, asked of L2 as a block starts */
+    int pace_ns;        /* if set, the least time between the weight loads of a TMA ring */
 
     const int *tile_count; /* grouped layouts */
     const row_tile *tiles;
@@ -59,6 +61,9 @@ typedef struct gemm_args {
 typedef struct __attribute__((aligned(128))) tensor_map {
     unsigned long long opaque[16];
 } tensor_map;
+
+/* Of Y's boxes in a grouped layout, where no box may reach the next expert's rows. */
+enum { GROUPED_BOX_TOKENS = 16 };
 
 typedef struct tma_args {
     tensor_map x, weights, y;

@@ -96,6 +96,13 @@ DEVICE void copy_16_bytes(u8 *to_shared, const u8 *from) {
 #endif
 }
 
+// Into L2. The address and the size are multiples of 16.
+DEVICE void prefetch_bytes(const u8 *from, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
 // Programmatic dependent launch. Every kernel that may be launched that way waits before it reads
 // its input or writes anything. Both do nothing in an ordinary launch.
 DEVICE void wait_for_previous_kernel() {

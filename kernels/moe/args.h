@@ -12,6 +12,7 @@ enum {
     /* The gather kernel can sort this many slots itself, and choose for a token in each warp. */
     MOE_FEW_SLOTS = 1024,
     MOE_FEW_TOKENS = MOE_ROW_THREADS / 32,
+    MOE_PREFETCH_BLOCKS = 32,
 };
 
 typedef struct moe_routing_args {
@@ -48,6 +49,13 @@ typedef struct moe_byte_array {
 
 enum { MOE_BYTE_ARRAYS = 4 };
 
+/* The start of each chosen expert's packed weights, to be brought into L2. */
+typedef struct moe_prefetch {
+    const unsigned char *weights;
+    long long slice_bytes;
+    int share; /* bytes for each of MOE_PREFETCH_BLOCKS blocks, a multiple of 16 */
+} moe_prefetch;
+
 /* Rows in the workspace are aligned to 16 bytes, and padded to a multiple of that. */
 typedef struct moe_gather_args {
     moe_routing_args routing;
@@ -55,7 +63,8 @@ typedef struct moe_gather_args {
     unsigned char *gathered;
     long long gathered_stride;
     int x_type, weighted;
-    tile_table tables[2]; /* of the two multiplications, for a block past the last token */
+    tile_table tables[2];  /* of the two multiplications, for a block past the last token */
+    moe_prefetch prefetch; /* for the blocks past that */
     moe_byte_array by_bytes[MOE_BYTE_ARRAYS];
 } moe_gather_args;
 

@@ -1,8 +1,9 @@
 // A block reads one token's row, and writes it to the position of each of its slots.
 //
 // With ROUTES it is the layer's first kernel, for few slots: every block routes all of them for
-// itself, which takes less time than a launch. One more block may write the multiplications' tiles.
-// With SCALED the rows are quantised, and their scales go with them.
+// itself, which takes less time than a launch. One more block may write the multiplications' tiles,
+// and those after it prefetch weights. With SCALED the rows are quantised, and their scales go with
+// them.
 #include "moe/routing.cuh"
 #include "moe/rows.cuh"
 #include "routing/tile_table.cuh"
@@ -70,6 +71,26 @@ DEVICE void write_tables(const moe_gather_args &args, u32 *keys, token_slots &ow
     }
 }
 
+// Memory would otherwise stand idle until the first multiplication had read its tiles.
+DEVICE void prefetch_weights(const moe_gather_args &args, u32 *keys, token_slots &own) {
+    __shared__ bool used[MOE_ROW_THREADS];
+    const moe_routing_args &routing = args.routing;
+    const moe_prefetch &p = args.prefetch;
+    used[threadIdx.x] = false;
+    make_keys(routing, keys, own);
+    for (u32 slot = threadIdx.x; slot < routing.tokens * routing.top_k; slot += MOE_ROW_THREADS) {
+        if (keys[slot] < key_of(routing.experts, 0))
+            used[keys[slot] / MOE_FEW_SLOTS] = true;
+    }
+    __syncthreads();
+    // A warp's lanes would issue these one after another, so neighbouring experts go to other
+    // warps.
+    u32 expert = threadIdx.x % 32 * WARPS + threadIdx.x / 32,
+        part = blockIdx.x - routing.tokens - 1;
+    if (used[expert])
+        prefetch_bytes(p.weights + expert * p.slice_bytes + part * p.share, p.share);
+}
+
 // A block writes its own token's positions and chosen weights, and its share of the offsets.
 DEVICE void route(const moe_routing_args &args, u32 *keys, token_slots &own) {
     u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, slots = args.tokens * args.top_k;
@@ -125,6 +146,10 @@ extern "C" __global__ void __launch_bounds__(MOE_ROW_THREADS, 2)
     wait_for_previous_kernel();
     if (ROUTES && token == routing.tokens) {
         write_tables(args, keys, own);
+        return;
+    }
+    if (ROUTES && token > routing.tokens) {
+        prefetch_weights(args, keys, own);
         return;
     }
 

@@ -137,6 +137,19 @@ DEVICE void copy_bulk(void *to, const void *from, int bytes, u64 *barrier, u64 p
                  : "memory");
 }
 
+// Setting up a block takes about a microsecond, in which memory would otherwise stand idle.
+DEVICE void prefetch_weights(const gemm_args &args, int column_index, int warp, int lane) {
+    tile at = tile_at(args, 0, column_index);
+    int first = (args.split_k > 1 ? cluster_rank() * args.k_per_split : 0) / CHUNK_K;
+    int bytes = min((i64)args.prefetch_bytes, (i64)(args.chunks - first) * CHUNK_BYTES);
+    if (lane == 0) {
+        NO_UNROLL for (int i = warp; i < live_weight_tiles(args, at); i += THREADS / 32) {
+            prefetch_bytes(chunks_of(args, at, i) + (i64)first * CHUNK_BYTES, bytes);
+        }
+    }
+    __syncwarp();
+}
+
 DEVICE void prefetch_map(const tensor_map &map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }

@@ -17,6 +17,10 @@ extern __shared__ __align__(1024) u8 shared[];
 
 DEVICE u8 *stage_at(int stage) { return shared + HEADER_BYTES + stage * STAGE_BYTES; }
 
+DEVICE int column_in_cluster(const gemm_args &args, int cluster_column) {
+    return cluster_column * args.cluster_n + (args.cluster_n > 1 ? cluster_rank() : 0);
+}
+
 // Calls work(tile, first stage of K, columns) for each of this block's tiles.
 template <typename Work> DEVICE void for_each_tile(const gemm_args &args, Work work) {
     int row_tiles = row_tile_count(args);
@@ -25,19 +29,33 @@ template <typename Work> DEVICE void for_each_tile(const gemm_args &args, Work w
     for (int index = cluster_index(); index < row_tiles * args.column_tiles;
          index += cluster_count()) {
         int2 position = banded_position(args, index, row_tiles);
-        int column = position.y * args.cluster_n + (args.cluster_n > 1 ? cluster_rank() : 0);
-        work(tile_at(args, position.x, column), first / BLOCK_K, columns);
+        work(tile_at(args, position.x, column_in_cluster(args, position.y)), first / BLOCK_K,
+             columns);
     }
 }
 
+DEVICE u32 nanoseconds() {
+    u32 time;
+    asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(time));
+    return time;
+}
+
+// A whole ring of weights, asked for at once, would hold up the first tokens. So they can be paced.
 DEVICE void load_weight_stages(const tma_args &all, u64 *fulls, u64 *empties) {
     const gemm_args &args = all.gemm;
     ring_cursor cursor = {0, 1};
     u64 policy = cache_policy(args.read_once);
+    constexpr int LATENCY_NS = 700;
+    u32 due = args.pace_ns ? nanoseconds() - LATENCY_NS : 0;
     for_each_tile(args, [&](const tile &at, int first, int columns) {
         NO_UNROLL for (int index = first; index < first + divide_up(columns, BLOCK_K);
                        index++, advance(cursor, args.stages)) {
             u64 *full = &fulls[cursor.stage];
+            if (args.pace_ns) { // unsigned, so that a clock that is set back cannot stop the ring
+                while (due - nanoseconds() - 1 < args.pace_ns) {
+                }
+                due += args.pace_ns;
+            }
             barrier_wait(&empties[cursor.stage], cursor.parity);
             barrier_expect(full, LOADED_BYTES - WEIGHTS_OFFSET);
             load_box_4d(stage_at(cursor.stage) + WEIGHTS_OFFSET, all.weights,

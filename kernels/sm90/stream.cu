@@ -125,6 +125,8 @@ DEVICE void consume(const gemm_args &args, const tile &at, int columns, int warp
 extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     nibble_stream(const __grid_constant__ gemm_args args) {
     int warp = uniform_warp(), lane = threadIdx.x % 32;
+    if (!GROUPED && args.prefetch_bytes)
+        prefetch_weights(args, blockIdx.y, warp, lane);
     if (warp != WEIGHTS_WARP)
         start_ring(header().ring, 1 + 32 * TOKEN_WARPS, 32 * MMA_WARPS, warp - 1, THREADS / 32 - 1);
     else if (elect_one())

@@ -5,13 +5,11 @@
 //
 // Shared memory is [header][ring][output staging or inbox]. A stage ends with a group scale per
 // token.
-#include "sm90/ring_loads.cuh"
-#include "sm90/split.cuh"
+#include "sm90/heights.h"
 #include "sm90/wgmma_instruction.cuh"
+#include "sm90/wgmma_output.cuh"
 
-constexpr int WARPGROUPS = THREADS / 128 - 1, CONSUMER_WARPS = 4 * WARPGROUPS;
-constexpr int TILES = BLOCK_N / 64 / WARPGROUPS; // of 64 channels, for each warpgroup
-constexpr int SUMS = BLOCK_M / 2;
+constexpr int CONSUMER_WARPS = 4 * WARPGROUPS;
 
 // Decoding alternates between two sets of registers, each feeding one batch of wgmmas.
 constexpr int BATCH_STEPS = TILES == 1 && SLABS % 2 == 0 && STEP_K == 16 ? 4 : 2;
@@ -85,8 +83,6 @@ struct ring_reader {
     lane_offsets weights; // of the warp's first tile, in a stage
 };
 
-DEVICE int weight_tile_of(int warp, int i) { return (warp / 4 * TILES + i) * 4 + warp % 4; }
-
 DEVICE ring_reader start_reading(const gemm_args &args, int warp, int lane) {
     u32 rank = args.cluster_n > 1 ? lane % 2 : cluster_rank();
     u32 empty = lane < args.cluster_n ? address_in_block(header().ring.empty, rank) : 0;
@@ -104,7 +100,7 @@ DEVICE lane_weights weights_in(const ring_reader &reader, int stage, int i, int 
 
 // Overwrites `sums` with the products of `columns` columns. Returns the last stage, still to be
 // released.
-template <bool ENDS_EARLY>
+template <int TOKENS, bool ENDS_EARLY>
 DEVICE int multiply_stages(wgmma_sum (&sums)[TILES][SUMS], const gemm_args &args,
                            ring_reader &reader, int columns) {
     ring_cursor &cursor = reader.cursor;
@@ -143,7 +139,7 @@ DEVICE int multiply_stages(wgmma_sum (&sums)[TILES][SUMS], const gemm_args &args
             UNROLL for (int s = 0; s < BATCH_STEPS; s++) {
                 int step = first + s, offset = step / 4 * SLAB_BYTES + step % 4 * 32;
                 UNROLL for (int i = 0; i < TILES; i++)
-                    wgmma(sums[i], a[i][s], tokens + offset / 16, step > 0 || index > 0);
+                    wgmma<TOKENS>(sums[i], a[i][s], tokens + offset / 16, step > 0 || index > 0);
             }
             wgmma_commit();
             // The batch before this one is done, and with it perhaps the stage before.
@@ -155,10 +151,11 @@ DEVICE int multiply_stages(wgmma_sum (&sums)[TILES][SUMS], const gemm_args &args
         advance(cursor, args.stages);
     }
     wgmma_wait<0>();
-    UNROLL for (int i = 0; i < TILES * SUMS; i++) pin(sums[i / SUMS][i % SUMS]);
+    UNROLL for (int i = 0; i < TILES * TOKENS / 2; i++) pin(sums[i % TILES][i / TILES]);
     return held;
 }
 
+template <int TOKENS>
 DEVICE void promote(float (&totals)[TILES][SUMS], const wgmma_sum (&sums)[TILES][SUMS],
                     const ring_reader &reader, int stage, int lane) {
     const float2 *x_scales = (const float2 *)(stage_at(stage) + LOADED_BYTES) + lane % 4;
@@ -169,7 +166,7 @@ DEVICE void promote(float (&totals)[TILES][SUMS], const wgmma_sum (&sums)[TILES]
             UNROLL for (int row = 0; row < 2; row++) w_scales[row] =
                 float_scale(stored_scale(w, 0, row));
         }
-        UNROLL for (int j = 0; j < SUMS; j++) {
+        UNROLL for (int j = 0; j < TOKENS / 2; j++) {
             float2 x = X_GROUP_SCALES ? x_scales[j / 4 * 4] : make_float2(1.0f, 1.0f);
             float scale = w_scales[j / 2 % 2] * (j % 2 ? x.y : x.x);
             totals[i][j] = fmaf(sums[i][j], scale, totals[i][j]);
@@ -177,17 +174,28 @@ DEVICE void promote(float (&totals)[TILES][SUMS], const wgmma_sum (&sums)[TILES]
     }
 }
 
+// The first wgmma ignores them. But unset, every height's would be held in registers at once.
+template <int TOKENS> DEVICE void define_sums(wgmma_sum (&sums)[TILES][SUMS]) {
+    UNROLL for (int i = 0; HEIGHTS > 1 && i < TILES * TOKENS / 2; i++) {
+        sums[i % TILES][i / TILES] = 0;
+        pin(sums[i % TILES][i / TILES]);
+    }
+}
+
+template <int TOKENS>
 DEVICE void multiply_tile(float (&totals)[TILES][SUMS], const gemm_args &args, ring_reader &reader,
                           int columns, int lane) {
 #if OPERAND_BYTES(OPERAND) == 2
-    release_stage(reader, multiply_stages<false>(totals, args, reader, columns));
+    define_sums<TOKENS>(totals);
+    release_stage(reader, multiply_stages<TOKENS, false>(totals, args, reader, columns));
 #else
     wgmma_sum sums[TILES][SUMS];
+    define_sums<TOKENS>(sums);
     UNROLL for (int i = 0; i < TILES * SUMS; i++) totals[i / SUMS][i % SUMS] = 0.0f;
     auto add_products = [&](int held) {
         if (!GROUP_SCALES)
             release_stage(reader, held);
-        promote(totals, sums, reader, held, lane);
+        promote<TOKENS>(totals, sums, reader, held, lane);
         if (X_GROUP_SCALES)
             barrier_arrive(&header().scales_empty[held]);
         if (GROUP_SCALES) {
@@ -198,109 +206,22 @@ DEVICE void multiply_tile(float (&totals)[TILES][SUMS], const gemm_args &args, r
     // A long stage that K leaves mostly empty has its own code: branches would slow the others.
     constexpr int SHORT_END = BLOCK_K == 256 ? 192 : 0;
     NO_UNROLL for (; columns > SHORT_END; columns -= INTERVAL) {
-        add_products(multiply_stages<false>(sums, args, reader, min(columns, INTERVAL)));
+        add_products(multiply_stages<TOKENS, false>(sums, args, reader, min(columns, INTERVAL)));
     }
     if (SHORT_END && columns > 0)
-        add_products(multiply_stages<true>(sums, args, reader, columns));
+        add_products(multiply_stages<TOKENS, true>(sums, args, reader, columns));
 #endif
 }
 
-DEVICE float4 fragment_of(const float *sums, int group) {
-    return make_float4(sums[4 * group], sums[4 * group + 1], sums[4 * group + 2],
-                       sums[4 * group + 3]);
-}
-
-// A box is [token][64 channels], swizzled like a slab.
-template <bool X_SCALES>
-DEVICE void fill_box(u8 *box, const tile &at, const float *sums, int weight_tile, int lane) {
-    const epilogue_table &table = header().table;
-    channel_pair c = channels_of(table, at, weight_tile, lane);
-    UNROLL for (int j = 0; j < SUMS / 2; j++) {
-        int row = lane % 4 * 2 + j % 2, token = j / 2 * 8 + row, first = j / 2 * 4 + j % 2;
-        float2 v = finish_pair(c, make_float2(sums[first], sums[first + 2]),
-                               X_SCALES ? table.x_scale[token] : 1.0f, 1.0f);
-        u8 *first_group = box + 128 * row + ((weight_tile % 4 * 32 + lane / 4 * 4) ^ 16 * row);
-        ((u32 *)first_group)[j / 2 * 256] = round_pair(v);
-    }
-}
-
-// Through shared memory, so that the next tile starts while the copy engine writes this one.
-DEVICE void store_staged(const tma_args &all, const tile &at, const float (&totals)[TILES][SUMS],
-                         int warp, int lane) {
-    int warpgroup = warp / 4;
-    bool leader = threadIdx.x % 128 == 0;
-    u8 *boxes = shared + all.gemm.spare_offset + warpgroup * TILES * SLAB_BYTES;
-    if (leader)
-        wait_for_box_stores();
-    sync_threads(2 + warpgroup, 128);
-    UNROLL for (int i = 0; i < TILES; i++) {
-        u8 *box = boxes + i * SLAB_BYTES;
-        if (all.gemm.x_row_scales || all.gemm.x_tensor_scale)
-            fill_box<true>(box, at, totals[i], weight_tile_of(warp, i), lane);
-        else
-            fill_box<false>(box, at, totals[i], weight_tile_of(warp, i), lane);
-        fence_for_copies();
-        sync_threads(2 + warpgroup, 128);
-        if (leader)
-            store_box(all.y, at.channel + 64 * (warpgroup * TILES + i), at.first, box);
-    }
-}
-
-// Calls visit(fragment, its four sums) for the warp's part of a parcel of whole token groups.
-template <typename Visit>
-DEVICE void for_each_fragment(const parcel &of, float (&totals)[TILES][SUMS], int warp,
-                              Visit visit) {
-    UNROLL for (int group = 0; group < TOKEN_GROUPS; group++) {
-        if (group * WEIGHT_TILES < of.first || group * WEIGHT_TILES >= of.end)
-            continue;
-        UNROLL for (int i = 0; i < TILES; i++) {
-            visit(group * WEIGHT_TILES + weight_tile_of(warp, i), &totals[i][4 * group]);
-        }
-    }
-}
-
-// Leaves whole sums in the token groups that this block owns, and returns their range. A block
-// that splits K has only one tile.
-DEVICE int2 exchange_partials(const gemm_args &args, const tile &at, float (&totals)[TILES][SUMS],
-                              int warp) {
-    u64 *full = &header().inbox_full;
-    wait_in_cluster(); // the other blocks have set up their barriers
-    NO_UNROLL for (int other = 0; other < args.split_k - 1; other++) {
-        parcel to = outgoing(args, at, shared, full, other);
-        for_each_fragment(to, totals, warp,
-                          [&](int f, float *sums) { send_fragment(to, f, fragment_of(sums, 0)); });
-    }
-    parcel own = incoming(args, at, shared, full, 0);
-    if (threadIdx.x == 0)
-        expect_parcels(args, own, full);
-    barrier_wait(full, 0);
-    NO_UNROLL for (int other = 0; other < args.split_k - 1; other++) {
-        parcel from = incoming(args, at, shared, full, other);
-        for_each_fragment(own, totals, warp, [&](int f, float *sums) {
-            float4 v = received(from, f);
-            sums[0] += v.x, sums[1] += v.y, sums[2] += v.z, sums[3] += v.w;
-        });
-    }
-    return make_int2((u32)own.first / WEIGHT_TILES, (u32)own.end / WEIGHT_TILES);
-}
-
-DEVICE void store_direct(const gemm_args &args, const tile &at, float (&totals)[TILES][SUMS],
-                         int warp, int lane) {
-    int2 groups = make_int2(0, divide_up(at.count, 8));
-    if (args.split_k > 1)
-        groups = exchange_partials(args, at, totals, warp);
-    channel_pair channels[TILES];
-    UNROLL for (int i = 0; i < TILES; i++) {
-        channels[i] = channels_of(header().table, at, weight_tile_of(warp, i), lane);
-    }
-    UNROLL for (int group = 0; group < TOKEN_GROUPS; group++) {
-        if (group < groups.x || group >= groups.y)
-            continue;
-        UNROLL for (int i = 0; i < TILES; i++) {
-            store_fragment(args, header().table, channels[i], group, lane,
-                           fragment_of(totals[i], group));
-        }
-    }
+// Each height has its own stores: were the sums to meet, the assembler would run out of registers.
+template <int HEIGHT>
+DEVICE void take_tile(const tma_args &all, const tile &at, int columns, ring_reader &reader,
+                      int parity, int lane) {
+    constexpr int TOKENS = LOOP_HEIGHT(BLOCK_M, HEIGHT < HEIGHTS ? HEIGHT : 0);
+    float totals[TILES][SUMS];
+    multiply_tile<TOKENS>(totals, all.gemm, reader, columns, lane);
+    barrier_wait(&header().table_full, parity);
+    store_tile<TOKENS>(all, header().table, &header().inbox_full, at, totals);
 }
 
 DEVICE void consume(const tma_args &all, int warp, int lane) {
@@ -308,17 +229,19 @@ DEVICE void consume(const tma_args &all, int warp, int lane) {
     ring_reader reader = start_reading(args, warp, lane);
     int parity = 0;
     for_each_tile(args, [&](const tile &at, int, int columns) {
-        float totals[TILES][SUMS];
-        multiply_tile(totals, args, reader, columns, lane);
-        barrier_wait(&header().table_full, parity);
-        parity ^= 1;
-        if (STAGING_BYTES && args.staged_stores && (!GROUPED || at.count == BLOCK_M))
-            store_staged(all, at, totals, warp, lane);
+        int rows = args.staged_stores ? __shfl_sync(~0u, at.count, 0) : BLOCK_M;
+        if (HEIGHTS > 2 && rows <= LOOP_HEIGHT(BLOCK_M, 2))
+            take_tile<2>(all, at, columns, reader, parity, lane);
+        else if (HEIGHTS > 1 && rows <= LOOP_HEIGHT(BLOCK_M, 1))
+            take_tile<1>(all, at, columns, reader, parity, lane);
+        else if (HEIGHTS > 3 && rows <= LOOP_HEIGHT(BLOCK_M, 3))
+            take_tile<3>(all, at, columns, reader, parity, lane);
         else
-            store_direct(args, at, totals, warp, lane);
+            take_tile<0>(all, at, columns, reader, parity, lane);
         barrier_arrive(&header().table_empty);
+        parity ^= 1;
     });
-    if (STAGING_BYTES && threadIdx.x % 128 == 0)
+    if (STAGING_BYTES && lane == 0)
         wait_for_box_stores();
 }
 
@@ -354,6 +277,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     nibble_wgmma(const __grid_constant__ tma_args all) {
     const gemm_args &args = all.gemm;
     int warp = uniform_warp(), lane = threadIdx.x % 32;
+    if (!GROUPED && args.prefetch_bytes) {
+        int2 position = banded_position(args, cluster_index(), row_tile_count(args));
+        prefetch_weights(args, column_in_cluster(args, position.y), warp, lane);
+    }
     if (warp == CONSUMER_WARPS && elect_one()) {
         prefetch_map(all.weights);
         prefetch_map(all.x);

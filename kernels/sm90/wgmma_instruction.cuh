@@ -1,4 +1,4 @@
-// The wgmma instruction for 64 weight rows in registers by BLOCK_M tokens in shared memory.
+// The wgmma instruction for 64 weight rows in registers by 16 to 256 tokens in shared memory.
 #pragma once
 
 #include "common/decode.cuh"
@@ -91,14 +91,32 @@ typedef float wgmma_sum;
     "wgmma.mma_async.sync.aligned.m64n" #n WGMMA_TYPES " {" sums "}, " inputs ", p" WGMMA_FLAGS    \
     ";}"
 #define WGMMA_EXPAND(...) WGMMA_TEXT(__VA_ARGS__)
-#define WGMMA_OF(n, d) WGMMA_EXPAND(n, SUMS_##n, INPUTS_##n) : BIND_##n(SUM_REGISTER, d)
-#define WGMMA(n, d) WGMMA_OF(n, d)
+#define WGMMA(n)                                                                                   \
+    if constexpr (TOKENS == n)                                                                     \
+    asm volatile(WGMMA_EXPAND(n, SUMS_##n, INPUTS_##n)                                             \
+                 : BIND_##n(SUM_REGISTER, sums)                                                    \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "r"(accumulate))
 
 // The tokens are rows of 128 swizzled bytes; the step's first column is given by shared address.
+template <int TOKENS>
 DEVICE void wgmma(wgmma_sum *sums, const u32 a[4], u32 tokens_over_16, int accumulate) {
     u64 descriptor = 0x4000004000000000ull | tokens_over_16;
-    asm volatile(WGMMA(BLOCK_M, sums)
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "r"(accumulate));
+    WGMMA(16);
+    WGMMA(32);
+    WGMMA(48);
+    WGMMA(64);
+    WGMMA(80);
+    WGMMA(96);
+    WGMMA(112);
+    WGMMA(128);
+    WGMMA(144);
+    WGMMA(160);
+    WGMMA(176);
+    WGMMA(192);
+    WGMMA(208);
+    WGMMA(224);
+    WGMMA(240);
+    WGMMA(256);
 }
 
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

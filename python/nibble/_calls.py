@@ -16,9 +16,11 @@ from ._tensors import (
     address,
     allocator,
     as_rows,
+    borrow_bytes,
     current_stream,
     is_current,
     pointer_to,
+    return_bytes,
     row_stride,
     using,
 )
@@ -57,12 +59,17 @@ def any_registered(key: str) -> Any:
     return next(operation for (own, _), operation in _registry.items() if own == key)
 
 
-def signature(arrays: Sequence[Any]) -> list[object] | None:
+def signature(arrays: Sequence[Any], *settings: object) -> tuple[object, ...] | None:
     """All that checks look at, but for addresses. None unless every array is a PyTorch tensor."""
+    place = 0
     try:
-        return [a if a is None else (a.shape, a.stride(), a.dtype, a.device) for a in arrays]
+        for a in arrays:
+            place += 1
+            if a is not None:
+                settings += place, a.shape, a.stride(), a.dtype, a.device
     except AttributeError:
         return None
+    return settings
 
 
 def keep(calls: dict[Any, Any], key: object, call: object) -> None:
@@ -94,12 +101,12 @@ class Call:
     """Checked arguments: nib_run_args or nib_moe_args.
 
     `places` has the struct and the field that take the address of each array, and `given`
-    has the indices of those that are tensors.
+    has those of the tensors among them, after their indices.
     """
 
     args: Any
     places: Sequence[tuple[ctypes.Structure | None, str]]
-    given: Sequence[int] = ()
+    given: Sequence[tuple[int, ctypes.Structure | None, str]] = ()
     new_out: Callable[[], Tensor] | None = None
     new_workspace: Callable[[], Tensor] | None = None
 
@@ -113,7 +120,7 @@ class Runnable:
         self.device = device
         self.handle = ctypes.c_void_p()
         self._library_run = run
-        self._calls: dict[tuple[object, ...], Call] = {}
+        self._calls: dict[tuple[object, ...], list[Call]] = {}
 
     def workspace_size(self, m: int, /) -> int:
         raise NotImplementedError
@@ -127,34 +134,44 @@ class Runnable:
         x, form = arrays[0], None
         if not isinstance(x, Tensor) and hasattr(x, "form"):  # a Matrix, or Prepared
             form = x.form
-        layouts = signature((x.data, *arrays[1:]) if form else arrays)
-        if layouts is None:
+        key = signature((x.data, *arrays[1:]) if form else arrays, expected_m, form)
+        if key is None:
             return self._launch(self._check(*arrays, expected_m), arrays[-2], pointer_to)
-        key = expected_m, form, *layouts
-        call = self._calls.pop(key, None)
-        if call is None:
+        try:
+            idle = self._calls[key]  # a list, because hashing the key again is slow
+            call = idle.pop()
+        except LookupError:
             call = self._check(*arrays, expected_m)
+            call.given = [
+                (i, *call.places[i]) for i, a in enumerate(arrays) if isinstance(a, Tensor)
+            ]
+            keep(self._calls, key, idle := [])
         else:
             if form:
                 x.point(call.args)
-            for index in call.given:
-                struct, field = call.places[index]
+            for index, struct, field in call.given:
                 setattr(struct, field, arrays[index].data_ptr())
         out = self._launch(call, arrays[-2], Tensor.data_ptr)
-        call.given = call.given or [i for i, a in enumerate(arrays) if isinstance(a, Tensor)]
-        keep(self._calls, key, call)
+        idle.append(call)
         return out
 
     def _launch(self, call: Call, out: Any, address_of: Callable[[Any], int]) -> Tensor:
-        args = call.args
+        args, device = call.args, self.device
         if call.new_out:
             out = call.new_out()
             args.y = address_of(out)
-        if call.new_workspace:
+        args.stream = stream = current_stream(device)
+        borrowed = None
+        if call.new_workspace and stream is not None and is_current(device):
+            args.workspace = borrowed = borrow_bytes(args.workspace_bytes, stream)
+        elif call.new_workspace:
             workspace = call.new_workspace()
             args.workspace = address_of(workspace)
-        args.stream = current_stream(self.device)
-        launch(self.device, self._library_run, self.handle, args)
+        try:
+            launch(device, self._library_run, self.handle, args)
+        finally:
+            if borrowed:
+                return_bytes(borrowed)
         return out  # type: ignore[no-any-return]
 
     def _check_outputs(

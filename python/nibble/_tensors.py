@@ -302,12 +302,23 @@ def _gpu_target(index: int) -> str:
 
 def current_stream(device: Device) -> int | None:
     # torch.cuda.current_stream builds an object, which takes as long as a small kernel runs.
-    index = gpu_index(device)
+    index = device.index if HAS_TORCH else None
     return None if index is None else torch._C._cuda_getCurrentRawStream(index)
 
 
+def borrow_bytes(size: int, stream: int) -> int:
+    """From PyTorch's allocator, on the current GPU. A tensor takes longer to make and to free."""
+    pointer: int = torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
+    return pointer
+
+
+def return_bytes(pointer: int) -> None:
+    """Work that is already on their stream may still use them."""
+    torch._C._cuda_cudaCachingAllocator_raw_delete(pointer)
+
+
 def is_current(device: Device) -> bool:
-    index = gpu_index(device)
+    index = device.index if HAS_TORCH else None
     return index is None or index == torch._C._cuda_getDevice()
 
 

@@ -329,9 +329,9 @@ class MoE(_Packed):
         """Give `ids` and `router_weights`, both [..., top_k], or else `logits` [..., experts]."""
         if router_weights is not None and router_weights.dtype != torch.float32:
             router_weights = router_weights.float()
-        biases, constants = self._parameters, self.constants
+        biases, constants, is_flat = self._parameters, self.constants, x.ndim == 2
         y = self.op(
-            _rows(x),
+            x.contiguous() if is_flat else _rows(x),
             None if ids is None else _rows(ids),
             None if router_weights is None else _rows(router_weights),
             logits=None if logits is None else _rows(logits),
@@ -342,7 +342,7 @@ class MoE(_Packed):
             down_tensor_scale=constants["down"],
         )
         y = y if self.group is None else self._summed(y)
-        return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[1])
+        return y if is_flat else y.view(*x.shape[:-1], y.shape[1])
 
     def extra_repr(self) -> str:
         down = self.op.down.problem

@@ -239,13 +239,11 @@ class Norm:
         call like an earlier one skips the checks.
         """
         outputs, scale_layout, top_k, out, workspace = request
-        layouts = signature(inputs) if out is None and workspace is None else None
-        key = layouts and (
-            None if outputs is None else tuple(outputs),
-            scale_layout,
-            top_k,
-            *layouts,
-        )
+        key = None
+        if out is None and workspace is None:
+            key = signature(
+                inputs, None if outputs is None else tuple(outputs), scale_layout, top_k
+            )
         call = self._calls.pop(key, None)
         if call is None:
             given, inputs = inputs, self._readable(_Inputs(*inputs))

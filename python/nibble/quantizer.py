@@ -108,8 +108,7 @@ class Quantizer:
             refuse_when_compiling(out=out)
             settings = self.encoding, self.halves, scale_layout
             return _custom_ops.quantize(self.key, x, tensor_scale, *settings)
-        layouts = signature((x, tensor_scale)) if out is None else None
-        key = layouts and (scale_layout, *layouts)
+        key = signature((x, tensor_scale), scale_layout) if out is None else None
         if call := self._calls.pop(key, None):
             source, make = call
             source.data, result = x.data_ptr(), make(tensor_scale)
@@ -169,8 +168,7 @@ class Quantizer:
             rows, m = x.shape[0], consumer.m_of(x.shape[0], top_k)
             data = _custom_ops.quantize_prepared(self.key, x, tensor_scale, top_k)
             return Prepared(consumer, data, rows, m)
-        layouts = signature((x, tensor_scale, out))
-        key = layouts and (top_k, *layouts)
+        key = signature((x, tensor_scale, out), top_k)
         if call := self._calls.pop(key, None):
             source, m, allocate = call
             source.data = x.data_ptr()

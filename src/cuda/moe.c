@@ -163,6 +163,20 @@ static moe_gather_args gather_args_of(const moe_job *job, const moe_routing_args
     return gather;
 }
 
+/* As much as memory delivers before the first multiplication asks for its weights. With more slots
+ * that time hardly counts. */
+static moe_prefetch prefetch_of(const moe_job *job) {
+    enum { MOST_SLOTS = 64 };
+    const double seconds = 2.5e-6;
+    const cuda_op *op = job->ops[0];
+    if (op->desc.target < NIB_SM90 || job->slots > MOST_SLOTS)
+        return (moe_prefetch){0};
+    int64_t slice_bytes = op->problem.packing.slice_bytes;
+    int64_t bytes = (int64_t)(seconds * op->problem.profile->bytes_per_second);
+    int64_t each = min_i64(bytes / min_i64(job->slots, job->experts), slice_bytes);
+    return (moe_prefetch){op->packed, slice_bytes, (int)(each / MOE_PREFETCH_BLOCKS / 16 * 16)};
+}
+
 static nib_status dispatch_few(const moe_steps *steps, const moe_job *job,
                                const moe_routing_args *routing, launch *how, moe_extras *also) {
     bool scaled;
@@ -171,8 +185,10 @@ static nib_status dispatch_few(const moe_steps *steps, const moe_job *job,
     for (int i = 0; i < 2; i++)
         gather.tables[i] =
             op_tile_table(job->ops[i], job->slots, job->expected_m, job->op_workspaces[i]);
+    gather.prefetch = prefetch_of(job);
+    int blocks = also->routed ? 1 + (gather.prefetch.share ? MOE_PREFETCH_BLOCKS : 0) : 0;
     return launch_step(steps, scaled ? MOE_ROUTE_AND_GATHER_SCALED : MOE_ROUTE_AND_GATHER,
-                       job->tokens + also->routed, MOE_ROW_THREADS, how, &gather);
+                       job->tokens + blocks, MOE_ROW_THREADS, how, &gather);
 }
 
 /* gate_up's own input pass, on each token and not on each of its slots. It writes where it would

@@ -183,8 +183,7 @@ static int64_t x_row_bytes(const run *r) {
 static bool can_stage_stores(const run *r) {
     const gemm_args *g = &r->gemm;
     bool by_tma = r->plan->tiling.kernel == NIB_KERNEL_WGMMA;
-    if (!r->plan->tiling.staging_bytes ||
-        (by_tma && (g->split_k > 1 || g->order || g->row_weights)))
+    if (!r->plan->tiling.staging_bytes || (by_tma && (g->split_k > 1 || g->row_weights)))
         return false;
     uintptr_t row_bytes = output_cols(&r->op->desc) * format_get(r->op->options.out_type)->bits / 8;
     return ((uintptr_t)g->y | (uintptr_t)g->y_stride | row_bytes) % 16 == 0;
@@ -213,14 +212,16 @@ static nib_status encode_maps(const run *r, tma_args *all) {
         .stride = {0, piece, p->chunks * p->chunk_bytes, p->slice_bytes},
         .box = {piece / 8, t->block_k / p->chunk_k * pieces, t->block_n / 16, 1},
     };
+    int token_bytes = staged_row_bytes(&r->op->problem, t),
+        panel_bytes = token_bytes * 64 / t->block_n;
     tensor_map_desc y = {
         .base = g->y,
         .element_bytes = 2,
         .rank = 2,
-        .extent = {g->n, y_rows(r->op, g->m)},
+        .extent = {output_cols(&r->op->desc), y_rows(r->op, g->m)},
         .stride = {0, g->y_stride},
-        .box = {64, t->block_m},
-        .swizzle_bytes = 128,
+        .box = {panel_bytes / 2, g->tiles ? GROUPED_BOX_TOKENS : t->staging_bytes / token_bytes},
+        .swizzle_bytes = panel_bytes,
     };
     NIB_TRY(tensor_map_encode(&x, &all->x));
     NIB_TRY(tensor_map_encode(&weights, &all->weights));
@@ -261,8 +262,30 @@ static nib_status redo_wide_rows(run *r) {
                        &r->gemm);
 }
 
+/* For a dense layer with few rows. The times were measured on an H100: a larger prefetch delays all
+ * else that a block needs in order to start. */
+static void time_weight_loads(run *r) {
+    enum { LEAST_PREFETCH_NS = 700, MOST_PREFETCH_NS = 1150 };
+    const gemm_plan *p = r->plan;
+    const gemm_problem *problem = &r->op->problem;
+    if (r->gemm.tiles || r->row_tiles > 2)
+        return;
+    int64_t bytes_per_ns = (int64_t)(1e-9 * problem->profile->bytes_per_second);
+    int64_t resident = (int64_t)r->op->device.multiprocessors * p->ctas_per_sm;
+    int64_t readers = min_i64((int64_t)r->gemm.column_tiles * p->cluster_n * p->split_k,
+                              ceil_div(resident, r->row_tiles));
+    if (p->tiling.kernel == NIB_KERNEL_WGMMA) /* half as fast again as memory */
+        r->gemm.pace_ns = (int)(2 * readers * stage_weight_bytes(problem, &p->tiling) /
+                                max_i64(3 * bytes_per_ns, 1));
+    int64_t bytes = min_i64(problem->packing.slice_bytes / 4, MOST_PREFETCH_NS * bytes_per_ns);
+    bytes = max_i64(bytes, LEAST_PREFETCH_NS * bytes_per_ns);
+    if (r->row_tiles == 1)
+        r->gemm.prefetch_bytes = (int)(bytes / (readers * p->tiling.block_n / 16) / 16 * 16);
+}
+
 static nib_status multiply(run *r) {
     const gemm_plan *p = r->plan;
+    time_weight_loads(r);
     int64_t column_tiles = r->gemm.column_tiles;
     launch how = {
         .grid = {r->row_tiles * p->split_k, min_i64(column_tiles, MAX_GRID_Y)},

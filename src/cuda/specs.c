@@ -105,6 +105,7 @@ static kernel_spec multiply_spec(const gemm_problem *problem, const gemm_tiling 
     }
     if (t->kernel == NIB_KERNEL_WGMMA) {
         kernel_define(&spec, "X_GROUP_SCALES", has_x_group_scales(problem, t));
+        kernel_define(&spec, "HEIGHTS", t->heights);
         kernel_define(&spec, "CONSUMER_REGISTERS", t->consumer_registers);
         kernel_define(&spec, "PRODUCER_REGISTERS", t->producer_registers);
     }

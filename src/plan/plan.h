@@ -22,6 +22,7 @@ typedef struct gemm_tiling {
     int block_m, block_n, block_k;
     int warps_n, warps_k;                       /* mma.sync kernels; a dot kernel's parts of K */
     int consumer_registers, producer_registers; /* wgmma */
+    int heights;                                /* wgmma: see sm90/heights.h */
     int tmem_columns, accumulators, buffers;    /* tcgen05 */
     int threads, most_ctas_per_sm;              /* as registers allow */
     int header_bytes, staging_bytes, stage_bytes;
@@ -59,6 +60,11 @@ int stage_weight_bytes(const gemm_problem *problem, const gemm_tiling *tiling);
 /* Of one token's operands. */
 static inline int stage_row_bytes(const gemm_tiling *tiling) {
     return tiling->block_k * OPERAND_BITS(tiling->operand) / 8;
+}
+
+/* Of one token's output, as the wgmma kernel stages it. */
+static inline int staged_row_bytes(const gemm_problem *problem, const gemm_tiling *tiling) {
+    return tiling->block_n * (problem->desc->halves ? 1 : 2);
 }
 
 /* Persistent kernels, whose activations come by TMA. */

@@ -6,7 +6,7 @@
 /* Buckets are `step` rows apart up to `end`. */
 static const struct {
     int64_t end, step;
-} spans[] = {{8, 2}, {32, 8}, {512, 32}, {8192, 128}, {131072, 8192}};
+} spans[] = {{8, 2}, {32, 8}, {128, 16}, {2048, 32}, {8192, 128}, {131072, 8192}};
 
 int bucket_of(int64_t m) {
     int64_t bucket = 0, start = 0;
@@ -42,18 +42,30 @@ typedef struct contender {
     double microseconds[BUCKETS];
 } contender;
 
+/* Most plans split K, and leaving these out halves the time to plan. */
+static bool splits_in_vain(const gemm_problem *problem, const gemm_plan *plan, int64_t rows) {
+    const gemm_tiling *t = &plan->tiling;
+    int64_t whole_area = rows * problem->desc->n, tile_area = (int64_t)t->block_m * t->block_n;
+    return plan->split_k > 1 && whole_area > 3 * tile_area * problem->profile->multiprocessors;
+}
+
 static int find_contenders(const gemm_problem *problem, const plan_list *list,
                            const gemm_plan *const tuned[BUCKETS], int buckets,
                            contender *contenders) {
+    int64_t rows[BUCKETS];
+    for (int bucket = 0; bucket < buckets; bucket++)
+        rows[bucket] = bucket_rows(bucket);
     int count = 0;
     for (int i = 0; i < list->count; i++) {
         bool first = i == 0 || !same_kernel(&list->plans[i], &list->plans[i - 1]);
         count += first;
         contender *c = &contenders[count - 1];
         for (int bucket = 0; bucket < buckets; bucket++) {
-            double time = estimate_microseconds(problem, &list->plans[i], bucket_rows(bucket));
-            if (tuned[bucket] == &list->plans[i])
-                time = TUNED_MICROSECONDS;
+            bool is_tuned = tuned[bucket] == &list->plans[i];
+            if (!first && !is_tuned && splits_in_vain(problem, &list->plans[i], rows[bucket]))
+                continue;
+            double time = is_tuned ? TUNED_MICROSECONDS
+                                   : estimate_microseconds(problem, &list->plans[i], rows[bucket]);
             if (first || time < c->microseconds[bucket]) {
                 c->best[bucket] = &list->plans[i];
                 c->microseconds[bucket] = time;

@@ -4,7 +4,7 @@
 
 #include "plan/plan.h"
 
-enum { MAX_VARIANTS = 16, BUCKETS = 97 };
+enum { MAX_VARIANTS = 24, BUCKETS = 136 };
 
 typedef struct plan_schedule {
     gemm_plan variants[MAX_VARIANTS]; /* no two compile to the same kernel */

@@ -3,6 +3,7 @@
 #include "plan/tiling.h"
 
 #include "format/format.h"
+#include "sm90/heights.h"
 
 enum { SM_REGISTERS = 65536, RING_BYTES = 16 * MAX_STAGES + 32 };
 
@@ -101,6 +102,7 @@ static nib_status complete_wgmma(const gemm_problem *p, gemm_tiling *t) {
                (scaled      ? 16
                 : by_tables ? 4
                             : 0);
+    need += 2 * (p->options->layout != NIB_DENSE) + 12 * (!bytes && tiles == 2 && t->block_k > 64);
     t->threads = 128 * (warpgroups + 1);
     if (warpgroups == 1 && t->block_m > 192) /* one wgmma must fit the registers at launch */
         return refuse_tile(t, "block_m is at most 192 with this block_n");
@@ -114,11 +116,18 @@ static nib_status complete_wgmma(const gemm_problem *p, gemm_tiling *t) {
     t->stage_bytes = (int)round_up(t->block_m * stage_row_bytes(t) + stage_weight_bytes(p, t) +
                                        (x_scales ? 4 * t->block_m : 0),
                                    1024);
-    int staging = 2 * t->block_m * t->block_n;
-    if (t->block_m >= 128 && p->options->out_type != NIB_F32 &&
-        p->options->activation == NIB_ACT_NONE &&
-        t->header_bytes + staging + 3 * t->stage_bytes <= p->profile->smem_per_block)
-        t->staging_bytes = staging;
+    /* Output is staged for as many tokens as fit beside three stages. */
+    int room = p->profile->smem_per_block - t->header_bytes - 3 * t->stage_bytes;
+    int staged = (int)min_i64(t->block_m, room / staged_row_bytes(p, t) / 16 * 16);
+    bool has_registers = need + 4 <= t->consumer_registers;
+    if (t->block_m >= 96 && 2 * staged >= t->block_m && has_registers &&
+        p->options->out_type != NIB_F32)
+        t->staging_bytes = staged * staged_row_bytes(p, t);
+
+    /* The assembler keeps half of each height's operands throughout; fitted to its counts. */
+    int more_heights = (t->consumer_registers - need + 14 - operands / 2) / (operands / 2 + 2);
+    bool ragged = p->options->layout != NIB_DENSE && t->staging_bytes;
+    t->heights = ragged ? (int)min_i64(1 + more_heights, MAX_HEIGHTS) : 1;
     return NIB_OK;
 }
 

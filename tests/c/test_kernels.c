@@ -330,10 +330,26 @@ static void every_tile(void **state) {
         nib_weights_desc desc = layer(NIB_SM90, cases[i][0], cases[i][1]);
         add_every_tile(&desc, (nib_options){0});
     }
-    nib_weights_desc desc = layer(NIB_SM90, plain(NIB_MXFP4), plain(NIB_BF16));
-    desc.halves = NIB_HALVES_INTERLEAVED;
-    add_every_tile(&desc,
-                   (nib_options){.layout = NIB_INDEXED, .activation = NIB_ACT_SWIGLU_CLAMPED});
+    check_added_specs();
+}
+
+/* Their main loops come in several heights, which takes more registers. */
+static void every_tile_of_experts(void **state) {
+    (void)state;
+    const nib_encoding cases[][2] = {
+        {plain(NIB_MXFP4), plain(NIB_BF16)},
+        {plain(NIB_MXFP4), plain(NIB_MXFP8)},
+        {{NIB_FP8, 128, 128, NIB_F32, 0}, {NIB_FP8, 128, 1, NIB_F32, 0}},
+        {{NIB_INT4, 128, 1, NIB_F16, NIB_HAS_ZERO_POINTS}, plain(NIB_BF16)},
+    };
+    for (int i = 0; i < NIB_COUNT(cases); i++) {
+        nib_weights_desc desc = layer(NIB_SM90, cases[i][0], cases[i][1]);
+        nib_options options = {.layout = NIB_INDEXED};
+        add_every_tile(&desc, options);
+        desc.halves = NIB_HALVES_INTERLEAVED;
+        options.activation = NIB_ACT_SWIGLU_CLAMPED;
+        add_every_tile(&desc, options);
+    }
     check_added_specs();
 }
 
@@ -392,6 +408,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(blackwell),
         cmocka_unit_test(every_tile),
         cmocka_unit_test(every_tile_of_blackwell),
+        cmocka_unit_test(every_tile_of_experts),
         cmocka_unit_test(every_tile_of_gguf),
     };
     const struct CMUnitTest pascal_tests[] = {

@@ -57,7 +57,8 @@ def test_the_dot_suite(tmp_path):
 
 def test_sweep(tmp_path):
     report = run_script("sweep.py", tmp_path / "report.json", "--pairs", "int4:128.fp8:128")
-    assert [(row["acts"], row["m"]) for row in report["rows"]] == [("fp8_g128", m) for m in (1, 32)]
+    cases = [("fp8_g128", m, rank) for m in (1, 32) for rank in (cliffs.DEFAULT_RANK, 0)]
+    assert [(row["acts"], row["m"], row["rank"]) for row in report["rows"]] == cases
     assert all(row["us"] > 0 for row in report["rows"])
 
 

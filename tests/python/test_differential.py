@@ -16,12 +16,13 @@ from layers import GUARD_BYTES, LAYOUTS, Backend, in_wider_rows, with_tiled_scal
 from nibble import Encoding, Matrix
 from nibble.testing import reference
 from nibble.testing.samples import GGUF_PAIRS, PAIRS, Sampler
+from test_cpu import LEVELS
 
 ALL_PAIRS = PAIRS + GGUF_PAIRS
 MOST_CASES_PER_TEST = 20
 FLOATS = tuple(reference.FLOATS)
 GATED = ("swiglu", "swiglu_clamped")
-CPU_LEVELS = ("auto", "portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16")
+CPU_LEVELS = ("auto", *LEVELS)
 KERNEL_ODDS = {
     "general": 1,
     "portable": 3,

@@ -222,3 +222,36 @@ def test_prepared_input_in_every_row_layout(backend, layout):
     prepared = quantizer.prepared(x, top_k=m // rows if layout == "indexed" else 1)
     want = layer.check(quantizer(x), routing=routing)
     assert_same_bits(layer.run(prepared, routing=routing), want, layer.plan)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("halves", [None, "interleaved"])
+@pytest.mark.parametrize(
+    ("acts", "tile"),
+    [("bf16", (256, 128, 64)), ("bf16", (96, 256, 64)), ("mxfp8", (176, 128, 256))],
+)
+def test_staged_output_of_every_tile_height(layout, halves, acts, tile):
+    """Counts lie on both sides of each height and each box. The last tile is only partly staged."""
+    on, n, k = Backend("wgmma"), 208, 320
+    counts = [rows + more for rows in range(16, tile[0] + 1, 16) for more in (0, 1)]
+    counts = [sum(counts)] if layout == "dense" else counts
+    experts, rows = (
+        [on.sample.weights("mxfp4", n, k) for _ in counts],
+        on.tensor(counts, torch.int32),
+    )
+    m = max(counts) if layout == "masked" else sum(counts)
+    routing = {
+        "dense": None,
+        "indexed": torch.repeat_interleave(rows.long())[torch.arange(sum(counts)).flip(0)],
+        "contiguous": torch.cat([rows[:1] * 0, rows.cumsum(0)]),
+        "masked": rows,
+    }[layout]
+    options = dict(zip(("block_m", "block_n", "block_k"), tile, strict=True), split_k=1)
+    activation = halves and "swiglu_clamped"
+    layer = on.layer(
+        experts, acts, m, halves=halves, layout=layout, activation=activation, **options
+    )
+    x = on.sample.matrix(acts, m * len(counts) if layout == "masked" else m, k)
+    given = {"routing": routing, "bias": on.sample.normal(len(counts), n)}
+    assert_same_bits(layer.check(x, **given), layer.run(x, out_padding=1, **given), layer.plan)

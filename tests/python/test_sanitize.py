@@ -74,6 +74,20 @@ def test_blocks_that_cooperate(backend, field):
     run_exactly(layer, backend.sample.matrix("bf16", m, k))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("halves", [None, "split"])
+def test_staged_tiles_of_experts(halves):
+    """There are more tiles than multiprocessors, so that a block fills its staging twice."""
+    on, counts = Backend("wgmma"), [96, 70, 50, 20] * 9
+    experts = [on.sample.weights("mxfp4", 496, 128)] * len(counts)
+    options = {"layout": "contiguous", "activation": halves and "swiglu", "split_k": 1}
+    layer = on.layer(
+        experts, "bf16", sum(counts), halves=halves, block_m=96, block_n=128, **options
+    )
+    offsets = on.tensor([0, *counts], torch.int32).cumsum(0)
+    run_exactly(layer, on.sample.matrix("bf16", sum(counts), 128), routing=offsets)
+
+
 @pytest.mark.parametrize("acts", ["mxfp8", "nvfp4", "int8"])
 def test_quantizers(device, acts):
     x = Sampler(device).floats(5, 2 * K, torch.bfloat16)

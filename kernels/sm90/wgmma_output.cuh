@@ -1,0 +1,188 @@
+// From wgmma's sums to Y: through shared memory and TMA where it can, and otherwise directly.
+#pragma once
+
+#include "sm90/ring_loads.cuh"
+#include "sm90/split.cuh"
+
+constexpr int WARPGROUPS = THREADS / 128 - 1;
+constexpr int TILES = BLOCK_N / 64 / WARPGROUPS; // of 64 channels, for each warpgroup
+constexpr int SUMS = BLOCK_M / 2;
+
+// Each 64 channels have a panel: [token][their outputs], swizzled for TMA. It may not hold all
+// tokens.
+constexpr int PANEL_ROW_BYTES = GATED ? 64 : 128, ROW_PIECES = PANEL_ROW_BYTES / 16;
+constexpr int STAGED_TOKENS = STAGING_BYTES / (BLOCK_N / 64 * PANEL_ROW_BYTES);
+constexpr int BOX_TOKENS = GROUPED || !STAGED_TOKENS ? GROUPED_BOX_TOKENS : STAGED_TOKENS;
+static_assert(STAGED_TOKENS % 16 == 0 && STAGED_TOKENS <= BLOCK_M, "the planner's staging");
+
+DEVICE int weight_tile_of(int warp, int i) { return (warp / 4 * TILES + i) * 4 + warp % 4; }
+
+DEVICE float4 fragment_of(const float *sums, int group) {
+    return make_float4(sums[4 * group], sums[4 * group + 1], sums[4 * group + 2],
+                       sums[4 * group + 3]);
+}
+
+// Of a token's `piece`th 16 bytes.
+DEVICE u32 panel_offset(u32 token, u32 piece) {
+    return token * PANEL_ROW_BYTES + 16 * (piece ^ token * ROW_PIECES / 8 % ROW_PIECES);
+}
+
+// Two matrices of 8 outputs by 8 tokens. The first 16 lanes each give a token's address.
+DEVICE void store_transposed(u8 *to, const u32 pairs[2]) {
+    asm volatile(
+        "stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(shared_address(to)),
+        "r"(pairs[0]), "r"(pairs[1]));
+}
+
+template <int TOKENS, bool X_SCALES>
+DEVICE void fill_panel(u8 *panel, const epilogue_table &table, const tile &at, const float *sums,
+                       u32 weight_tile, u32 lane) {
+    channel_pair c = channels_of(table, at, weight_tile, lane);
+    u32 row = lane % 4 * 2, piece = GATED ? weight_tile % 4 : weight_tile % 4 * 2 + lane / 16;
+    u8 *even = panel + (GATED ? panel_offset(lane % 16, piece)
+                              : panel_offset(row, piece) + lane / 4 % 4 * 4);
+    u8 *odd = panel + panel_offset(row + 1, piece) + lane / 4 % 4 * 4;
+    UNROLL for (int first = 0; first < TOKENS; first += 32) {
+        // Loaded ahead, because the compiler cannot move them past the stores.
+        float2 x_scales[4];
+        UNROLL for (int i = 0; i < 4 && first + 8 * i < TOKENS; i++) {
+            x_scales[i] = X_SCALES ? *(const float2 *)&table.x_scale[first + 8 * i + row]
+                                   : make_float2(1.0f, 1.0f);
+        }
+        u32 pairs[4];
+        UNROLL for (int i = 0; i < 4 && first + 8 * i < TOKENS; i++) {
+            float4 v = fragment_of(sums, first / 8 + i);
+            float2 a = finish_pair(c, make_float2(v.x, v.z), x_scales[i].x, 1.0f);
+            float2 b = finish_pair(c, make_float2(v.y, v.w), x_scales[i].y, 1.0f);
+            if (GATED) {
+                pairs[i] = round_pair(make_float2(a.x, b.x));
+            } else {
+                *(u32 *)(even + (first + 8 * i) * PANEL_ROW_BYTES) = round_pair(a);
+                *(u32 *)(odd + (first + 8 * i) * PANEL_ROW_BYTES) = round_pair(b);
+            }
+        }
+        UNROLL for (int i = 0; GATED && i < 4 && first + 8 * i < TOKENS; i += 2) {
+            store_transposed(even + (first + 8 * i) * PANEL_ROW_BYTES, pairs + i);
+        }
+    }
+}
+
+// TMA takes whole boxes of neighbouring rows, and the warpgroup's own threads the rest.
+DEVICE void send_panel(const tma_args &all, const u8 *panel, const epilogue_table &table,
+                       const tile &at, u32 channel, u32 warp, u32 lane) {
+    int live = GROUPED ? min(at.count, STAGED_TOKENS) : STAGED_TOKENS;
+    int boxed = GROUPED && all.gemm.order ? 0 : live - live % BOX_TOKENS;
+    if (lane == 0) {
+        NO_UNROLL for (int token = warp % 4 * BOX_TOKENS; token < boxed; token += 4 * BOX_TOKENS) {
+            store_box(all.y, GATED ? channel / 2 : channel, at.first + token,
+                      panel + token * PANEL_ROW_BYTES);
+        }
+    }
+    u32 piece = lane % ROW_PIECES;
+    channel += piece * (64 / ROW_PIECES);
+    if (GROUPED && channel < all.gemm.n) {
+        NO_UNROLL for (int token = boxed + (warp % 4 * 32 + lane) / ROW_PIECES; token < live;
+                       token += 128 / ROW_PIECES) {
+            *(uint4 *)(table.y_row[token] + (GATED ? 1ull : 2ull) * channel) =
+                *(const uint4 *)(panel + panel_offset(token, piece));
+        }
+    }
+    __syncwarp();
+}
+
+// The next tile starts while the copy engine writes this one.
+template <int TOKENS>
+DEVICE void store_staged(const tma_args &all, const epilogue_table &table, const tile &at,
+                         const float (&totals)[TILES][SUMS], int warp, int lane) {
+    int warpgroup = warp / 4;
+    if (lane == 0)
+        wait_for_box_stores();
+    sync_threads(2 + warpgroup, 128);
+    UNROLL for (int i = 0; i < TILES; i++) {
+        int index = warpgroup * TILES + i;
+        u8 *panel = shared + all.gemm.spare_offset + index * STAGED_TOKENS * PANEL_ROW_BYTES;
+        if (GROUPED || OPERAND_BYTES(OPERAND) == 1 || all.gemm.x_row_scales ||
+            all.gemm.x_tensor_scale)
+            fill_panel<TOKENS, true>(panel, table, at, totals[i], weight_tile_of(warp, i), lane);
+        else
+            fill_panel<TOKENS, false>(panel, table, at, totals[i], weight_tile_of(warp, i), lane);
+        fence_for_copies();
+        sync_threads(2 + warpgroup, 128);
+        send_panel(all, panel, table, at, at.channel + 64 * index, warp, lane);
+    }
+}
+
+// Calls visit(fragment, its four sums) for the warp's part of a parcel of whole token groups.
+template <typename Visit>
+DEVICE void for_each_fragment(const parcel &of, float (&totals)[TILES][SUMS], int warp,
+                              Visit visit) {
+    UNROLL for (int group = 0; group < TOKEN_GROUPS; group++) {
+        if (group * WEIGHT_TILES < of.first || group * WEIGHT_TILES >= of.end)
+            continue;
+        UNROLL for (int i = 0; i < TILES; i++) {
+            visit(group * WEIGHT_TILES + weight_tile_of(warp, i), &totals[i][4 * group]);
+        }
+    }
+}
+
+// Leaves whole sums in the token groups that this block owns, and returns their range. A block
+// that splits K has only one tile.
+DEVICE int2 exchange_partials(const gemm_args &args, const tile &at, float (&totals)[TILES][SUMS],
+                              u64 *full, int warp) {
+    wait_in_cluster(); // the other blocks have set up their barriers
+    NO_UNROLL for (int other = 0; other < args.split_k - 1; other++) {
+        parcel to = outgoing(args, at, shared, full, other);
+        for_each_fragment(to, totals, warp,
+                          [&](int f, float *sums) { send_fragment(to, f, fragment_of(sums, 0)); });
+    }
+    parcel own = incoming(args, at, shared, full, 0);
+    if (threadIdx.x == 0)
+        expect_parcels(args, own, full);
+    barrier_wait(full, 0);
+    NO_UNROLL for (int other = 0; other < args.split_k - 1; other++) {
+        parcel from = incoming(args, at, shared, full, other);
+        for_each_fragment(own, totals, warp, [&](int f, float *sums) {
+            float4 v = received(from, f);
+            sums[0] += v.x, sums[1] += v.y, sums[2] += v.z, sums[3] += v.w;
+        });
+    }
+    return make_int2((u32)own.first / WEIGHT_TILES, (u32)own.end / WEIGHT_TILES);
+}
+
+// Read afresh, or what follows from it would be worked out early, and held through the main loop.
+DEVICE u32 thread_number() {
+    u32 thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    return thread;
+}
+
+// A tile of fewer TOKENS than BLOCK_M must be one that is staged. `inbox_full` is for a K split.
+template <int TOKENS>
+DEVICE void store_tile(const tma_args &all, const epilogue_table &table, u64 *inbox_full,
+                       const tile &at, float (&totals)[TILES][SUMS]) {
+    const gemm_args &args = all.gemm;
+    u32 thread = thread_number(), warp = __shfl_sync(~0u, thread / 32, 0), lane = thread % 32;
+    int2 groups = make_int2(0, divide_up(at.count, 8));
+    if constexpr (STAGED_TOKENS > 0) {
+        if (TOKENS < BLOCK_M || args.staged_stores) {
+            store_staged <
+                TOKENS<STAGED_TOKENS ? TOKENS : STAGED_TOKENS>(all, table, at, totals, warp, lane);
+            if (TOKENS <= STAGED_TOKENS || at.count <= STAGED_TOKENS)
+                return;
+            groups.x = STAGED_TOKENS / 8;
+        }
+    }
+    if (TOKENS == BLOCK_M && args.split_k > 1)
+        groups = exchange_partials(args, at, totals, inbox_full, warp);
+    channel_pair channels[TILES];
+    UNROLL for (int i = 0; i < TILES; i++) {
+        channels[i] = channels_of(table, at, weight_tile_of(warp, i), lane);
+    }
+    UNROLL for (int group = 0; group < TOKENS / 8; group++) {
+        if (group < groups.x || group >= groups.y)
+            continue;
+        UNROLL for (int i = 0; i < TILES; i++) {
+            store_fragment(args, table, channels[i], group, lane, fragment_of(totals[i], group));
+        }
+    }
+}
