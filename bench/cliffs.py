@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from suites import Row
 from targets import verdict
 
-# N x K, from Llama 3 and GPT-OSS. Fit the cost model to these and any others, but never to the next.
+# N x K, from Llama 3 and GPT-OSS. The cost model may be fitted to any shapes but the unseen ones.
 FITTING_SHAPES = [
     (4096, 4096),
     (28672, 4096),
