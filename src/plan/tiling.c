@@ -96,12 +96,12 @@ static nib_status complete_wgmma(const gemm_problem *p, gemm_tiling *t) {
 
     /* The warpgroups that multiply take the registers that the one that copies gives up. */
     int warpgroups = t->block_n == 256 ? 2 : t->block_n / 64, tiles = t->block_n / 64 / warpgroups;
-    bool by_tables = t->operand == OPERAND_E4M3 && p->desc->weights.format == NIB_INT4;
+    bool widens_int4 = bytes && p->desc->weights.format == NIB_INT4;
     int operands = tiles == 1 && (bytes || t->block_k == 64) ? 16 : 32;
     int need = tiles * (t->block_m / 2 * (bytes ? 2 : 1) + packed_registers(p)) + operands + 16 +
-               (scaled      ? 16
-                : by_tables ? 4
-                            : 0);
+               (scaled        ? 16
+                : widens_int4 ? 4
+                              : 0);
     need += 2 * (p->options->layout != NIB_DENSE) + 12 * (!bytes && tiles == 2 && t->block_k > 64);
     t->threads = 128 * (warpgroups + 1);
     if (warpgroups == 1 && t->block_m > 192) /* one wgmma must fit the registers at launch */
