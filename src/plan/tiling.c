@@ -119,7 +119,8 @@ static nib_status complete_wgmma(const gemm_problem *p, gemm_tiling *t) {
     /* Output is staged for as many tokens as fit beside three stages. */
     int room = p->profile->smem_per_block - t->header_bytes - 3 * t->stage_bytes;
     int staged = (int)min_i64(t->block_m, room / staged_row_bytes(p, t) / 16 * 16);
-    bool has_registers = need + 4 <= t->consumer_registers;
+    bool activates_each = p->options->activation != NIB_ACT_NONE && !p->desc->halves;
+    bool has_registers = need + 4 <= t->consumer_registers && !activates_each; /* GELU spills */
     if (t->block_m >= 96 && 2 * staged >= t->block_m && has_registers &&
         p->options->out_type != NIB_F32)
         t->staging_bytes = staged * staged_row_bytes(p, t);
