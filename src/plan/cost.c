@@ -197,7 +197,7 @@ double estimate_microseconds(const gemm_problem *problem, const gemm_plan *plan,
         weights * mean_height(problem, t, m) * c.tensor * 2e6 * gpu->multiprocessors / gpu->flops;
     double decode = weights * c.decode * 1e-6;
     double stage = sqrt(tensor * tensor + decode * decode) + c.warp * warps;
-    if (t->kernel == NIB_KERNEL_WGMMA && t->block_k == 64)
+    if (t->kernel == NIB_KERNEL_WGMMA && t->block_k == 64) /* its batches are half as long */
         stage += 0.00933;
     double lone_stage = c.stage + (tensor * c.lone_tensor + decode * c.lone_decode) * 4 / warps;
     double issue = issue_time(t, rows);

@@ -42,7 +42,7 @@ typedef struct contender {
     double microseconds[BUCKETS];
 } contender;
 
-/* Most plans split K, and leaving these out halves the time to plan. */
+/* Most plans split K, so leaving these out saves much of the time to plan. */
 static bool splits_in_vain(const gemm_problem *problem, const gemm_plan *plan, int64_t rows) {
     const gemm_tiling *t = &plan->tiling;
     int64_t whole_area = rows * problem->desc->n, tile_area = (int64_t)t->block_m * t->block_n;
