@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import time
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import torch
 
 import _checkout  # noqa: F401
 import nibble
+from nibble._calls import Runnable
 from nibble.testing.samples import Sampler
 
 BUDGET_US = 15
@@ -34,8 +36,14 @@ def _added_us(call: Callable[[], object], device: str, rounds: int) -> float:
     def time_the_function(_: object, function: Callable[..., int], *arguments: object) -> None:
         bare.extend(_round_us(lambda: function(*arguments), device) for _ in range(rounds))
 
+    def timed_run(operation: Runnable) -> Callable[..., None]:
+        return functools.partial(time_the_function, None, vars(operation)["_library_run"])
+
     with contextlib.ExitStack() as stack:
-        for module in ("_calls", "quantizer", "norm"):
+        stack.enter_context(
+            mock.patch.object(Runnable, "_library_run", property(timed_run), create=True)
+        )
+        for module in ("quantizer", "norm"):
             stack.enter_context(mock.patch(f"nibble.{module}.launch", time_the_function))
         call()
     return min(_round_us(call, device) for _ in range(rounds)) - min(bare)

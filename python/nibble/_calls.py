@@ -12,16 +12,20 @@ from ._tensors import (
     BYTES,
     HAS_TORCH,
     Device,
+    Parameter,
     Tensor,
     address,
     allocator,
     as_rows,
     borrow_bytes,
-    current_stream,
+    current_gpu,
+    empty,
+    gpu_index,
     is_current,
     pointer_to,
     return_bytes,
     row_stride,
+    stream_of_gpu,
     using,
 )
 
@@ -59,13 +63,22 @@ def any_registered(key: str) -> Any:
     return next(operation for (own, _), operation in _registry.items() if own == key)
 
 
-def signature(arrays: Sequence[Any], *settings: object) -> tuple[object, ...] | None:
-    """All that checks look at, but for addresses. None unless every array is a PyTorch tensor."""
+def signature(
+    arrays: Sequence[Any], *settings: object, held: type[Tensor] | None = None
+) -> tuple[object, ...] | None:
+    """All that checks look at, but for addresses. None unless every array is a PyTorch tensor.
+
+    Those of type `held` go by their addresses instead, which is quicker.
+    """
     place = 0
     try:
         for a in arrays:
             place += 1
-            if a is not None:
+            if a is None:
+                continue
+            if type(a) is held:
+                settings += place, id(a), a.data_ptr()
+            else:
                 settings += place, a.shape, a.stride(), a.dtype, a.device
     except AttributeError:
         return None
@@ -108,7 +121,17 @@ class Call:
     places: Sequence[tuple[ctypes.Structure | None, str]]
     given: Sequence[tuple[int, ctypes.Structure | None, str]] = ()
     new_out: Callable[[], Tensor] | None = None
-    new_workspace: Callable[[], Tensor] | None = None
+    workspace_bytes: int = 0  # to allocate for each launch
+    held: object = None
+
+    def remember(self, arrays: Sequence[Any]) -> None:
+        """Parameters and their memory are held, so that nothing else can take their addresses."""
+        self.held = [(a, a.detach()) for a in arrays if type(a) is Parameter]
+        self.given = [
+            (i, *self.places[i])
+            for i, a in enumerate(arrays)
+            if isinstance(a, Tensor) and type(a) is not Parameter
+        ]
 
 
 class Runnable:
@@ -119,6 +142,7 @@ class Runnable:
     def __init__(self, device: Device, run: Callable[[ctypes.c_void_p, Any], int]) -> None:
         self.device = device
         self.handle = ctypes.c_void_p()
+        self._gpu = gpu_index(device)
         self._library_run = run
         self._calls: dict[tuple[object, ...], list[Call]] = {}
 
@@ -134,7 +158,7 @@ class Runnable:
         x, form = arrays[0], None
         if not isinstance(x, Tensor) and hasattr(x, "form"):  # a Matrix, or Prepared
             form = x.form
-        key = signature((x.data, *arrays[1:]) if form else arrays, expected_m, form)
+        key = signature((x.data, *arrays[1:]) if form else arrays, expected_m, form, held=Parameter)
         if key is None:
             return self._launch(self._check(*arrays, expected_m), arrays[-2], pointer_to)
         try:
@@ -142,9 +166,7 @@ class Runnable:
             call = idle.pop()
         except LookupError:
             call = self._check(*arrays, expected_m)
-            call.given = [
-                (i, *call.places[i]) for i, a in enumerate(arrays) if isinstance(a, Tensor)
-            ]
+            call.remember(arrays)
             keep(self._calls, key, idle := [])
         else:
             if form:
@@ -156,22 +178,27 @@ class Runnable:
         return out
 
     def _launch(self, call: Call, out: Any, address_of: Callable[[Any], int]) -> Tensor:
-        args, device = call.args, self.device
+        args, gpu, borrowed = call.args, self._gpu, None
+        if gpu is not None and gpu != current_gpu():
+            with using(self.device):
+                return self._launch(call, out, address_of)
         if call.new_out:
             out = call.new_out()
             args.y = address_of(out)
-        args.stream = stream = current_stream(device)
-        borrowed = None
-        if call.new_workspace and stream is not None and is_current(device):
-            args.workspace = borrowed = borrow_bytes(args.workspace_bytes, stream)
-        elif call.new_workspace:
-            workspace = call.new_workspace()
+        if gpu is not None:
+            args.stream = stream = stream_of_gpu(gpu)
+            if call.workspace_bytes:
+                args.workspace = borrowed = borrow_bytes(call.workspace_bytes, stream)
+        elif call.workspace_bytes:
+            workspace = empty((call.workspace_bytes,), "uint8", self.device)
             args.workspace = address_of(workspace)
         try:
-            launch(device, self._library_run, self.handle, args)
+            status = self._library_run(self.handle, args)
         finally:
             if borrowed:
                 return_bytes(borrowed)
+        if status:
+            check(status)
         return out  # type: ignore[no-any-return]
 
     def _check_outputs(
@@ -195,7 +222,6 @@ class Runnable:
         if workspace is not None:
             args.workspace = address("workspace", workspace, device, BYTES, written=True)
             args.workspace_bytes = workspace.nbytes
-        elif size := self.workspace_size(m):
-            call.new_workspace = allocator((size,), "uint8", device)
-            args.workspace_bytes = size
+        else:
+            call.workspace_bytes = args.workspace_bytes = self.workspace_size(m)
         return call

@@ -26,6 +26,7 @@ if TYPE_CHECKING or HAS_TORCH:
     import torch
     from torch import Tensor as Tensor
     from torch.compiler import is_compiling as is_compiling
+    from torch.nn import Parameter as Parameter
 
     Device: TypeAlias = torch.device
     DType: TypeAlias = torch.dtype
@@ -33,7 +34,7 @@ else:
     from numpy import dtype
     from numpy import ndarray as Tensor
 
-    Device, DType = str, dtype
+    Device, DType, Parameter = str, dtype, None
 
     def is_compiling():
         return False
@@ -300,26 +301,27 @@ def _gpu_target(index: int) -> str:
     return _abi.name_of("target", device.target)
 
 
+# PyTorch's public forms of these take as long as a small kernel runs. Bytes are borrowed from its
+# allocator, on the current GPU. Work that is already on their stream may use them once returned.
+_bindings = vars(torch._C) if HAS_TORCH else {}
+current_gpu: Callable[[], int] = _bindings.get("_cuda_getDevice", NotImplemented)
+stream_of_gpu: Callable[[int], int] = _bindings.get("_cuda_getCurrentRawStream", NotImplemented)
+borrow_bytes: Callable[[int, int], int] = _bindings.get(
+    "_cuda_cudaCachingAllocator_raw_alloc", NotImplemented
+)
+return_bytes: Callable[[int], None] = _bindings.get(
+    "_cuda_cudaCachingAllocator_raw_delete", NotImplemented
+)
+
+
 def current_stream(device: Device) -> int | None:
-    # torch.cuda.current_stream builds an object, which takes as long as a small kernel runs.
     index = device.index if HAS_TORCH else None
-    return None if index is None else torch._C._cuda_getCurrentRawStream(index)
-
-
-def borrow_bytes(size: int, stream: int) -> int:
-    """From PyTorch's allocator, on the current GPU. A tensor takes longer to make and to free."""
-    pointer: int = torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
-    return pointer
-
-
-def return_bytes(pointer: int) -> None:
-    """Work that is already on their stream may still use them."""
-    torch._C._cuda_cudaCachingAllocator_raw_delete(pointer)
+    return None if index is None else stream_of_gpu(index)
 
 
 def is_current(device: Device) -> bool:
     index = device.index if HAS_TORCH else None
-    return index is None or index == torch._C._cuda_getDevice()
+    return index is None or index == current_gpu()
 
 
 @contextlib.contextmanager

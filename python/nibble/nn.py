@@ -330,7 +330,7 @@ class MoE(_Packed):
         if router_weights is not None and router_weights.dtype != torch.float32:
             router_weights = router_weights.float()
         biases, constants, is_flat = self._parameters, self.constants, x.ndim == 2
-        y = self.op(
+        y = self.op.__call__(  # by name, it takes its keywords with no dictionary
             x.contiguous() if is_flat else _rows(x),
             None if ids is None else _rows(ids),
             None if router_weights is None else _rows(router_weights),

@@ -86,6 +86,21 @@ def test_wrong_input_is_named_and_the_next_call_works(device):
     assert_product(layer, x)
 
 
+def test_a_replaced_bias_is_used_and_checked(device):
+    """A repeated call knows a parameter by its address, which a new one could otherwise take."""
+    on = Backend(device)
+    layer = linear(on)
+    (x,) = inputs(on, layer)
+    for dtype in (torch.bfloat16, torch.float32, torch.float16, torch.bfloat16):
+        layer.bias.data = on.sample.normal(N).to(dtype)
+        assert_product(layer, x)
+        layer.bias.neg_()
+        assert_product(layer, x)
+    layer.bias = torch.nn.Parameter(layer.bias[:-1], requires_grad=False)
+    with pytest.raises(nibble.Error, match="bias has shape"):
+        layer(x)
+
+
 def test_modules_compile(device):
     on = Backend(device)
     experts, layer = moe(on), linear(on, "nvfp4", "nvfp4", input_scale=on.tensor([0.01]))
