@@ -39,9 +39,18 @@ extern "C" __global__ void __launch_bounds__(ROUTE_MAX_THREADS)
     if (!args.beside_input_pass)
         wait_for_previous_kernel();
 
-    if (args.layout == ROUTE_INDEXED) {
+    // With a thread for each row, one pass does.
+    bool one_pass = args.m <= blockDim.x;
+    int owner = -1, rank = 0;
+    if (args.layout == ROUTE_INDEXED && one_pass) {
+        owner = expert_of(args, threadIdx.x);
         __syncthreads();
-        for_each_row(args, [&](u32, int owner) { atomicAdd(&cursors[owner], 1); });
+        rank = owner >= 0 ? atomicAdd(&cursors[owner], 1) : 0;
+        __syncthreads();
+        count = cursors[expert];
+    } else if (args.layout == ROUTE_INDEXED) {
+        __syncthreads();
+        for_each_row(args, [&](u32, int to) { atomicAdd(&cursors[to], 1); });
         __syncthreads();
         count = cursors[expert];
     } else if (expert < args.experts && args.layout == ROUTE_CONTIGUOUS) {
@@ -61,8 +70,11 @@ extern "C" __global__ void __launch_bounds__(ROUTE_MAX_THREADS)
     if (args.layout == ROUTE_INDEXED) {
         cursors[expert] = first;
         __syncthreads();
-        for_each_row(args,
-                     [&](u32 row, int owner) { args.order[atomicAdd(&cursors[owner], 1)] = row; });
+        if (owner >= 0)
+            args.order[cursors[owner] + rank] = threadIdx.x;
+        if (!one_pass)
+            for_each_row(args,
+                         [&](u32 row, int to) { args.order[atomicAdd(&cursors[to], 1)] = row; });
     }
     wait_for_previous_kernel(); // the next kernel waits only for this one
 }
