@@ -37,6 +37,7 @@ typedef struct gemm_args {
     int column_tiles;                  /* of a whole cluster */
     int old_tiles; /* the tiles were complete before the previous kernel started this one */
     int k, cluster_n;
+    int short_rows;   /* of short_x's box, which serves tiles that have no more */
     int split_share;  /* see sm90/split.cuh */
     int spare_offset; /* in shared memory, past the ring */
 
@@ -66,7 +67,7 @@ typedef struct __attribute__((aligned(128))) tensor_map {
 enum { GROUPED_BOX_TOKENS = 16 };
 
 typedef struct tma_args {
-    tensor_map x, weights, y;
+    tensor_map x, short_x, weights, y;
     gemm_args gemm;
 } tma_args;
 

@@ -13,9 +13,12 @@ constexpr int DECODE_SHIFT = W_FORMAT == FORMAT_MXFP4 ? -12 : 0;
 DEVICE void fold_e2m1(u32 x, const lane_weights &w, int group, u32 a[2]) {
     u32 magnitudes = x & 0x77777777;
     UNROLL for (int row = 0; row < 2; row++) {
-        // The eight magnitudes as bytes; `lift`, from 0 to 26, adds to each non-zero exponent.
-        u32 lift = permute(w.scales[0], 0, 0x4440 + 2 * group + row) - 228;
-        u32 low = lift * 0x04040400 + 0x0A080400, high = lift * 0x04040404 + 0x12100E0C;
+        // The eight magnitudes as bytes; stored - 228, from 0 to 26, adds to each non-zero
+        // exponent.
+        u32 stored =
+            W_LANE_BLOCKS ? w.scales[row] : permute(w.scales[0], 0, 0x4440 + 2 * group + row);
+        u32 low = stored * 0x04040400 + (0x0A080400 - 228u * 0x04040400);
+        u32 high = stored * 0x04040404 + (0x12100E0C - 228u * 0x04040404);
         a[row] = mask_or(x << 4 * row, 0x80808080, permute(low, high, magnitudes >> 16 * row));
     }
 }

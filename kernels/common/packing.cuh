@@ -67,10 +67,13 @@ DEVICE int column_in_unit(int t, int step, int i) {
 }
 
 // Words lie in planes, so that a warp's vector loads have no bank conflicts. An FP4 tensor core's
-// lane takes eight neighbouring columns, so there the words that it needs lie together instead.
+// lane takes eight neighbouring columns, so there the words that it needs lie together instead. So
+// do those of load_lane_block.
 DEVICE int word_offset(int lane, int word) {
     if (FP4_PLACEMENT)
         return lane / 4 * 64 + word % 2 * 32 + lane % 4 / 2 * 16 + word / 2 * 8 + lane % 2 * 4;
+    if (W_LANE_BLOCKS)
+        return lane / 4 * 64 + word / 2 * 32 + lane % 4 * 8 + word % 2 * 4;
     if (word >= LOW_BITS)
         return 128 * LOW_BITS + lane * 4 * HIGH_BITS + (word - LOW_BITS) * 4;
     return W_BITS >= 4 ? word / 4 * 512 + lane * 16 + word % 4 * 4 : lane * 8 + word * 4;
@@ -175,7 +178,7 @@ DEVICE lane_weights load_weights(const u8 *chunks, u32 unit, const lane_offsets 
     const u8 *chunk = chunks + (u64)(unit / CHUNK_UNITS) * CHUNK_BYTES;
     const u8 *words = chunk + unit % CHUNK_UNITS * UNIT_BYTES;
     lane_weights w;
-    constexpr int AT_ONCE = FP4_PLACEMENT ? 1 : W_BITS >= 4 ? 4 : 2;
+    constexpr int AT_ONCE = FP4_PLACEMENT ? 1 : W_BITS >= 4 && !W_LANE_BLOCKS ? 4 : 2;
     UNROLL for (int word = 0; word < LOW_BITS; word += AT_ONCE) {
         load_vector<4 * AT_ONCE>(w.words + word, words + word_offset(0, word) + at.words);
     }
@@ -185,6 +188,23 @@ DEVICE lane_weights load_weights(const u8 *chunks, u32 unit, const lane_offsets 
     u32 small = unit % CHUNK_UNITS * 8;
     load_vector<SMALL_FIRST_BYTES>(w.small, chunk + small * SMALL_FIRST_BYTES + at.small);
     load_vector<SMALL_REST_BYTES>(&w.small_rest, chunk + small * SMALL_REST_BYTES + at.small_rest);
+    return w;
+}
+
+// With W_LANE_BLOCKS, the FP8 route's lane 4g + t takes half of block t / 2 of its two rows, and
+// not a quarter of each block, so that it has half as many scales to apply. Each scale has a word.
+DEVICE lane_offsets lane_block_offsets(int lane, u32 base) {
+    return {base + 16 * lane, 0, base + scale_offset(lane / 4) + (lane & 2)};
+}
+
+DEVICE lane_weights load_lane_block(const u8 *chunks, u32 unit, const lane_offsets &at) {
+    const u8 *chunk = chunks + unit * CHUNK_BYTES;
+    lane_weights w;
+    if constexpr (W_LANE_BLOCKS) {
+        load_vector<16>(w.words, chunk + at.words);
+        UNROLL for (int row = 0; row < 2; row++)
+            load_vector<1>(w.scales + row, chunk + at.scales + row);
+    }
     return w;
 }
 

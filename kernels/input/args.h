@@ -12,6 +12,14 @@ enum { CHUNK_COLS = 16, INPUT_MAX_THREADS = 1024, FLOAT_SCALE_GROUP = 128 };
 #define MMQ_DS4 3
 #define MMQ_D2S6 4
 
+/* The first `bytes` of each run of weights that the next kernel reads. Run i is part i % parts of
+ * tile i / parts. */
+typedef struct weight_prefetch {
+    const unsigned char *weights;
+    long long tile_stride, part_stride;
+    unsigned runs, parts, bytes, blocks;
+} weight_prefetch;
+
 /* Strides are bytes between rows. */
 typedef struct input_args {
     const unsigned char *from;
@@ -41,6 +49,7 @@ typedef struct input_args {
     int from_aligned, to_aligned; /* whole chunks can move as vectors */
     int survey;                   /* the result depends on a value taken over the whole row */
     unsigned bank_rows;           /* of an MMQ image */
+    weight_prefetch prefetch;     /* by blocks that follow the rows */
 } input_args;
 
 #endif

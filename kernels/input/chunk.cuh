@@ -4,7 +4,7 @@
 //   FROM_FLOAT    else from standard form         TO_PREPARED   else to standard form
 //   ACTIVATION    ACT_*                           INTERLEAVED   else split halves, if gated
 //   PRECISE       PyTorch's roundings             OPERAND       OPERAND_* of the prepared form
-//   QUAD_ORDER    as in plan/prepared.h           COLUMN_ORDER  likewise
+//   QUAD_ORDER    as in plan/prepared.h           COLUMN_ORDER, BLOCK_ORDER  likewise
 //   CHUNKS        the most chunks in a thread     ROTATION      columns rotated together, or 0
 //   MMQ           MMQ_* to write that image, or 0
 #pragma once

@@ -86,6 +86,17 @@ DEVICE void write_tile(const input_args &args, u32 row, u32 first, const held_ch
         write_in_column_order(args, row, first, args.thread_chunks * blockDim.x);
 }
 
+// Memory would otherwise stand idle until the multiplication had started.
+DEVICE void prefetch_weights(const weight_prefetch &p, u32 block) {
+    u32 warps = blockDim.x / 32, step = p.blocks * gridDim.y * warps;
+    if (threadIdx.x % 32 != 0)
+        return;
+    NO_UNROLL for (u32 run = block * warps + threadIdx.x / 32; run < p.runs; run += step) {
+        prefetch_bytes(p.weights + run / p.parts * p.tile_stride + run % p.parts * p.part_stride,
+                       p.bytes);
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(INPUT_MAX_THREADS, 1)
     nib_input(const input_args args) {
     let_next_kernel_start();
@@ -93,6 +104,10 @@ extern "C" __global__ void __launch_bounds__(INPUT_MAX_THREADS, 1)
     const u32 tile_chunks = args.thread_chunks * blockDim.x;
     const u32 first = blockIdx.y * args.block_tiles * tile_chunks;
     const u32 last = first + (args.block_tiles - 1) * tile_chunks;
+    if (row >= args.padded_rows && args.prefetch.blocks) {
+        prefetch_weights(args.prefetch, (row - args.padded_rows) * gridDim.y + blockIdx.y);
+        return;
+    }
     wait_for_previous_kernel();
 
     if (row >= args.rows) {

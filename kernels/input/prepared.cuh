@@ -37,6 +37,13 @@ template <int N> DEVICE void store_in_pairs(u8 *to, const words<N> &w, bool insi
     }
 }
 
+// `to` is where the chunk would lie in plain order.
+DEVICE void store_in_block_order(u8 *to, const u32 *w, u32 chunk_of_four) {
+    to -= chunk_of_four / 2 * 24;
+    *(uint2 *)to = make_uint2(w[0], w[2]);
+    *(uint2 *)(to + 32) = make_uint2(w[1], w[3]);
+}
+
 // `slot` is the chunk's place in its tile. Every lane of the warp must call it.
 DEVICE void write_prepared(const input_args &args, u32 row, u32 chunk, u32 slot,
                            const coded_chunk &coded, const normalisation &norm) {
@@ -50,6 +57,8 @@ DEVICE void write_prepared(const input_args &args, u32 row, u32 chunk, u32 slot,
     u8 *to = args.to + row * args.to_stride + (i64)chunk * OPERAND_CHUNK_BYTES;
     if (OPERAND_SIZE == 2)
         store_in_pairs(to, QUAD_ORDER ? in_quad_order(w) : w, chunk < args.row_chunks);
+    else if (BLOCK_ORDER && chunk < args.row_chunks)
+        store_in_block_order(to, w.at, chunk % 4);
     else if (chunk < args.row_chunks)
         store_words(to, w);
 

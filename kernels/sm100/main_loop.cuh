@@ -267,7 +267,7 @@ DEVICE void main_loop(const tma_args &all) {
         if (warp == WEIGHT_WARP)
             load_weight_stages(all, header().ring.full, header().ring.empty);
         else if (warp == TOKEN_WARP)
-            load_token_stages(all, header().tokens_full, header().ring.empty);
+            load_token_stages<false>(all, header().tokens_full, header().ring.empty);
         else
             multiply_tiles(args, memory);
     }

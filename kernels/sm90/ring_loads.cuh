@@ -65,24 +65,35 @@ DEVICE void load_weight_stages(const tma_args &all, u64 *fulls, u64 *empties) {
     });
 }
 
-DEVICE void load_token_stages(const tma_args &all, u64 *fulls, u64 *empties) {
+// TMA fills what lies outside a tensor with zeros, but several times slower than it copies. TRIMS
+// leaves out rows past a short tile, and slabs past K, which the main loop must then skip. Blocks
+// that share loads each copy half of the rows, but the first copies all of a short tile's.
+template <bool TRIMS> DEVICE void load_token_stages(const tma_args &all, u64 *fulls, u64 *empties) {
     const gemm_args &args = all.gemm;
     ring_cursor cursor = {0, 1};
     int share = args.cluster_n > 1 ? cluster_rank() * (BLOCK_M / 2) : 0;
     for_each_tile(args, [&](const tile &at, int first, int columns) {
+        bool is_short = TRIMS && at.count <= args.short_rows;
+        const tensor_map &map = is_short ? all.short_x : all.x;
+        int slab_bytes = is_short ? args.short_rows * SLAB_ROW_BYTES : SLAB_BYTES;
         NO_UNROLL for (int index = first; index < first + divide_up(columns, BLOCK_K);
                        index++, advance(cursor, args.stages)) {
             u64 *full = &fulls[cursor.stage];
+            int slabs = TRIMS ? min(divide_up(args.k - index * BLOCK_K, SLAB_K), SLABS) : SLABS;
             barrier_wait(&empties[cursor.stage], cursor.parity);
-            barrier_expect(full, WEIGHTS_OFFSET);
+            barrier_expect(full, slabs * slab_bytes);
+            if (is_short && share)
+                continue;
             UNROLL for (int slab = 0; slab < SLABS; slab++) {
+                if (slab > 0 && slab >= slabs)
+                    break;
                 u8 *to = stage_at(cursor.stage) + slab * SLAB_BYTES + SLAB_ROW_BYTES * share;
                 int column = index * BLOCK_K + slab * SLAB_K;
                 column /= OPERAND == OPERAND_FP4 ? 2 : 1; // the map counts bytes
                 if (args.cluster_n > 1)
-                    multicast_box(to, all.x, column, at.first + share, full, args.cluster_n);
+                    multicast_box(to, map, column, at.first + share, full, args.cluster_n);
                 else
-                    load_box(to, all.x, column, at.first, full);
+                    load_box(to, map, column, at.first, full);
             }
         }
     });

@@ -3,45 +3,12 @@
 // Blocks are persistent. A cluster either shares each load of activations between neighbouring
 // column tiles (cluster_n), or splits the K of a single tile (split_k).
 //
-// Shared memory is [header][ring][output staging or inbox]. A stage ends with a group scale per
-// token.
+// Shared memory is [header][ring][output staging or inbox]. A stage ends with any group scales, one
+// for each token.
 #include "sm90/heights.h"
-#include "sm90/wgmma_instruction.cuh"
-#include "sm90/wgmma_output.cuh"
+#include "sm90/wgmma_loop.cuh"
 
 constexpr int CONSUMER_WARPS = 4 * WARPGROUPS;
-
-// Decoding alternates between two sets of registers, each feeding one batch of wgmmas.
-constexpr int BATCH_STEPS = TILES == 1 && SLABS % 2 == 0 && STEP_K == 16 ? 4 : 2;
-constexpr int BATCHES = 4 * SLABS / BATCH_STEPS;
-
-// Short tiles cannot hide a load's latency, and have the registers to load a whole stage at once.
-constexpr int SUM_REGISTERS = TILES * SUMS * (STEP_K / 16);
-constexpr bool SHORT = STEP_K == 16 ? BLOCK_M <= 64 : BLOCK_M <= (TILES == 1 ? 128 : 32);
-constexpr bool ROOMY =
-    SHORT && SUM_REGISTERS + 88 <= CONSUMER_REGISTERS && W_BITS <= 4 && !W_FLOAT_SCALES;
-constexpr int UNITS_AT_ONCE = ROOMY ? BLOCK_K / 64 : 1;
-
-// The 8-bit tensor cores keep few bits, so their sums are added into FP32 at intervals, which is
-// also where scales of 128 columns apply. Every 512 columns is too seldom: sums of one sign and
-// varied sizes then come out 0.55% low.
-constexpr bool W_GROUP_SCALES = OPERAND_BYTES(OPERAND) == 1 && W_FLOAT_SCALES;
-constexpr bool GROUP_SCALES = W_GROUP_SCALES || X_GROUP_SCALES;
-constexpr int INTERVAL = GROUP_SCALES ? 128 : 256;
-constexpr bool ONE_STAGE_INTERVAL = OPERAND_BYTES(OPERAND) == 1 && BLOCK_K == INTERVAL;
-
-struct wgmma_header {
-    ring_barriers ring;
-    u64 table_full, table_empty, inbox_full;
-    u64 scales_empty[X_GROUP_SCALES ? MAX_STAGES : 1]; // every consumer thread arrives
-    epilogue_table table;
-};
-static_assert(sizeof(wgmma_header) <= HEADER_BYTES && HEADER_BYTES % 1024 == 0, "header size");
-static_assert(LOADED_BYTES + X_GROUP_SCALES * 4 * BLOCK_M <= STAGE_BYTES, "stage size");
-static_assert(STAGE_BYTES % 1024 == 0 && BATCHES % 2 == 0, "stage shape");
-static_assert(!GROUP_SCALES || BLOCK_K == 128, "a stage is one scale group");
-
-DEVICE wgmma_header &header() { return *(wgmma_header *)shared; }
 
 DEVICE void load_group_scales(const gemm_args &args, int lane) {
     ring_cursor cursor = {0, 1};
@@ -73,144 +40,6 @@ DEVICE void load_tables(const gemm_args &args, int thread) {
         barrier_arrive(&header().table_full);
         parity ^= 1;
     });
-}
-
-// A stage is free once every block that its activations are copied to has finished with it, so a
-// warp's first cluster_n lanes each tell one block.
-struct ring_reader {
-    ring_cursor cursor;
-    u32 empty;            // cluster address of that block's barriers, or 0 in the other lanes
-    lane_offsets weights; // of the warp's first tile, in a stage
-};
-
-DEVICE ring_reader start_reading(const gemm_args &args, int warp, int lane) {
-    u32 rank = args.cluster_n > 1 ? lane % 2 : cluster_rank();
-    u32 empty = lane < args.cluster_n ? address_in_block(header().ring.empty, rank) : 0;
-    u32 weights = WEIGHTS_OFFSET + weight_tile_of(warp, 0) * TILE_BYTES;
-    return {{0, 0}, kept(empty), kept(offsets_of(0, lane, weights))};
-}
-
-DEVICE void release_stage(const ring_reader &reader, int stage, bool wanted = true) {
-    barrier_arrive_in_cluster(reader.empty + 8 * stage, wanted && reader.empty);
-}
-
-DEVICE lane_weights weights_in(const ring_reader &reader, int stage, int i, int unit) {
-    return load_weights(stage_at(stage) + 4 * i * TILE_BYTES, unit, reader.weights);
-}
-
-// Overwrites `sums` with the products of `columns` columns. Returns the last stage, still to be
-// released.
-template <int TOKENS, bool ENDS_EARLY>
-DEVICE int multiply_stages(wgmma_sum (&sums)[TILES][SUMS], const gemm_args &args,
-                           ring_reader &reader, int columns) {
-    ring_cursor &cursor = reader.cursor;
-    int held = 0, count = ONE_STAGE_INTERVAL ? 1 : divide_up(columns, BLOCK_K);
-    __builtin_assume(count > 0);
-    NO_UNROLL for (int index = 0; index < count; index++) {
-        u32 tokens = (shared_address(stage_at(cursor.stage)) & 0x3FFFF) / 16;
-        barrier_wait(&header().ring.full[cursor.stage], cursor.parity);
-        lane_weights w[UNITS_AT_ONCE][TILES];
-        UNROLL for (int batch = 0; batch < BATCHES; batch++) {
-            constexpr int UNIT_STEPS = 64 / STEP_K;
-            int first = batch * BATCH_STEPS, unit = first / UNIT_STEPS;
-            if (ENDS_EARLY && batch > 0 && first * STEP_K >= columns)
-                break; // the rest is zeros
-            // No operand may be made before the last wait: until then, the wgmmas of the loop's
-            // last turn can be reading its registers. 16-bit weights are operands as soon as they
-            // load.
-            if (first % (UNITS_AT_ONCE * UNIT_STEPS) == 0 || W_BITS == 16) {
-                UNROLL for (int i = 0; i < UNITS_AT_ONCE * TILES; i++) {
-                    w[i / TILES][i % TILES] =
-                        weights_in(reader, cursor.stage, i % TILES, unit + i / TILES);
-                }
-            }
-            u32 a[TILES][BATCH_STEPS][4];
-            UNROLL for (int i = 0; i < TILES; i++) {
-                lane_weights packed = w[unit % UNITS_AT_ONCE][i];
-                if (W_BITS < 16) {
-                    UNROLL for (u32 &word : packed.words) { pin(word); }
-                }
-                UNROLL for (int s = 0; s < BATCH_STEPS; s++) {
-                    decode_step(packed, (first + s) % UNIT_STEPS, a[i][s]);
-                    UNROLL for (int j = 0; j < 4; j++) pin(a[i][s][j]);
-                }
-            }
-            wgmma_begin();
-            UNROLL for (int s = 0; s < BATCH_STEPS; s++) {
-                int step = first + s, offset = step / 4 * SLAB_BYTES + step % 4 * 32;
-                UNROLL for (int i = 0; i < TILES; i++)
-                    wgmma<TOKENS>(sums[i], a[i][s], tokens + offset / 16, step > 0 || index > 0);
-            }
-            wgmma_commit();
-            // The batch before this one is done, and with it perhaps the stage before.
-            wgmma_wait<1>();
-            if (batch == 0)
-                release_stage(reader, held, index > 0);
-        }
-        held = cursor.stage;
-        advance(cursor, args.stages);
-    }
-    wgmma_wait<0>();
-    UNROLL for (int i = 0; i < TILES * TOKENS / 2; i++) pin(sums[i % TILES][i / TILES]);
-    return held;
-}
-
-template <int TOKENS>
-DEVICE void promote(float (&totals)[TILES][SUMS], const wgmma_sum (&sums)[TILES][SUMS],
-                    const ring_reader &reader, int stage, int lane) {
-    const float2 *x_scales = (const float2 *)(stage_at(stage) + LOADED_BYTES) + lane % 4;
-    UNROLL for (int i = 0; i < TILES; i++) {
-        float w_scales[2] = {1.0f, 1.0f};
-        if constexpr (W_GROUP_SCALES) {
-            lane_weights w = weights_in(reader, stage, i, 0);
-            UNROLL for (int row = 0; row < 2; row++) w_scales[row] =
-                float_scale(stored_scale(w, 0, row));
-        }
-        UNROLL for (int j = 0; j < TOKENS / 2; j++) {
-            float2 x = X_GROUP_SCALES ? x_scales[j / 4 * 4] : make_float2(1.0f, 1.0f);
-            float scale = w_scales[j / 2 % 2] * (j % 2 ? x.y : x.x);
-            totals[i][j] = fmaf(sums[i][j], scale, totals[i][j]);
-        }
-    }
-}
-
-// The first wgmma ignores them. But unset, every height's would be held in registers at once.
-template <int TOKENS> DEVICE void define_sums(wgmma_sum (&sums)[TILES][SUMS]) {
-    UNROLL for (int i = 0; HEIGHTS > 1 && i < TILES * TOKENS / 2; i++) {
-        sums[i % TILES][i / TILES] = 0;
-        pin(sums[i % TILES][i / TILES]);
-    }
-}
-
-template <int TOKENS>
-DEVICE void multiply_tile(float (&totals)[TILES][SUMS], const gemm_args &args, ring_reader &reader,
-                          int columns, int lane) {
-#if OPERAND_BYTES(OPERAND) == 2
-    define_sums<TOKENS>(totals);
-    release_stage(reader, multiply_stages<TOKENS, false>(totals, args, reader, columns));
-#else
-    wgmma_sum sums[TILES][SUMS];
-    define_sums<TOKENS>(sums);
-    UNROLL for (int i = 0; i < TILES * SUMS; i++) totals[i / SUMS][i % SUMS] = 0.0f;
-    auto add_products = [&](int held) {
-        if (!GROUP_SCALES)
-            release_stage(reader, held);
-        promote<TOKENS>(totals, sums, reader, held, lane);
-        if (X_GROUP_SCALES)
-            barrier_arrive(&header().scales_empty[held]);
-        if (GROUP_SCALES) {
-            sync_threads(2 + threadIdx.x / 128, 128); // every lane has read its scales
-            release_stage(reader, held);
-        }
-    };
-    // A long stage that K leaves mostly empty has its own code: branches would slow the others.
-    constexpr int SHORT_END = BLOCK_K == 256 ? 192 : 0;
-    NO_UNROLL for (; columns > SHORT_END; columns -= INTERVAL) {
-        add_products(multiply_stages<TOKENS, false>(sums, args, reader, min(columns, INTERVAL)));
-    }
-    if (SHORT_END && columns > 0)
-        add_products(multiply_stages<TOKENS, true>(sums, args, reader, columns));
-#endif
 }
 
 // Each height has its own stores: were the sums to meet, the assembler would run out of registers.
@@ -254,7 +83,7 @@ DEVICE void produce(const tma_args &all, int warp, int lane) {
             load_weight_stages(all, header().ring.full, header().ring.empty);
     } else if (warp == 1) {
         if (elect_one())
-            load_token_stages(all, header().ring.full, header().ring.empty);
+            load_token_stages<true>(all, header().ring.full, header().ring.empty);
     } else if (X_GROUP_SCALES && warp == 2) {
         load_group_scales(all.gemm, lane);
     } else {
@@ -283,7 +112,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     }
     if (warp == CONSUMER_WARPS && elect_one()) {
         prefetch_map(all.weights);
-        prefetch_map(all.x);
+        if (args.m >= BLOCK_M || GROUPED)
+            prefetch_map(all.x);
+        if (args.short_rows)
+            prefetch_map(all.short_x);
     } else if (warp == CONSUMER_WARPS + 1 && elect_one()) {
         barrier_init(&header().table_full, TABLE_THREADS);
         barrier_init(&header().table_empty, 32 * CONSUMER_WARPS);

@@ -156,33 +156,42 @@ DEVICE u32 thread_number() {
     return thread;
 }
 
-// A tile of fewer TOKENS than BLOCK_M must be one that is staged. `inbox_full` is for a K split.
-template <int TOKENS>
-DEVICE void store_tile(const tma_args &all, const epilogue_table &table, u64 *inbox_full,
-                       const tile &at, float (&totals)[TILES][SUMS]) {
-    const gemm_args &args = all.gemm;
-    u32 thread = thread_number(), warp = __shfl_sync(~0u, thread / 32, 0), lane = thread % 32;
-    int2 groups = make_int2(0, divide_up(at.count, 8));
-    if constexpr (STAGED_TOKENS > 0) {
-        if (TOKENS < BLOCK_M || args.staged_stores) {
-            store_staged <
-                TOKENS<STAGED_TOKENS ? TOKENS : STAGED_TOKENS>(all, table, at, totals, warp, lane);
-            if (TOKENS <= STAGED_TOKENS || at.count <= STAGED_TOKENS)
-                return;
-            groups.x = STAGED_TOKENS / 8;
-        }
-    }
-    if (TOKENS == BLOCK_M && args.split_k > 1)
-        groups = exchange_partials(args, at, totals, inbox_full, warp);
+// Of the token groups from FIRST to END, those in the range `groups`.
+template <int FIRST, int END>
+DEVICE void store_directly(const gemm_args &args, const epilogue_table &table, const tile &at,
+                           const float (&totals)[TILES][SUMS], int2 groups, int warp, int lane) {
     channel_pair channels[TILES];
     UNROLL for (int i = 0; i < TILES; i++) {
         channels[i] = channels_of(table, at, weight_tile_of(warp, i), lane);
     }
-    UNROLL for (int group = 0; group < TOKENS / 8; group++) {
+    UNROLL for (int group = FIRST; group < END; group++) {
         if (group < groups.x || group >= groups.y)
             continue;
         UNROLL for (int i = 0; i < TILES; i++) {
             store_fragment(args, table, channels[i], group, lane, fragment_of(totals[i], group));
         }
     }
+}
+
+// A tile of fewer TOKENS than BLOCK_M must be one that is staged. `inbox_full` is for a K split.
+template <int TOKENS>
+DEVICE void store_tile(const tma_args &all, const epilogue_table &table, u64 *inbox_full,
+                       const tile &at, float (&totals)[TILES][SUMS]) {
+    const gemm_args &args = all.gemm;
+    u32 thread = thread_number(), warp = __shfl_sync(~0u, thread / 32, 0), lane = thread % 32;
+    constexpr int STAGED = TOKENS < STAGED_TOKENS ? TOKENS : STAGED_TOKENS;
+    if constexpr (STAGED > 0) {
+        if (TOKENS < BLOCK_M || args.staged_stores) {
+            store_staged<STAGED>(all, table, at, totals, warp, lane);
+            // The rest have their own code: each group that is skipped costs an instruction fetch.
+            if (STAGED < TOKENS && at.count > STAGED)
+                store_directly<STAGED / 8, TOKENS / 8>(args, table, at, totals, {0, TOKENS / 8},
+                                                       warp, lane);
+            return;
+        }
+    }
+    int2 groups = make_int2(0, divide_up(at.count, 8));
+    if (args.split_k > 1)
+        groups = exchange_partials(args, at, totals, inbox_full, warp);
+    store_directly<0, TOKENS / 8>(args, table, at, totals, groups, warp, lane);
 }

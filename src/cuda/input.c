@@ -79,6 +79,7 @@ void input_kernel_spec(const input_config *config, kernel_spec *spec) {
     kernel_define(spec, "TO_PREPARED", writes_operands(config));
     kernel_define(spec, "OPERAND", operand);
     kernel_define(spec, "QUAD_ORDER", OPERAND_BYTES(operand) == 2 && config->form.quad_order);
+    kernel_define(spec, "BLOCK_ORDER", OPERAND_BYTES(operand) == 1 && config->form.block_order);
     kernel_define(spec, "COLUMN_ORDER", input_has_column_order(config));
     kernel_define(spec, "CHUNKS", most_thread_chunks(config));
     kernel_define(spec, "ROTATION", config->rotation);
@@ -240,6 +241,9 @@ nib_status input_launch(const gpu *device, const kernel *loaded, const input_con
 
     input_args args = input_args_of(config, job);
     launch how = divide_work(device, config, &args);
+    args.prefetch = job->prefetch;
+    args.prefetch.blocks = (unsigned)ceil_div(job->prefetch.blocks, how.grid[1]);
+    how.grid[0] += args.prefetch.blocks;
     how.pdl = job->pdl;
     how.stream = job->stream;
     return kernel_launch(loaded, &how, &args);

@@ -29,6 +29,7 @@ typedef struct input_job {
     bool pdl;
     void *stream;
     int64_t banks; /* of an MMQ image */
+    weight_prefetch prefetch;
 } input_job;
 
 void input_kernel_spec(const input_config *config, kernel_spec *spec);

@@ -18,6 +18,7 @@ typedef struct run {
     int64_t x_rows, row_tiles; /* the latter at most, under a grouped layout */
     const int *wide_rows;
     bool pdl; /* for the next launch */
+    bool weights_prefetched;
     gemm_args gemm;
 } run;
 
@@ -112,11 +113,37 @@ static void use_prepared(run *r, const unsigned char *prepared) {
     prepared_layout layout = prepared_layout_of(r->plan->tiling.operand, r->x_rows, g->k);
     g->x = prepared;
     g->x_stride = layout.row_bytes;
-    g->x_cols = (int)round_up(g->k, 64);
+    g->x_cols = (int)(layout.row_bytes / OPERAND_BYTES(r->plan->tiling.operand));
     g->x_row_scales = (const float *)(prepared + layout.row_scales);
     g->x_group_scales = (const float *)(prepared + layout.group_scales);
     g->x_group_stride = ceil_div(g->k, 128);
     r->wide_rows = (const int *)(prepared + layout.wide_rows);
+}
+
+static int64_t bytes_per_ns(const run *r) {
+    return (int64_t)(1e-9 * r->op->profile.bytes_per_second);
+}
+
+/* For few rows of a layer with one expert. The pass cannot end until it has asked for all of it, so
+ * more would hold up the multiplication; measured on an H100. */
+static weight_prefetch prefetch_under_input_pass(const run *r) {
+    enum { MOST_NS = 1600, MOST_PERCENT = 45, BLOCKS = 32 };
+    const packed_layout *w = &r->op->problem.packing;
+    if (r->op->desc.target < NIB_SM90 || r->op->desc.experts > 1 || r->row_tiles > 1)
+        return (weight_prefetch){0};
+    int64_t parts = r->plan->split_k, chunks = r->plan->k_per_split / w->chunk_k;
+    int64_t bytes = min_i64(w->slice_bytes * MOST_PERCENT / 100, MOST_NS * bytes_per_ns(r));
+    int64_t last_part_bytes = (w->chunks - (parts - 1) * chunks) * w->chunk_bytes;
+    bytes = min_i64(bytes / (w->tiles * parts), last_part_bytes) / 16 * 16;
+    return (weight_prefetch){
+        .weights = r->op->packed,
+        .tile_stride = w->chunks * w->chunk_bytes,
+        .part_stride = chunks * w->chunk_bytes,
+        .runs = (unsigned)(w->tiles * parts),
+        .parts = (unsigned)parts,
+        .bytes = (unsigned)bytes,
+        .blocks = bytes ? BLOCKS : 0,
+    };
 }
 
 static nib_status take_input(run *r) {
@@ -134,6 +161,8 @@ static nib_status take_input(run *r) {
     }
     input_config config = input_config_of(&op->problem, &r->plan->tiling, from_float);
     input_job job = {x, NULL, r->args->workspace, op_column_order(op), r->pdl, r->args->stream};
+    job.prefetch = prefetch_under_input_pass(r);
+    r->weights_prefetched = job.prefetch.bytes > 0;
     r->pdl = true;
     use_prepared(r, r->args->workspace);
     return input_launch(&op->device, pass, &config, &job);
@@ -189,6 +218,15 @@ static bool can_stage_stores(const run *r) {
     return ((uintptr_t)g->y | (uintptr_t)g->y_stride | row_bytes) % 16 == 0;
 }
 
+/* The last tile's rows, where the host knows them, and otherwise half a tile. */
+static int short_tile_rows(const run *r, int64_t x_rows) {
+    int block_m = r->plan->tiling.block_m;
+    if (r->plan->tiling.kernel != NIB_KERNEL_WGMMA)
+        return 0;
+    bool known = r->op->desc.experts == 1 || x_rows < block_m;
+    return known ? (int)(x_rows % block_m) : block_m / 2;
+}
+
 static nib_status encode_maps(const run *r, tma_args *all) {
     const gemm_tiling *t = &r->plan->tiling;
     const packed_layout *p = &r->op->problem.packing;
@@ -224,6 +262,10 @@ static nib_status encode_maps(const run *r, tma_args *all) {
         .swizzle_bytes = panel_bytes,
     };
     NIB_TRY(tensor_map_encode(&x, &all->x));
+    all->gemm.short_rows = short_tile_rows(r, (int64_t)x.extent[1]);
+    x.box[1] = g->short_rows;
+    if (g->short_rows)
+        NIB_TRY(tensor_map_encode(&x, &all->short_x));
     NIB_TRY(tensor_map_encode(&weights, &all->weights));
     return g->staged_stores && t->kernel == NIB_KERNEL_WGMMA ? tensor_map_encode(&y, &all->y)
                                                              : NIB_OK;
@@ -270,16 +312,17 @@ static void time_weight_loads(run *r) {
     const gemm_problem *problem = &r->op->problem;
     if (r->gemm.tiles || r->row_tiles > 2)
         return;
-    int64_t bytes_per_ns = (int64_t)(1e-9 * problem->profile->bytes_per_second);
+    int64_t rate = bytes_per_ns(r);
     int64_t resident = (int64_t)r->op->device.multiprocessors * p->ctas_per_sm;
     int64_t readers = min_i64((int64_t)r->gemm.column_tiles * p->cluster_n * p->split_k,
                               ceil_div(resident, r->row_tiles));
-    if (p->tiling.kernel == NIB_KERNEL_WGMMA) /* half as fast again as memory */
-        r->gemm.pace_ns = (int)(2 * readers * stage_weight_bytes(problem, &p->tiling) /
-                                max_i64(3 * bytes_per_ns, 1));
-    int64_t bytes = min_i64(problem->packing.slice_bytes / 4, MOST_PREFETCH_NS * bytes_per_ns);
-    bytes = max_i64(bytes, LEAST_PREFETCH_NS * bytes_per_ns);
-    if (r->row_tiles == 1)
+    int64_t pace = r->weights_prefetched ? rate : rate * 3 / 2;
+    if (p->tiling.kernel == NIB_KERNEL_WGMMA)
+        r->gemm.pace_ns =
+            (int)(readers * stage_weight_bytes(problem, &p->tiling) / max_i64(pace, 1));
+    int64_t bytes = min_i64(problem->packing.slice_bytes / 4, MOST_PREFETCH_NS * rate);
+    bytes = max_i64(bytes, LEAST_PREFETCH_NS * rate);
+    if (r->row_tiles == 1 && !r->weights_prefetched)
         r->gemm.prefetch_bytes = (int)(bytes / (readers * p->tiling.block_n / 16) / 16 * 16);
 }
 

@@ -13,6 +13,7 @@ typedef struct packed_layout {
     nib_format scale_type; /* 0 unless scales are floats */
     int small_bits;        /* for each group of a row, beside GGUF's factors */
     bool zero_points, shared_scales;
+    bool lane_blocks; /* on the FP8 route, a lane takes all its columns of a unit from one block */
     int chunk_k, chunk_bytes;
     int64_t chunks, tiles;
     int64_t row_info_offset, column_order_offset, slice_bytes;

@@ -13,11 +13,15 @@ typedef struct prepared_form {
     int operand; /* OPERAND_* */
     /* 16-bit operands: in each 16 columns, column 4t + i lies at 2t + {0, 8, 1, 9}[i]. */
     bool quad_order;
+    /* 8-bit operands: in each 64 columns, 16c + 4t + i lies at 32(t % 2) + 16(c % 2) + 8(c / 2) +
+     * 4(t / 2) + i. */
+    bool block_order;
     bool column_order; /* position j holds column column_order[j]; applied before quad_order */
     bool standard;     /* none of those: the main loop reads prepared_matrix_of instead */
 } prepared_form;
 
-/* Byte offsets. The operands come first, each row zero-filled to a multiple of 64 columns. */
+/* Byte offsets. The operands come first, each row zero-filled to a multiple of 64 columns and
+ * of 128 bytes. */
 typedef struct prepared_layout {
     int64_t row_bytes;
     int64_t row_scales;   /* float [rows] */
@@ -28,7 +32,7 @@ typedef struct prepared_layout {
 
 static inline prepared_layout prepared_layout_of(int operand, int64_t rows, int64_t k) {
     prepared_layout layout;
-    layout.row_bytes = round_up(k, 64) * OPERAND_BYTES(operand);
+    layout.row_bytes = round_up(round_up(k, 64) * OPERAND_BYTES(operand), 128);
     layout.row_scales = rows * layout.row_bytes;
     layout.wide_rows = layout.row_scales + round_up(4 * rows, 16);
     layout.group_scales = layout.wide_rows + round_up(4 * rows, 16);

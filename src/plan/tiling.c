@@ -103,6 +103,7 @@ static nib_status complete_wgmma(const gemm_problem *p, gemm_tiling *t) {
                 : widens_int4 ? 4
                               : 0);
     need += 2 * (p->options->layout != NIB_DENSE) + 12 * (!bytes && tiles == 2 && t->block_k > 64);
+    need -= bytes && p->packing.lane_blocks ? 4 : 0; /* it has half as many tables */
     t->threads = 128 * (warpgroups + 1);
     if (warpgroups == 1 && t->block_m > 192) /* one wgmma must fit the registers at launch */
         return refuse_tile(t, "block_m is at most 192 with this block_n");
@@ -158,6 +159,7 @@ prepared_form prepared_form_of(const gemm_problem *problem, const gemm_tiling *t
         .operand = tiling->operand,
         .quad_order = tensor_cores && OPERAND_BYTES(problem->packing.placement) == 1 &&
                       OPERAND_BYTES(tiling->operand) == 2,
+        .block_order = problem->packing.lane_blocks && OPERAND_BYTES(tiling->operand) == 1,
         .column_order = tensor_cores && problem->packing.column_order_offset != 0,
         .standard = OPERAND_IS_SCALED(tiling->operand) || is_dot(tiling->kernel),
     };
