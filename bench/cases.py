@@ -21,6 +21,7 @@ from timing import Work
 
 SHAPES = [(4096, 4096), (28672, 4096), (8192, 28672)]
 HEIGHTS = [1, 16, 64, 128, 512, 2048, 8192]
+GATE, HALVES = "swiglu_clamped", "interleaved"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Layer:
     n: int
     k: int
     rotation_bytes: int
+    experts: int = 1  # each with its own copy of one matrix
+    gated: bool = False  # GPT-OSS's SwiGLU follows
 
     def __str__(self) -> str:
         return f"{self.weights}.{self.acts} {self.n}x{self.k}"
@@ -46,7 +49,7 @@ class Data:
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
         self.matrix = Sampler(layer.device).weights(layer.weights, layer.n, layer.k)
-        self.bytes = sum(layer.weights.bytes(layer.n, layer.k))
+        self.bytes = layer.experts * sum(layer.weights.bytes(layer.n, layer.k))
         self._ops: dict[tuple[object, ...], list[nibble.Op]] = {}
 
     @functools.cached_property
@@ -55,8 +58,10 @@ class Data:
 
     @functools.cached_property
     def packed(self) -> list[nibble.Weights]:
-        copies = self.layer.copies(self.bytes)
-        return [nibble.pack(self.matrix, self.layer.acts) for _ in range(copies)]
+        layer = self.layer
+        matrices, halves = [self.matrix] * layer.experts, HALVES if layer.gated else None
+        copies = range(layer.copies(self.bytes))
+        return [nibble.pack(matrices, layer.acts, halves=halves) for _ in copies]
 
     def ops(self, most: int | None = None, **options: Unpack[nibble.Options]) -> list[nibble.Op]:
         made = self._ops.setdefault(tuple(options.items()), [])
@@ -80,6 +85,7 @@ class Batch:
         dtype = torch.float16 if layer.acts.format == "f16" else torch.bfloat16
         self.floats = Sampler(layer.device, seed=m).floats(m, layer.k, dtype)
         self.is_quantised = layer.acts.bits < 16
+        self._routing = functools.cache(self._random_routing)
         self.standard: Matrix | Tensor = self.floats
         if self.is_quantised:
             self.standard = nibble.quantize(self.floats, layer.acts)
@@ -89,10 +95,19 @@ class Batch:
         return Expected.product(reference.decode(self.standard), self.data.values, eps=1)
 
     def expected(self, eps: float) -> Expected:
-        return Expected(self._product.values, eps * self._product.slack)
+        product = Expected(self._product.values, eps * self._product.slack)
+        return product.activated(GATE, HALVES) if self.data.layer.gated else product
+
+    def _random_routing(self, layout: str) -> Tensor | None:
+        layer = self.data.layer
+        ids = torch.randint(layer.experts, (self.m,), generator=torch.Generator().manual_seed(0))
+        counts = ids.bincount(minlength=layer.experts)
+        offsets = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+        rows = {"indexed": ids, "contiguous": offsets, "masked": counts}.get(layout)
+        return None if rows is None else rows.to(layer.device, torch.int32)
 
     def output(self) -> Tensor:
-        shape = self.m, self.data.layer.n
+        shape = self.m, self.data.layer.n // (1 + self.data.layer.gated)
         return torch.full(shape, torch.nan, dtype=self.floats.dtype, device=self.floats.device)
 
     def work(self, ops: list[nibble.Op], form: str = "standard") -> Work:
@@ -105,9 +120,7 @@ class Batch:
             # The operations differ only in where their weights are, so they can share the bytes.
             shared = quantizer.prepared(self.floats).data
             inputs = [nibble.Prepared(op, shared, m, m) for op in ops]
-        rows = {"indexed": [0] * m, "contiguous": [0, m], "masked": [m]}.get(first.layout)
-        routing = torch.tensor(rows, dtype=torch.int32, device=layer.device) if rows else None
-        y = self.output()
+        routing, y = self._routing(first.layout), self.output()
         workspace = torch.empty(first.workspace_size(m), dtype=torch.uint8, device=layer.device)
         plan = first.plan(m)
         eps = reference.tolerance(plan.route, layer.weights, layer.acts)

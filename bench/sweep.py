@@ -11,6 +11,7 @@ import cliffs
 import nibble
 import timing
 from cases import (
+    GATE,
     HEIGHTS,
     SHAPES,
     Data,
@@ -50,7 +51,9 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--pairs", nargs="+", type=pair, default=[pair("mxfp4.bf16")], help=pair.__doc__)
     add("--top", type=int, default=64, help="plans per case, best estimate first; 0 for all (64)")
-    add("--layout", default="dense", help="with one expert")
+    add("--layout", default="dense")
+    add("--experts", type=int, default=1, help="for indexed or contiguous rows, routed at random")
+    add("--gated", action="store_true", help="with GPT-OSS's SwiGLU")
     add("--cliffs", action="store_true", help="twelve real shapes, and M from 1 to 8192")
     add("--pdl", action="store_true")
     add("--show", type=int, default=3, help="of a case's fastest plans to print (3)")
@@ -73,9 +76,11 @@ def _unrotated(layer: Layer) -> Data:
 def list_cases(arguments: argparse.Namespace) -> list[Case]:
     cases = []
     wanted = {name: values for name in CONSTRAINTS if (values := getattr(arguments, name))}
-    options = nibble.Options(layout=arguments.layout, pdl=arguments.pdl)
+    activation = GATE if arguments.gated else None
+    options = nibble.Options(layout=arguments.layout, activation=activation, pdl=arguments.pdl)
+    traits = arguments.rotate_mb << 20, arguments.experts, arguments.gated
     for (weights, acts), (n, k) in itertools.product(arguments.pairs, arguments.shapes or SHAPES):
-        layer = Layer(arguments.device, weights, acts, n, k, arguments.rotate_mb << 20)
+        layer = Layer(arguments.device, weights, acts, n, k, *traits)
         for m in arguments.m or HEIGHTS:
             matching = [
                 (rank, plan)
@@ -155,7 +160,8 @@ def main() -> int:
     for case, result in run_isolated(measure, cases, seconds):
         layer = case.layer
         names: Row = {"weights": str(layer.weights), "acts": str(layer.acts), "m": case.m}
-        names |= {"n": layer.n, "k": layer.k, "layout": arguments.layout, "pdl": arguments.pdl}
+        names |= {"n": layer.n, "k": layer.k, "experts": layer.experts, "gated": layer.gated}
+        names |= {"layout": arguments.layout, "pdl": arguments.pdl}
         if isinstance(result, Failure):
             print(f"FAILED {layer} m={case.m}: {result.reason}", flush=True)
             report["rows"].append(names | {"failure": result.reason})

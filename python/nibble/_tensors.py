@@ -315,12 +315,12 @@ return_bytes: Callable[[int], None] = _bindings.get(
 
 
 def current_stream(device: Device) -> int | None:
-    index = device.index if HAS_TORCH else None
+    index = gpu_index(device)
     return None if index is None else stream_of_gpu(index)
 
 
 def is_current(device: Device) -> bool:
-    index = device.index if HAS_TORCH else None
+    index = gpu_index(device)
     return index is None or index == current_gpu()
 
 

@@ -62,6 +62,12 @@ def test_sweep(tmp_path):
     assert all(row["us"] > 0 for row in report["rows"])
 
 
+def test_a_sweep_of_gated_experts(tmp_path):
+    arguments = "--experts", "3", "--layout", "contiguous", "--gated"
+    rows = run_script("sweep.py", tmp_path / "report.json", *arguments)["rows"]
+    assert [(row["experts"], row["gated"], row["us"] > 0) for row in rows] == [(3, True, True)] * 4
+
+
 def test_cliffs():
     layer = {"weights": "mxfp4", "acts": "bf16", "n": 8, "k": 32}
     times = [(1, -1, 12), (1, 0, 10), (1, 1, 15), (2, -1, 11), (2, 0, 11), (4, -1, 10)]
