@@ -10,7 +10,7 @@ FUZZ_SECONDS ?= 600
 unexport PYTHONDONTWRITEBYTECODE
 
 PYTHON = $(VENV)/bin/python
-C_FOLDERS = include src kernels cli examples tests
+C_FOLDERS = include src kernels cli examples tests bench
 C_FILES = $(shell find $(C_FOLDERS) -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 
 # PyTorch brings an NVRTC, which serves where the library finds none of its own.
