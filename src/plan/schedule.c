@@ -6,7 +6,7 @@
 /* Buckets are `step` rows apart up to `end`. */
 static const struct {
     int64_t end, step;
-} spans[] = {{8, 2}, {32, 8}, {128, 16}, {2048, 32}, {8192, 128}, {131072, 8192}};
+} spans[] = {{8, 2}, {32, 8}, {256, 16}, {2048, 32}, {8192, 128}, {32768, 1024}, {131072, 8192}};
 
 int bucket_of(int64_t m) {
     int64_t bucket = 0, start = 0;

@@ -4,7 +4,7 @@
 
 #include "plan/plan.h"
 
-enum { MAX_VARIANTS = 24, BUCKETS = 136 };
+enum { MAX_VARIANTS = 24, BUCKETS = 161 };
 
 typedef struct plan_schedule {
     gemm_plan variants[MAX_VARIANTS]; /* no two compile to the same kernel */
