@@ -110,6 +110,11 @@ static double slowest(double a, double b, double c) {
     return sqrt(sqrt(a * a + b * b + c * c));
 }
 
+/* Routing or an input pass, which the multiplication always follows by a dependent launch. */
+static bool has_earlier_kernel(const gemm_problem *p, const gemm_plan *plan) {
+    return p->options->layout != NIB_DENSE || needs_input_pass(p, &plan->tiling);
+}
+
 /* What the busiest multiprocessor does: so many tiles, in so many turns. */
 typedef struct share {
     double tiles, waves;
@@ -125,8 +130,10 @@ static share share_of(const gemm_problem *p, const gemm_plan *plan, double row_t
     share s = {ceil(load)};
     s.waves = ceil(s.tiles / ctas);
     /* A dependent launch can fill one multiprocessor while another stands idle. */
-    if (p->options->layout != NIB_DENSE || needs_input_pass(p, &plan->tiling))
+    if (has_earlier_kernel(p, plan))
         s.tiles += FIT(0.474) * fmax(ctas - s.tiles, 0);
+    else if (p->options->pdl && ctas > 1 && load < ctas)
+        s.tiles = load + FIT(0.759) * (ctas - load);
     /* Routing decides how full the last turn is, unless every expert has just one tile. */
     const double extra_tiles = FIT(1.41), extra_waves = FIT(0.158);
     if (experts > 1 && fabs(row_tiles - experts) > 0.3 && load > 2 * ctas)
@@ -282,12 +289,17 @@ static double busy_time(const gemm_problem *p, const gemm_plan *plan, share s, t
 }
 
 /* To start the first blocks, and to multiply the last stages. */
-static double ends_time(const gemm_plan *plan, share s, double blocks_per_sm, double stage) {
+static double ends_time(const gemm_problem *p, const gemm_plan *plan, share s, double blocks,
+                        double stage) {
     bool stream = plan->tiling.kernel == NIB_KERNEL_STREAM;
     const double per_block = FIT(0.454), per_stage = FIT(0.0211);
     double crowding = stream ? FIT(0.442) : FIT(0.416), drain = stream ? FIT(1.35) : FIT(2.19);
-    return per_block * fmin(blocks_per_sm, plan->ctas_per_sm) + per_stage * plan->stages +
-           (plan->ctas_per_sm > 1 && s.tiles > 1 ? crowding : 0) + drain * stage;
+    double first_blocks = fmin(blocks / p->profile->multiprocessors, plan->ctas_per_sm);
+    double start = per_block * first_blocks + per_stage * plan->stages +
+                   (plan->ctas_per_sm > 1 && s.tiles > 1 ? crowding : 0);
+    if (p->options->pdl && !has_earlier_kernel(p, plan)) /* it starts under the caller's kernel */
+        start *= FIT(0.689);
+    return start + drain * stage;
 }
 
 double estimate_microseconds(const gemm_problem *problem, const gemm_plan *plan, int64_t m) {
@@ -317,7 +329,7 @@ double estimate_microseconds(const gemm_problem *problem, const gemm_plan *plan,
     /* Traffic from L2 draws power, and so lowers the clock. */
     const double per_l2_byte = FIT(6.4e-09);
     busy += blocks * walk.steps * (walk.w_bytes + walk.x_bytes / plan->cluster_n) * per_l2_byte;
-    double ends = ends_time(plan, s, blocks / problem->profile->multiprocessors, stage.full);
+    double ends = ends_time(problem, plan, s, blocks, stage.full);
     return setup_time(problem, plan, m) + c.start + ends + busy + epilogue;
 }
 

@@ -56,6 +56,15 @@ def test_constraints_are_kept(weights, acts):
         nibble.plan(problem, 512, block_m=7)
 
 
+@pytest.mark.parametrize("m", [1, 8, 16, 32])
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (5760, 2880), (2880, 2880), (2048, 8192)])
+def test_a_dependent_launch_cannot_crowd_few_blocks_together(m, n, k):
+    """They would go in pairs to the first multiprocessors to fall free, and leave the rest idle."""
+    plan = nibble.plan(nibble.Problem("sm90", "mxfp4", "bf16", n, k), m, pdl=True)
+    blocks = -(-m // plan.block_m) * -(-n // plan.block_n) * plan.split_k
+    assert plan.ctas_per_sm == 1 or blocks > 132, plan
+
+
 def traits(plan):
     """Each constraint's value, and each way of dividing the weights among blocks."""
     division = [(name, getattr(plan, name)) for name in ("block_n", "split_k", "cluster_n")]
