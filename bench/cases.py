@@ -85,7 +85,6 @@ class Batch:
         dtype = torch.float16 if layer.acts.format == "f16" else torch.bfloat16
         self.floats = Sampler(layer.device, seed=m).floats(m, layer.k, dtype)
         self.is_quantised = layer.acts.bits < 16
-        self._routing = functools.cache(self._random_routing)
         self.standard: Matrix | Tensor = self.floats
         if self.is_quantised:
             self.standard = nibble.quantize(self.floats, layer.acts)
@@ -98,9 +97,9 @@ class Batch:
         product = Expected(self._product.values, eps * self._product.slack)
         return product.activated(GATE, HALVES) if self.data.layer.gated else product
 
-    def _random_routing(self, layout: str) -> Tensor | None:
+    def _routing(self, layout: str) -> Tensor | None:
         layer = self.data.layer
-        ids = torch.randint(layer.experts, (self.m,), generator=torch.Generator().manual_seed(0))
+        ids = Sampler("cpu").integers(0, layer.experts, self.m)
         counts = ids.bincount(minlength=layer.experts)
         offsets = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
         rows = {"indexed": ids, "contiguous": offsets, "masked": counts}.get(layout)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import nibble
-from cases import Layer
+from cases import GATE, HALVES, Layer
 from nibble.testing.experts import Experts
 from nibble.testing.samples import Sampler
 from timing import Work
@@ -21,8 +21,8 @@ class MoeData:
         self.layer = layer
         sampler = Sampler(layer.device)
         gate_up, down = Experts.sample(sampler, layer.weights, EXPERTS, layer.k, layer.n)
-        options = nibble.Options(activation="swiglu_clamped")
-        self.experts = Experts(gate_up, down, layer.acts, TOP_K, "interleaved", options)
+        options = nibble.Options(activation=GATE)
+        self.experts = Experts(gate_up, down, layer.acts, TOP_K, HALVES, options)
         self.expert_bytes = 3 * sum(layer.weights.bytes(layer.n, layer.k))
         self.gate_up_bias = sampler.normal(EXPERTS, 2 * layer.n).bfloat16()
         self.down_bias = sampler.normal(EXPERTS, layer.k).bfloat16()
