@@ -7,6 +7,7 @@
 #include "cuda/compiler.h"
 #include "cuda/cubins.h"
 #include "cuda/driver.h"
+#include "plan/plan.h"
 
 struct kernel {
     struct kernel *next;
@@ -119,7 +120,7 @@ nib_status kernel_launch(const kernel *code, const launch *how, const void *args
     if (how->cluster > 1)
         attributes[config.attribute_count++] =
             (launch_attribute){LAUNCH_CLUSTER_DIMENSION, {(unsigned)how->cluster, 1, 1}};
-    if (how->pdl && code->target >= NIB_SM90)
+    if (how->pdl && has_dependent_launch(code->target))
         attributes[config.attribute_count++] =
             (launch_attribute){LAUNCH_PROGRAMMATIC_SERIALIZATION, {1}};
     void *arguments[] = {(void *)args};

@@ -220,11 +220,11 @@ static bool can_stage_stores(const run *r) {
 
 /* The last tile's rows, where the host knows them, and otherwise half a tile. */
 static int short_tile_rows(const run *r, int64_t x_rows) {
-    int block_m = r->plan->tiling.block_m;
-    if (r->plan->tiling.kernel != NIB_KERNEL_WGMMA)
+    const gemm_tiling *t = &r->plan->tiling;
+    if (t->kernel != NIB_KERNEL_WGMMA)
         return 0;
-    bool known = r->op->desc.experts == 1 || x_rows < block_m;
-    return known ? (int)(x_rows % block_m) : block_m / 2;
+    bool known = trims_last_tile(&r->op->problem, t) || x_rows < t->block_m;
+    return known ? (int)(x_rows % t->block_m) : t->block_m / 2;
 }
 
 static nib_status encode_maps(const run *r, tma_args *all) {

@@ -110,9 +110,15 @@ static double slowest(double a, double b, double c) {
     return sqrt(sqrt(a * a + b * b + c * c));
 }
 
-/* Routing or an input pass, which the multiplication always follows by a dependent launch. */
+/* Routing or an input pass. */
 static bool has_earlier_kernel(const gemm_problem *p, const gemm_plan *plan) {
     return p->options->layout != NIB_DENSE || needs_input_pass(p, &plan->tiling);
+}
+
+/* After an earlier kernel of its own, or the caller's if asked. */
+static bool launches_dependently(const gemm_problem *p, const gemm_plan *plan) {
+    return has_dependent_launch(p->profile->target) &&
+           (p->options->pdl || has_earlier_kernel(p, plan));
 }
 
 /* What the busiest multiprocessor does: so many tiles, in so many turns. */
@@ -130,9 +136,7 @@ static share share_of(const gemm_problem *p, const gemm_plan *plan, double row_t
     share s = {ceil(load)};
     s.waves = ceil(s.tiles / ctas);
     /* A dependent launch can fill one multiprocessor while another stands idle. */
-    if (has_earlier_kernel(p, plan))
-        s.tiles += FIT(0.474) * fmax(ctas - s.tiles, 0);
-    else if (p->options->pdl && ctas > 1 && load < ctas)
+    if (launches_dependently(p, plan) && ctas > 1 && load < ctas)
         s.tiles = load + FIT(0.759) * (ctas - load);
     /* Routing decides how full the last turn is, unless every expert has just one tile. */
     const double extra_tiles = FIT(1.41), extra_waves = FIT(0.158);
@@ -258,8 +262,7 @@ static tile_walk walk_of(const gemm_problem *p, const gemm_plan *plan, double ro
     double steps = (double)plan->k_per_split / t->block_k;
     if (t->kernel != NIB_KERNEL_WGMMA) /* which skips the end of a stage */
         steps = ceil(steps);
-    bool loads_past_rows = t->accumulators || (uses_tma(t) && p->desc->experts > 1);
-    double x_rows = loads_past_rows ? t->block_m : rows;
+    double x_rows = uses_tma(t) && !trims_last_tile(p, t) ? t->block_m : rows;
     return (tile_walk){steps, rows, stage_weight_bytes(p, t), x_rows * stage_row_bytes(t)};
 }
 
@@ -297,8 +300,8 @@ static double ends_time(const gemm_problem *p, const gemm_plan *plan, share s, d
     double first_blocks = fmin(blocks / p->profile->multiprocessors, plan->ctas_per_sm);
     double start = per_block * first_blocks + per_stage * plan->stages +
                    (plan->ctas_per_sm > 1 && s.tiles > 1 ? crowding : 0);
-    if (p->options->pdl && !has_earlier_kernel(p, plan)) /* it starts under the caller's kernel */
-        start *= FIT(0.689);
+    if (launches_dependently(p, plan) && !has_earlier_kernel(p, plan))
+        start *= FIT(0.689); /* it starts under the caller's kernel */
     return start + drain * stage;
 }
 

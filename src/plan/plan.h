@@ -15,6 +15,8 @@ typedef struct profile {
 /* The target's reference GPU; NULL if it has no kernels. */
 const profile *profile_of(nib_target target);
 
+static inline bool has_dependent_launch(nib_target target) { return target >= NIB_SM90; }
+
 /* All that a compiled main loop depends on, beside the weights' description and the options. */
 typedef struct gemm_tiling {
     nib_kernel kernel;
@@ -70,6 +72,11 @@ static inline int staged_row_bytes(const gemm_problem *problem, const gemm_tilin
 /* Persistent kernels, whose activations come by TMA. */
 static inline bool uses_tma(const gemm_tiling *tiling) {
     return tiling->kernel == NIB_KERNEL_WGMMA || tiling->kernel == NIB_KERNEL_TCGEN05;
+}
+
+/* Whether TMA loads just the last tile's rows. With experts, the host does not know how many. */
+static inline bool trims_last_tile(const gemm_problem *problem, const gemm_tiling *tiling) {
+    return tiling->kernel == NIB_KERNEL_WGMMA && problem->desc->experts == 1;
 }
 
 /* Kernels with a block to each tile, and a pipeline whose depth is compiled in. */

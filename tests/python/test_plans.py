@@ -65,6 +65,13 @@ def test_a_dependent_launch_cannot_crowd_few_blocks_together(m, n, k):
     assert plan.ctas_per_sm == 1 or blocks > 132, plan
 
 
+@pytest.mark.parametrize("target", ["sm61", "sm75", "sm80", "sm89"])
+def test_pdl_changes_no_plan_where_there_is_no_dependent_launch(target):
+    problem = nibble.Problem(target, "mxfp4", "bf16", 2880, 2880)
+    for m in (1, 16, 512):
+        assert nibble.plans(problem, m, pdl=True) == nibble.plans(problem, m)
+
+
 def traits(plan):
     """Each constraint's value, and each way of dividing the weights among blocks."""
     division = [(name, getattr(plan, name)) for name in ("block_n", "split_k", "cluster_n")]
