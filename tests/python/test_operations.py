@@ -184,14 +184,17 @@ def test_a_graph_replays_with_new_routing(backend, layout):
 
 @gpu_kernels
 @with_pairs(("mxfp4", "bf16"), ("mxfp4", "mxfp8"))
-def test_dependent_launch_waits_for_its_input(backend, weights, acts):
+@pytest.mark.parametrize("planned_for_pdl", [False, True])
+def test_dependent_launch_waits_for_its_input(backend, weights, acts, planned_for_pdl):
     """Each call reads what the one before wrote, and overwrites what that one read."""
     m, size = backend.rows(150, 16), 2048
     matrix = backend.sample.weights(weights, size, size)
     start = backend.sample.floats(m, size, torch.bfloat16)
+    # Both runs keep to one plan, because another may add in another order.
+    plan = backend.layer(matrix, acts, m, pdl=planned_for_pdl).op.plan(m)
     results = []
     for pdl in (False, True):
-        op = backend.layer(matrix, acts, m, pdl=pdl).op
+        op = backend.layer(matrix, acts, m, pdl=pdl, **plan.constraints).op
         a, b = start.clone(), torch.empty_like(start)
 
         def chain(op=op, a=a, b=b):
