@@ -27,7 +27,7 @@ BUILD_WITH = cmake -S . -B $(1) -DCMAKE_BUILD_TYPE=None \
 	-DCMAKE_C_FLAGS='-O1 -g1 $(addprefix -fsanitize=,$(2)) -fno-sanitize-recover=all' && \
 	MAKEFLAGS=--no-print-directory cmake --build $(1) --parallel $(JOBS) --target $(3)
 
-.PHONY: all run test test-model sanitize fuzz lint lint-c lint-python format install clean
+.PHONY: all run test test-full test-model sanitize fuzz lint lint-c lint-python format install clean
 .NOTPARALLEL:
 
 all:
@@ -41,7 +41,10 @@ run: all
 test: all $(PYTHON)
 	@scripts/install-packages pkgconf
 	@$(WITH_NVRTC) ctest --test-dir build --output-on-failure --no-tests=error --parallel $(JOBS)
-	@$(WITH_NVRTC) $(PYTHON) -m pytest -q --numprocesses $(JOBS) --maxprocesses 8
+	@$(WITH_NVRTC) $(PYTHON) -m pytest -q --numprocesses $(JOBS) --maxprocesses 8 $(PYTEST_FLAGS)
+
+test-full: PYTEST_FLAGS += --full
+test-full: test
 
 # Tests that only compile kernels spend their minutes in NVRTC, which no sanitiser sees into.
 sanitize: all $(PYTHON)

@@ -16,6 +16,7 @@ FAULT_FOLDER = pytest.StashKey[Path]()
 
 
 def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the slow tests, marked `full`")
     parser.addoption(
         "--exhaustive",
         action="store_true",
@@ -46,8 +47,10 @@ def pytest_configure_node(node):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
+        if item.get_closest_marker("full") and not config.getoption("--full"):
+            item.add_marker(pytest.mark.skip(reason="slow: run by `make test-full`"))
         if item.path.name == "test_sanitize.py" and item.get_closest_marker("gpu"):
             item.add_marker("sanitize")
 
