@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 import nibble
-from nibble import Encoding, Matrix, _abi
+from nibble import Encoding, Matrix
+from nibble._binding import abi
 from nibble.testing import reference
 from nibble.testing.reference import Expected
 from nibble.testing.samples import Sampler
@@ -164,8 +165,8 @@ def describe_device(device: str) -> dict[str, Any]:
         "cuda": str(torch.version.cuda),
         "nvrtc": "{}.{}".format(*nibble.compiler_version()),
     }
-    gpu = _abi.Device()
-    _abi.lib.nib_device_get(-1, gpu)
+    gpu = abi.Device()
+    abi.lib.nib_device_get(-1, gpu)
     nominal = {"bytes_per_second": gpu.bytes_per_second, "flops": gpu.flops}
     return {"device": torch.cuda.get_device_name(), **nominal, "versions": versions}
 

@@ -10,8 +10,9 @@ import torch
 import ggml_peer
 import nibble
 from cases import Data, Layer, data_of
-from nibble import Encoding, _abi
-from nibble._library import check, lib
+from nibble import Encoding
+from nibble._binding import abi
+from nibble._binding.library import check, lib
 from nibble.testing.reference import Expected
 from nibble.testing.samples import Sampler
 from timing import Work
@@ -39,7 +40,7 @@ class CpuBatch:
         matrix = nibble.Matrix.of(x)
         y = torch.full((self.m, data.layer.n), torch.nan)
         workspace = torch.empty(ops[0].workspace_size(self.m), dtype=torch.uint8)
-        args = _abi.RunArgs(
+        args = abi.RunArgs(
             m=self.m,
             x=ctypes.pointer(matrix.struct),
             y=y.data_ptr(),

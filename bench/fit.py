@@ -14,8 +14,8 @@ import _checkout  # noqa: F401
 import cliffs
 import nibble
 from cases import GATE, HALVES
-from nibble._library import load
-from nibble.planning import options_struct
+from nibble._binding.library import load
+from nibble._binding.planning import options_struct
 from suites import Row
 from sweep import CONSTRAINTS
 

@@ -13,7 +13,7 @@ import torch
 
 import _checkout  # noqa: F401
 import nibble
-from nibble._calls import Runnable
+from nibble._binding.calls import Runnable
 from nibble.testing.samples import Sampler
 
 BUDGET_US = 15

@@ -1,12 +1,16 @@
-"""Low-bit matrix multiplication for language-model inference: pack, prepare, run."""
+"""Low-bit matrix multiplication for language-model inference: pack, prepare, run.
 
-import importlib
+The package has three parts, and each imports only those before it: _binding, _pytorch and
+_transformers.
+"""
+
 from typing import TYPE_CHECKING
 
-from ._abi import lib as _lib
-from ._library import Error, Status
-from .encoding import Encoding
-from .planning import (
+from . import _modules
+from ._binding.abi import lib as _lib
+from ._binding.encoding import Encoding
+from ._binding.library import Error, Status
+from ._binding.planning import (
     Options,
     Plan,
     Problem,
@@ -23,16 +27,16 @@ from .planning import (
 
 if TYPE_CHECKING:
     from . import nn
-    from ._tensors import target_of
-    from .checkpoint import Layer, Model, load_layer
-    from .matrix import Matrix, dequantize
-    from .moe import MoE
-    from .norm import Norm, Normed, NormPlan
-    from .op import Op, Prepared, prepare
-    from .pretrained import from_pretrained
-    from .quantizer import Quantizer, quantize
-    from .sinkhorn import Sinkhorn
-    from .weights import Weights, pack
+    from ._binding.checkpoint import Layer, Model, load_layer
+    from ._binding.matrix import Matrix, dequantize
+    from ._binding.moe import MoE
+    from ._binding.norm import Norm, Normed, NormPlan
+    from ._binding.op import Op, Prepared, prepare
+    from ._binding.quantizer import Quantizer, quantize
+    from ._binding.sinkhorn import Sinkhorn
+    from ._binding.tensors import target_of
+    from ._binding.weights import Weights, pack
+    from ._transformers.pretrained import from_pretrained
 
 __version__: str = _lib.nib_version().decode()
 
@@ -74,28 +78,16 @@ __all__ = [
     "target_of",
 ]
 
-_ARRAY_MODULES = (
-    "_tensors",
-    "matrix",
-    "op",
-    "moe",
-    "quantizer",
-    "norm",
-    "sinkhorn",
-    "weights",
-    "checkpoint",
-)
-
 if not TYPE_CHECKING:
 
     def __getattr__(name):
         """Imports PyTorch, NumPy or transformers only when a name that needs it is first used."""
-        if name == "nn":
-            return importlib.import_module(".nn", __name__)
+        if home := _modules.HOMES.get(f"nibble.{name}"):
+            globals()[name] = _modules.load(home)
+            return globals()[name]
         if name in __all__:
-            for module in (*_ARRAY_MODULES, "pretrained"):
-                members = vars(importlib.import_module(f".{module}", __name__))
-                if name in members:
+            for released, home in _modules.HOMES.items():
+                if "._" not in released and name in (members := vars(_modules.load(home))):
                     globals()[name] = members[name]
                     return members[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

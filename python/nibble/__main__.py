@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from ._library import built, pip_compilers
+from ._binding.library import built, pip_compilers
 
 
 def main() -> None:

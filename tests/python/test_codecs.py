@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from nibble._library import load
+from nibble._binding.library import load
 
 TYPES = {
     "e2m1": ml_dtypes.float4_e2m1fn,

@@ -10,7 +10,7 @@ import torch
 import nibble
 from layers import assert_equal, assert_same_bits, in_wider_rows
 from nibble import Encoding, Matrix
-from nibble._library import load
+from nibble._binding.library import load
 from nibble.testing.gguf_blocks import BLOCKS
 from nibble.testing.reference import decode
 from nibble.testing.samples import GGUF_PAIRS, GGUF_WEIGHTS, PAIRS, Sampler

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from nibble._library import lib
+from nibble._binding.library import lib
 
 HEADER = Path(__file__).parents[2] / "include" / "nibble.h"
 

@@ -7,9 +7,9 @@ import torch
 
 import nibble
 from layers import Backend, assert_equal
-from nibble import _abi
-from nibble._library import check, lib
-from nibble._tensors import float_matrix
+from nibble._binding import abi
+from nibble._binding.library import check, lib
+from nibble._binding.tensors import float_matrix
 
 CPU = Backend("cpu")
 
@@ -98,7 +98,7 @@ def test_a_host_pointer_given_as_device_memory():
     layer = nibble.MoE(*[nibble.pack([on.constant(64, 64)] * 4)] * 2, 2, max_m=3)
     x, y = on.full((3, 64), 1), on.full((3, 64), -1)
     workspace = on.full((layer.workspace_size(3),), 0, torch.uint8)
-    args = _abi.MoeArgs(y=y.data_ptr(), ids=IDS.data_ptr(), workspace=workspace.data_ptr())
+    args = abi.MoeArgs(y=y.data_ptr(), ids=IDS.data_ptr(), workspace=workspace.data_ptr())
     args.x, args.workspace_bytes = ctypes.pointer(float_matrix(x, x.device)), len(workspace)
     with pytest.raises(nibble.Error, match="ids .* is host memory"):
         check(lib.nib_moe_run(layer.handle, args))

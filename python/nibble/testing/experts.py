@@ -14,13 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..encoding import Encoding
-from ..matrix import Matrix
-from ..moe import MoE
-from ..op import prepare
-from ..planning import Options
-from ..quantizer import quantize
-from ..weights import pack
+from .. import Encoding, Matrix, MoE, Options, pack, prepare, quantize
 from .reference import FLOATS, Expected, decode, tolerance
 from .samples import Sampler
 

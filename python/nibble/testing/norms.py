@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..norm import Affine, Norm, Normed
+from .. import Norm, Normed
+from .._binding.norm import Affine
 from .reference import Expected
 from .samples import Sampler
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..encoding import Encoding
-from ..matrix import Matrix
+from .. import Encoding, Matrix
 from . import gguf_blocks
 
 FLOATS = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}

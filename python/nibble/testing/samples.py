@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..encoding import Encoding
-from ..matrix import Matrix
+from .. import Encoding, Matrix
 from . import gguf_blocks
 from .reference import FIXED_BLOCKS, FLOATS, INTEGER_BITS
 

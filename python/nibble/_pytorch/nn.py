@@ -8,16 +8,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import moe
-from ._library import Error, Status
-from ._saved import Reader, from_tensors, quantize_weights, to_tensors
-from ._shards import stack, take
-from ._tensors import FLOAT_TYPES, dtype_named, float_format, resolve, target_of
-from .encoding import Encoding
-from .matrix import Matrix
-from .op import prepare
-from .planning import Options, Problem
-from .weights import Weights, pack
+from .._binding import moe
+from .._binding.encoding import Encoding
+from .._binding.library import Error, Status
+from .._binding.matrix import Matrix
+from .._binding.op import prepare
+from .._binding.planning import Options, Problem
+from .._binding.shards import stack, take
+from .._binding.tensors import FLOAT_TYPES, dtype_named, float_format, resolve, target_of
+from .._binding.weights import Weights, pack
+from .saved import Reader, from_tensors, quantize_weights, to_tensors
 
 __all__ = ["Linear", "MoE"]
 

@@ -9,8 +9,8 @@ from ctypes import c_int64 as i64
 from ctypes import c_void_p as pointer
 from typing import Any
 
-from ._library import Error, check
-from ._library import lib as lib
+from .library import Error, check
+from .library import lib as lib
 
 HAS_ZERO_POINTS = 1
 HAS_COLUMN_ORDER = 2

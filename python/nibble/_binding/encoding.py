@@ -5,8 +5,8 @@ import functools
 import re
 from dataclasses import dataclass
 
-from . import _abi
-from ._library import check, lib
+from . import abi
+from .library import check, lib
 
 _NAME = re.compile(r"(fp8|int\d)(?:_g(?:(\d+)x)?(\d+))?(?:_(\w+)scales)?(_zeros)?(_ordered)?")
 
@@ -34,15 +34,15 @@ class Encoding:
         return Encoding(format, *blocks, bool(zeros), bool(ordered))
 
     @staticmethod
-    def from_struct(struct: _abi.Encoding) -> "Encoding":
-        name = _abi.name_of("format", struct.format)
+    def from_struct(struct: abi.Encoding) -> "Encoding":
+        name = abi.name_of("format", struct.format)
         return Encoding(
             name,
             0 if name in ("mxfp4", "mxfp8", "nvfp4") else struct.group,
             struct.group_rows or 1,
-            _abi.name_of("format", struct.scale_type) if struct.scale_type else "f32",
-            bool(struct.flags & _abi.HAS_ZERO_POINTS),
-            bool(struct.flags & _abi.HAS_COLUMN_ORDER),
+            abi.name_of("format", struct.scale_type) if struct.scale_type else "f32",
+            bool(struct.flags & abi.HAS_ZERO_POINTS),
+            bool(struct.flags & abi.HAS_COLUMN_ORDER),
         )
 
     def __str__(self) -> str:
@@ -58,13 +58,13 @@ class Encoding:
         return "_".join(part for part, applies in parts.items() if applies)
 
     @functools.cached_property
-    def struct(self) -> _abi.Encoding:
-        return _abi.Encoding(
-            _abi.parse("format", self.format),
+    def struct(self) -> abi.Encoding:
+        return abi.Encoding(
+            abi.parse("format", self.format),
             self.group,
             self.group_rows if self.group_rows != 1 else 0,
-            _abi.parse("format", self.scale_type) if self.scale_type != "f32" else 0,
-            _abi.HAS_ZERO_POINTS * self.zero_points | _abi.HAS_COLUMN_ORDER * self.column_order,
+            abi.parse("format", self.scale_type) if self.scale_type != "f32" else 0,
+            abi.HAS_ZERO_POINTS * self.zero_points | abi.HAS_COLUMN_ORDER * self.column_order,
         )
 
     @property
@@ -84,9 +84,9 @@ class Encoding:
 
     def bytes(self, rows: int, cols: int, scale_layout: str = "row_major") -> tuple[int, int]:
         """Bytes of elements and of block scales in a matrix with adjacent rows."""
-        matrix = _abi.Matrix(
+        matrix = abi.Matrix(
             encoding=self.struct,
-            scale_layout=_abi.parse("scale_layout", scale_layout),
+            scale_layout=abi.parse("scale_layout", scale_layout),
             rows=rows,
             cols=cols,
         )

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ._library import Error, check
-from ._tensors import (
+from .library import Error, check
+from .matrix import Matrix
+from .tensors import (
     BYTES,
-    HAS_TORCH,
     Device,
     Parameter,
     Tensor,
@@ -22,6 +22,7 @@ from ._tensors import (
     empty,
     gpu_index,
     is_current,
+    keep_in_place,
     pointer_to,
     return_bytes,
     row_stride,
@@ -30,6 +31,21 @@ from ._tensors import (
 )
 
 _MAX_KEPT_CALLS = 64
+
+
+class _Traced:
+    """What calls become under torch.compile. The PyTorch part puts its functions here."""
+
+    matmul: Callable[..., Tensor]
+    moe: Callable[..., Tensor]
+    quantize: Callable[..., Matrix]
+    quantize_prepared: Callable[..., Tensor]
+    quantize_mmq: Callable[..., Tensor]
+    norm: Callable[..., Any]
+    sinkhorn: Callable[..., Tensor]
+
+
+traced = _Traced()
 
 # A custom op's arguments are tensors and constants, so it finds its operation by a key and, if that
 # has weights, by their address.
@@ -42,10 +58,7 @@ def register(operation: object, *traits: object, memory: Tensor | None = None) -
     `traits` must settle the shapes and types of results, since PyTorch's cache of compiled graphs
     outlives the operation.
     """
-    if HAS_TORCH:
-        from . import _custom_ops
-
-        _custom_ops.keep_in_place(memory)
+    keep_in_place(memory)
     place = 0 if memory is None else pointer_to(memory)
     keys = (" ".join(map(str, (type(operation).__name__, n, *traits))) for n in itertools.count())
     return next(key for key in keys if _registry.setdefault((key, place), operation) is operation)

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._calls import any_registered, registered
-from ._tensors import constant_when_compiling, dtype_named
-from .encoding import Encoding
-from .matrix import Matrix, block_arrays
-from .op import Op, Prepared, check_quantised_input
+from .._binding.calls import any_registered, registered, traced
+from .._binding.encoding import Encoding
+from .._binding.matrix import Matrix, block_arrays
+from .._binding.op import Op, Prepared, check_quantised_input
+from .._binding.tensors import constant_when_compiling, dtype_named
 
 # Unlike torch.library.custom_op's, these ops go through no Python but their own.
 _library = torch.library.Library("nibble", "DEF")
@@ -34,12 +34,6 @@ def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> N
     _library.impl(name, real, "CompositeExplicitAutograd")
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"nibble::{name}", fake, lib=_library)
-
-
-def keep_in_place(memory: Any) -> None:
-    """Or a compiled CUDA graph would copy it. torch._dynamo.mark_static_address does the same."""
-    if isinstance(memory, Tensor):
-        memory._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
 
 
 # ---- Multiplications ----
@@ -182,3 +176,7 @@ def quantize(
 def quantize_prepared(key: str, x: Tensor, tensor_scale: Tensor | None, top_k: int) -> Tensor:
     data: Tensor = torch.ops.nibble.quantize_prepared(key, x, tensor_scale, top_k)
     return data
+
+
+traced.matmul, traced.moe = matmul, moe
+traced.quantize, traced.quantize_prepared = quantize, quantize_prepared

@@ -18,16 +18,16 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
-from . import nn
-from ._library import Error, Status
-from ._parallel import Share, is_experts
-from ._saved import quantize_weights
-from ._shards import ALL, block_width
-from ._tensors import FLOAT_TYPES, float_format
-from .checkpoint import Layer, Model, PackedLayer, pack_share
-from .encoding import Encoding
-from .matrix import Matrix, dequantize
-from .planning import Options
+from .._binding.checkpoint import Layer, Model, PackedLayer, pack_share
+from .._binding.encoding import Encoding
+from .._binding.library import Error, Status
+from .._binding.matrix import Matrix, dequantize
+from .._binding.planning import Options
+from .._binding.shards import ALL, block_width
+from .._binding.tensors import FLOAT_TYPES, float_format
+from .._pytorch import nn
+from .._pytorch.saved import quantize_weights
+from .parallel import Share, is_experts
 
 Acts = Encoding | str | Mapping[str, Encoding | str] | None
 
@@ -235,7 +235,7 @@ class Loader:
         return Encoding.of(acts) if isinstance(acts, Encoding | str) else self.own_type
 
     def blocks(self, name: str) -> tuple[int, int]:
-        """As _parallel.Blocks."""
+        """As parallel.Blocks."""
         if name not in self.sources:
             return 1, 1
         encoding = self.sources[name].encoding or self.own_type

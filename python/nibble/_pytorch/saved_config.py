@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from .._binding.encoding import Encoding
+from .._binding.tensors import FLOAT_TYPES
 from . import nn
-from ._tensors import FLOAT_TYPES
-from .encoding import Encoding
 
 _SCHEMES = {
     "mxfp4": ("mxfp4-pack-quantized", 4),

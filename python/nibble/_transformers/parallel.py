@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from ._library import Error
-from ._shards import ALL
+from .._binding.library import Error
+from .._binding.shards import ALL
 
 # For a layer's name: the rows and the columns that a share is a multiple of. 0 if it has no shares.
 Blocks = Callable[[str], tuple[int, int]]

@@ -4,8 +4,11 @@ import ctypes
 import weakref
 from collections.abc import Sequence
 
-from ._library import Error, check, lib
-from ._tensors import (
+from .encoding import Encoding
+from .library import Error, check, lib
+from .matrix import Matrix
+from .planning import Problem, packed_size
+from .tensors import (
     BYTES,
     Device,
     Tensor,
@@ -17,9 +20,6 @@ from ._tensors import (
     target_of,
     using,
 )
-from .encoding import Encoding
-from .matrix import Matrix
-from .planning import Problem, packed_size
 
 
 class Weights:

@@ -1,4 +1,4 @@
-"""Norms, Sinkhorn steps and ggml's images as PyTorch custom ops, as in _custom_ops."""
+"""Norms, Sinkhorn steps and ggml's images as PyTorch custom ops, as in custom_ops.py."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._calls import registered
-from ._custom_ops import define, empty_matrix, matrix_fields
-from ._tensors import dtype_named
-from .matrix import Matrix
-from .norm import Norm, Normed, _Inputs, _Request
-from .op import Prepared
+from .._binding.calls import registered, traced
+from .._binding.matrix import Matrix
+from .._binding.norm import Norm, Normed, _Inputs, _Request
+from .._binding.op import Prepared
+from .._binding.tensors import dtype_named
+from .custom_ops import define, empty_matrix, matrix_fields
 
 # `outputs` are names with spaces between them. The results follow Normed's order, and an image in
 # standard form is several.
@@ -110,3 +110,6 @@ def sinkhorn(key: str, logits: Tensor, scale: Tensor | None, bias: Tensor | None
 def quantize_mmq(key: str, x: Tensor, banks: int) -> Tensor:
     image: Tensor = torch.ops.nibble.quantize_mmq(key, x, banks)
     return image
+
+
+traced.norm, traced.sinkhorn, traced.quantize_mmq = norm, sinkhorn, quantize_mmq

@@ -10,12 +10,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ._library import Error
-from ._shards import outer_scales
-from ._tensors import FLOAT_TYPES, dtype_named, require_array
-from .encoding import Encoding
-from .matrix import Matrix, block_arrays
-from .quantizer import quantize
+from .._binding.encoding import Encoding
+from .._binding.library import Error
+from .._binding.matrix import Matrix, block_arrays
+from .._binding.quantizer import quantize
+from .._binding.shards import outer_scales
+from .._binding.tensors import FLOAT_TYPES, dtype_named, require_array
 
 _INTEGER_BITS = {"int2": 2, "int3": 3, "int4": 4, "int8": 8}
 _E4M3 = torch.float8_e4m3fn

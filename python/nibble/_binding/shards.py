@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Sequence
 
-from ._library import Error
-from ._tensors import Device, Tensor, empty, type_name
 from .encoding import Encoding
+from .library import Error
 from .matrix import Matrix, block_arrays
+from .tensors import Device, Tensor, empty, type_name
 
 ALL = slice(None)
 

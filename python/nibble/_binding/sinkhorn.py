@@ -4,10 +4,10 @@ import ctypes
 import math
 import weakref
 
-from . import _abi
-from ._calls import launch, refuse_when_compiling, register
-from ._library import Error, check, lib
-from ._tensors import (
+from . import abi
+from .calls import launch, refuse_when_compiling, register, traced
+from .library import Error, check, lib
+from .tensors import (
     F32,
     Device,
     Tensor,
@@ -36,8 +36,8 @@ class Sinkhorn:
         pdl: bool = False,
     ) -> None:
         self.streams, self.device = streams, resolve(device)
-        target = _abi.parse("target", target_of(self.device))
-        desc = _abi.SinkhornDesc(
+        target = abi.parse("target", target_of(self.device))
+        desc = abi.SinkhornDesc(
             target=target, streams=streams, iterations=iterations, epsilon=epsilon, pdl=pdl
         )
         self.handle = ctypes.c_void_p()
@@ -60,10 +60,8 @@ class Sinkhorn:
         is [1], and `bias` [streams * streams].
         """
         if is_compiling():
-            from . import _norm_ops
-
             refuse_when_compiling(out=out)
-            return _norm_ops.sinkhorn(self.key, logits, scale, bias)
+            return traced.sinkhorn(self.key, logits, scale, bias)
         device, count = self.device, self.streams**2
         require_array("logits", logits)
         if logits.shape[-1:] != (count,):
@@ -72,7 +70,7 @@ class Sinkhorn:
         shape = *logits.shape[:-1], self.streams, self.streams
         if out is None:
             out = empty(shape, "float32", device, like=logits)
-        args = _abi.SinkhornArgs(
+        args = abi.SinkhornArgs(
             tokens=len(rows),
             logits=address("logits", rows, device, F32, strided_rows=True),
             logits_stride=row_stride(rows),

@@ -1,7 +1,7 @@
 """From PyTorch tensors and NumPy arrays to checked pointers, and PyTorch's device and stream.
 
 Element types go by the names that the two share, such as "bfloat16". Only this module imports
-PyTorch for the core of the package, which works without it.
+PyTorch for the binding, which works without it.
 """
 
 import contextlib
@@ -14,9 +14,9 @@ import operator
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from . import _abi
-from ._library import Error, check, lib
+from . import abi
 from .encoding import Encoding
+from .library import Error, check, lib
 
 _Function = TypeVar("_Function")
 
@@ -53,6 +53,12 @@ def constant_when_compiling(function: _Function) -> _Function:
     """As torch.compiler.assume_constant_result, which would import the whole compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def keep_in_place(memory: Any) -> None:
+    """Or a compiled CUDA graph would copy it. torch._dynamo.mark_static_address does the same."""
+    if HAS_TORCH and isinstance(memory, Tensor):
+        memory._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -251,12 +257,12 @@ def as_rows(name: str, array: Tensor) -> Tensor:
 
 def float_matrix(
     x: Tensor, device: Device, tensor_scale: Tensor | None = None, name: str = "x"
-) -> _abi.Matrix:
-    matrix = _abi.Matrix()
+) -> abi.Matrix:
+    matrix = abi.Matrix()
     matrix.rows, matrix.cols = matrix_shape(name, x)
     matrix.data = address(name, x, device, FLOATS, strided_rows=True)
     matrix.data_stride = row_stride(x)
-    matrix.encoding.format = _abi.parse("format", float_format(name, x.dtype))
+    matrix.encoding.format = abi.parse("format", float_format(name, x.dtype))
     if tensor_scale is not None:
         matrix.tensor_scales = address("tensor_scale", tensor_scale, device, F32, (1,))
     return matrix
@@ -296,9 +302,9 @@ def target_of(device: Device | str) -> str:
 
 @functools.cache
 def _gpu_target(index: int) -> str:
-    device = _abi.Device()
+    device = abi.Device()
     check(lib.nib_device_get(index, device))
-    return _abi.name_of("target", device.target)
+    return abi.name_of("target", device.target)
 
 
 # PyTorch's public forms of these take as long as a small kernel runs. Bytes are borrowed from its

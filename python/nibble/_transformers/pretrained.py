@@ -15,14 +15,14 @@ import torch.distributed as dist
 import transformers
 from transformers.utils.logging import tqdm
 
-from ._library import Error, Status
-from ._loader import Acts, Loader, Settings, widest_group
-from ._parallel import plan_shares
-from ._saved_config import quantization_config
-from ._tensors import FLOAT_TYPES, dtype_named, float_format, resolve
-from .checkpoint import Model
-from .encoding import Encoding
-from .planning import Options, options_struct
+from .._binding.checkpoint import Model
+from .._binding.encoding import Encoding
+from .._binding.library import Error, Status
+from .._binding.planning import Options, options_struct
+from .._binding.tensors import FLOAT_TYPES, dtype_named, float_format, resolve
+from .._pytorch.saved_config import quantization_config
+from .loader import Acts, Loader, Settings, widest_group
+from .parallel import plan_shares
 
 
 def from_pretrained(

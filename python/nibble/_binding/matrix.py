@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from . import _abi
-from ._library import Error, check, lib
-from ._tensors import (
+from . import abi
+from .encoding import Encoding
+from .library import Error, check, lib
+from .tensors import (
     BYTES,
     F32,
     FLOAT_TYPES,
@@ -30,7 +31,6 @@ from ._tensors import (
     row_stride,
     type_name,
 )
-from .encoding import Encoding
 
 # The first type of each is the one that this package allocates. Other elements are plain bytes.
 _ELEMENT_TYPES = {name: (dtype,) for name, dtype in FLOAT_TYPES.items()} | {
@@ -104,10 +104,10 @@ class Matrix:
         _ = self.struct  # checks the arrays
 
     @functools.cached_property
-    def struct(self) -> _abi.Matrix:
-        struct = _abi.Matrix(
+    def struct(self) -> abi.Matrix:
+        struct = abi.Matrix(
             encoding=self.encoding.struct,
-            scale_layout=_abi.parse("scale_layout", self.scale_layout),
+            scale_layout=abi.parse("scale_layout", self.scale_layout),
             rows=self.rows,
             cols=self.cols,
         )
@@ -119,7 +119,7 @@ class Matrix:
         """A copy's arrays lie at other addresses."""
         return {name: value for name, value in vars(self).items() if name != "struct"}
 
-    def _point_at_blocks(self, struct: _abi.Matrix) -> None:
+    def _point_at_blocks(self, struct: abi.Matrix) -> None:
         arrays = block_arrays(self.encoding, self.rows, self.cols, self.scale_layout)
         for name, stride_name in STRIDE_FIELDS.items():
             tensor = getattr(self, name)
@@ -136,7 +136,7 @@ class Matrix:
             setattr(struct, name, pointer)
             setattr(struct, stride_name, shape[1] if tiled else row_stride(tensor))
 
-    def _point_at_vectors(self, struct: _abi.Matrix) -> None:
+    def _point_at_vectors(self, struct: abi.Matrix) -> None:
         if self.column_order is not None:
             struct.column_order = address(
                 "column_order", self.column_order, self.device, INT32, (self.cols,)
@@ -186,7 +186,7 @@ class Matrix:
         fields = {name: value for name, value in vars(self).items() if not is_array(value)}
 
         def make(tensor_scales: Tensor | None) -> Matrix:
-            matrix, struct = object.__new__(Matrix), _abi.Matrix.from_buffer_copy(template)
+            matrix, struct = object.__new__(Matrix), abi.Matrix.from_buffer_copy(template)
             values = vars(matrix)
             values.update(fields, struct=struct, tensor_scales=tensor_scales)
             for name, allocate in allocators:

@@ -6,9 +6,9 @@ import os
 from dataclasses import dataclass
 from typing import TypedDict, Unpack
 
-from . import _abi
-from ._library import Error, Status, check, lib
+from . import abi
 from .encoding import Encoding
+from .library import Error, Status, check, lib
 
 
 @dataclass(frozen=True)
@@ -24,15 +24,15 @@ class Problem:
     halves: str | None = None
 
     @property
-    def struct(self) -> _abi.WeightsDesc:
-        return _abi.WeightsDesc(
-            target=_abi.parse("target", self.target),
+    def struct(self) -> abi.WeightsDesc:
+        return abi.WeightsDesc(
+            target=abi.parse("target", self.target),
             weights=Encoding.of(self.weights).struct,
             acts=Encoding.of(self.acts).struct,
             experts=self.experts,
             n=self.n,
             k=self.k,
-            halves=_abi.parse("halves", self.halves),
+            halves=abi.parse("halves", self.halves),
         )
 
 
@@ -66,12 +66,12 @@ _ENUM_OPTIONS = {"out_type": "format"} | {
 }
 
 
-def options_struct(options: Options) -> _abi.Options:
+def options_struct(options: Options) -> abi.Options:
     for name in options:
         if name not in Options.__annotations__:
             raise Error(f"no option {name!r}; allowed: {', '.join(Options.__annotations__)}")
-    enums = {name: _abi.parse(kind, options.get(name)) for name, kind in _ENUM_OPTIONS.items()}
-    return _abi.Options(**{**options, **enums})
+    enums = {name: abi.parse(kind, options.get(name)) for name, kind in _ENUM_OPTIONS.items()}
+    return abi.Options(**{**options, **enums})
 
 
 @dataclass(frozen=True)
@@ -98,9 +98,9 @@ class Plan:
     estimated_us: float
 
     @staticmethod
-    def from_struct(struct: _abi.Plan) -> "Plan":
+    def from_struct(struct: abi.Plan) -> "Plan":
         values = {field.name: getattr(struct, field.name) for field in dataclasses.fields(Plan)}
-        values.update({kind: _abi.name_of(kind, values[kind]) for kind in ("kernel", "cpu_level")})
+        values.update({kind: abi.name_of(kind, values[kind]) for kind in ("kernel", "cpu_level")})
         values.update(route=struct.route.decode())
         return Plan(**values)
 
@@ -135,11 +135,9 @@ class Support:
 
 
 def supports(target: str, weights: str, acts: str, layout: str = "dense") -> Support:
-    formats = _abi.parse("format", weights), _abi.parse("format", acts)
+    formats = abi.parse("format", weights), abi.parse("format", acts)
     try:
-        check(
-            lib.nib_supports(_abi.parse("target", target), *formats, _abi.parse("layout", layout))
-        )
+        check(lib.nib_supports(abi.parse("target", target), *formats, abi.parse("layout", layout)))
     except Error as error:
         if error.status != Status.UNSUPPORTED:
             raise
@@ -155,7 +153,7 @@ def packed_size(problem: Problem) -> int:
 
 def plan(problem: Problem, m: int, **options: Unpack[Options]) -> Plan:
     """The plan for `m` rows on the target's reference GPU."""
-    struct = _abi.Plan()
+    struct = abi.Plan()
     check(lib.nib_plan_for(problem.struct, options_struct(options), m, struct))
     return Plan.from_struct(struct)
 
@@ -164,16 +162,16 @@ def plans(problem: Problem, m: int, **options: Unpack[Options]) -> list[Plan]:
     """Every legal plan, best first."""
     query = problem.struct, options_struct(options), m
     count = ctypes.c_int32()
-    check(lib.nib_plan_list(*query, _abi.Plan(), 1, count))
-    structs = (_abi.Plan * count.value)(_abi.Plan())
+    check(lib.nib_plan_list(*query, abi.Plan(), 1, count))
+    structs = (abi.Plan * count.value)(abi.Plan())
     check(lib.nib_plan_list(*query, structs, len(structs), count))
     return [Plan.from_struct(struct) for struct in structs]
 
 
 def record_plan(problem: Problem, m: int, plan: Plan, **options: Unpack[Options]) -> None:
     """Makes one of `plans` the choice for about `m` rows on this model of GPU, from now on."""
-    values = {**plan.constraints, "kernel": _abi.parse("kernel", plan.kernel)}
-    struct = _abi.Plan(**values, route=plan.route.encode())
+    values = {**plan.constraints, "kernel": abi.parse("kernel", plan.kernel)}
+    struct = abi.Plan(**values, route=plan.route.encode())
     check(lib.nib_plan_record(problem.struct, options_struct(options), m, struct))
 
 
@@ -190,9 +188,9 @@ def compile_bundle(
     return files.value
 
 
-def moe_struct(top_k: int, scoring: str | None, weights_on_input: bool) -> _abi.MoeDesc:
-    scoring_value = _abi.parse("scoring", scoring)
-    return _abi.MoeDesc(top_k=top_k, scoring=scoring_value, weights_on_input=weights_on_input)
+def moe_struct(top_k: int, scoring: str | None, weights_on_input: bool) -> abi.MoeDesc:
+    scoring_value = abi.parse("scoring", scoring)
+    return abi.MoeDesc(top_k=top_k, scoring=scoring_value, weights_on_input=weights_on_input)
 
 
 def compile_moe_bundle(

@@ -28,7 +28,7 @@ class Error(Exception):
 
 def built(name: str) -> Path:
     """A library or the program: in an installed package, or in a checkout's build folder."""
-    package = Path(__file__).resolve().parent
+    package = Path(__file__).resolve().parents[1]
     folders = [package / "lib", package / "bin", package.parents[1] / "build"]
     if chosen := os.environ.get("NIBBLE_BUILD"):
         folders = [Path(chosen).resolve()]

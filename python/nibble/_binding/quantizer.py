@@ -6,10 +6,14 @@ import operator
 import weakref
 from typing import Any, cast
 
-from . import _abi
-from ._calls import keep, launch, refuse_when_compiling, register, signature
-from ._library import Error, check, lib
-from ._tensors import (
+from . import abi
+from .calls import keep, launch, refuse_when_compiling, register, signature, traced
+from .encoding import Encoding
+from .library import Error, check, lib
+from .matrix import Matrix
+from .moe import MoE
+from .op import Op, Prepared
+from .tensors import (
     BYTES,
     Device,
     Tensor,
@@ -26,10 +30,6 @@ from ._tensors import (
     target_of,
     using,
 )
-from .encoding import Encoding
-from .matrix import Matrix
-from .moe import MoE
-from .op import Op, Prepared
 
 
 class Quantizer:
@@ -56,15 +56,15 @@ class Quantizer:
         self.consumer, self.mmq, self.rotation = consumer, mmq, rotation
         if consumer is not None and consumer.device != self.device:
             raise Error(f"consumer is on {consumer.device}; expected {self.device}")
-        desc = _abi.QuantizerDesc(
-            target=_abi.parse("target", target_of(self.device)),
+        desc = abi.QuantizerDesc(
+            target=abi.parse("target", target_of(self.device)),
             to=self.encoding.struct,
-            rounding=_abi.parse("rounding", rounding),
-            activation=_abi.parse("activation", activation),
-            halves=_abi.parse("halves", halves),
+            rounding=abi.parse("rounding", rounding),
+            activation=abi.parse("activation", activation),
+            halves=abi.parse("halves", halves),
             precise=precise,
             rotation=rotation,
-            mmq=_abi.parse("mmq", mmq),
+            mmq=abi.parse("mmq", mmq),
         )
         self.consumer_cols = 0
         if isinstance(consumer, MoE):
@@ -90,7 +90,7 @@ class Quantizer:
     def mmq_size(self, rows: int, cols: int) -> int:
         """Bytes in the image. `rows` may be symbolic."""
         size = ctypes.c_size_t()
-        check(lib.nib_mmq_size(_abi.parse("mmq", self.mmq), 1, cols, size))
+        check(lib.nib_mmq_size(abi.parse("mmq", self.mmq), 1, cols, size))
         return rows * size.value
 
     def __call__(
@@ -103,11 +103,9 @@ class Quantizer:
     ) -> Matrix:
         """Standard form. A format that needs an outer scale gets `tensor_scale`, or one per row."""
         if is_compiling():
-            from . import _custom_ops
-
             refuse_when_compiling(out=out)
             settings = self.encoding, self.halves, scale_layout
-            return _custom_ops.quantize(self.key, x, tensor_scale, *settings)
+            return traced.quantize(self.key, x, tensor_scale, *settings)
         key = signature((x, tensor_scale), scale_layout) if out is None else None
         if call := self._calls.pop(key, None):
             source, make = call
@@ -162,11 +160,9 @@ class Quantizer:
         if consumer is None:
             raise Error("consumer is None; the prepared form needs a quantiser made with one")
         if is_compiling():
-            from . import _custom_ops
-
             refuse_when_compiling(out=out)
             rows, m = x.shape[0], consumer.m_of(x.shape[0], top_k)
-            data = _custom_ops.quantize_prepared(self.key, x, tensor_scale, top_k)
+            data = traced.quantize_prepared(self.key, x, tensor_scale, top_k)
             return Prepared(consumer, data, rows, m)
         key = signature((x, tensor_scale, out), top_k)
         if call := self._calls.pop(key, None):
@@ -192,10 +188,8 @@ class Quantizer:
         if self.mmq is None:
             raise Error("mmq is None; ggml's images need a quantiser made with one")
         if is_compiling():
-            from . import _norm_ops
-
             refuse_when_compiling(out=out)
-            return _norm_ops.quantize_mmq(self.key, x, banks)
+            return traced.quantize_mmq(self.key, x, banks)
         device, source = self.device, float_matrix(x, self.device)
         if out is None:
             out = allocator((self.mmq_size(len(x), self.cols_of(x)),), "uint8", device, like=x)()
@@ -237,12 +231,10 @@ def quantize(
         "rotation": operator.index(rotation),
     }
     if is_compiling():
-        from . import _custom_ops
-
         to = Encoding.of(to)
         group = operator.index(to.group)  # a constant, even if integers are dynamic
         key = _shared_key(to.format, group, to.scale_type, x.device, **settings)
-        return _custom_ops.quantize(key, x, tensor_scale, to, halves, scale_layout)
+        return traced.quantize(key, x, tensor_scale, to, halves, scale_layout)
     require_array("x", x)
     quantizer = _shared_quantizer(to, x.device, **settings)
     return quantizer(x, tensor_scale=tensor_scale, scale_layout=scale_layout)

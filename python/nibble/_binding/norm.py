@@ -8,10 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from . import _abi
-from ._calls import keep, launch, refuse_when_compiling, register, signature
-from ._library import Error, check, lib
-from ._tensors import (
+from . import abi
+from .calls import keep, launch, refuse_when_compiling, register, signature, traced
+from .library import Error, check, lib
+from .matrix import Matrix
+from .op import Prepared
+from .quantizer import Quantizer
+from .tensors import (
     BYTES,
     F32,
     FLOAT_TYPES,
@@ -36,9 +39,6 @@ from ._tensors import (
     using,
     with_forward_strides,
 )
-from .matrix import Matrix
-from .op import Prepared
-from .quantizer import Quantizer
 
 Affine = tuple[float, float]  # scale * value + bias
 
@@ -88,15 +88,15 @@ class _Request(NamedTuple):
 class _Call:
     """Checked arguments. An index is into _Inputs, or for a float output into Normed."""
 
-    args: _abi.NormArgs
+    args: abi.NormArgs
     inputs: list[tuple[int, ctypes.Structure, str]]  # with the struct and field for the address
-    outputs: list[tuple[int, _abi.View, Callable[[], Tensor]]]
+    outputs: list[tuple[int, abi.View, Callable[[], Tensor]]]
     make_image: Callable[[Any], Any] | None = None  # takes the tensor scale
     aligned_workspace_bytes: int | None = None
 
 
 def _affine(pair: Affine | None) -> Any:
-    return pair and ctypes.pointer(_abi.Affine(*pair))
+    return pair and ctypes.pointer(abi.Affine(*pair))
 
 
 def _count_of(name: str, array: Tensor, device: Device, dtypes: Sequence[str]) -> int:
@@ -140,14 +140,14 @@ class Norm:
         other = own if x_dtype is None else float_format("x_dtype", x_dtype)
         if streams is not None and streams < 1:
             raise Error(f"streams is {streams}; it must be at least 1, or None for no such axis")
-        desc = _abi.NormDesc(
-            target=_abi.parse("target", target_of(self.device)),
-            mixing=_abi.parse("mixing", mixing),
+        desc = abi.NormDesc(
+            target=abi.parse("target", target_of(self.device)),
+            mixing=abi.parse("mixing", mixing),
             streams=streams or 1,
             width=width,
-            type=_abi.parse("format", own),
-            x_type=_abi.parse("format", other),
-            gate=_abi.parse("gate", gate),
+            type=abi.parse("format", own),
+            x_type=abi.parse("format", other),
+            gate=abi.parse("gate", gate),
             gate_in=_affine(gate_in),
             gate_out=_affine(gate_out),
             group=group,
@@ -158,7 +158,7 @@ class Norm:
         )
         if weight is not None:
             desc.weight_count = _count_of("weight", weight, self.device, FLOATS)
-            desc.weight_type = _abi.parse("format", float_format("weight", weight.dtype))
+            desc.weight_type = abi.parse("format", float_format("weight", weight.dtype))
         if quantizer:
             require_device("quantizer", quantizer.device, self.device)
             desc.quantizer = quantizer.handle
@@ -208,11 +208,10 @@ class Norm:
             self.weight,
         )
         if is_compiling():
-            from . import _norm_ops
-
             refuse_when_compiling(out=out, workspace=workspace)
             names = self._usual_outputs if outputs is None else outputs
-            return _norm_ops.norm(self, _Inputs(*inputs), names, scale_layout, top_k)
+            normed: Normed = traced.norm(self, _Inputs(*inputs), names, scale_layout, top_k)
+            return normed
         return self._run(inputs, (outputs, scale_layout, top_k, out, workspace))
 
     def plan(self, residual: Tensor, x: Tensor | None = None, **arguments: Any) -> NormPlan:
@@ -270,8 +269,8 @@ class Norm:
         """The library has no stride that repeats or reverses an axis."""
         return _Inputs(*map(with_forward_strides, inputs[:_VIEWS]), *inputs[_VIEWS:])
 
-    def _plan_of(self, call: _Call) -> _abi.NormPlan:
-        plan = _abi.NormPlan()
+    def _plan_of(self, call: _Call) -> abi.NormPlan:
+        plan = abi.NormPlan()
         check(lib.nib_norm_plan_for(self.handle, call.args, plan))
         return plan
 
@@ -338,20 +337,20 @@ class Norm:
         leading: tuple[int, ...],
         axes: tuple[int | None, ...],
         written: bool = False,
-    ) -> _abi.View:
+    ) -> abi.View:
         """`axes` are the streams and the columns, with None for one that the array lacks."""
         extents = *(None, None, *leading)[-3:], *axes
         pointer, strides = strided_view(name, array, self.device, dtype, extents, written)
-        return _abi.View(pointer, *strides)
+        return abi.View(pointer, *strides)
 
-    def _check_inputs(self, inputs: _Inputs) -> _abi.NormArgs:
+    def _check_inputs(self, inputs: _Inputs) -> abi.NormArgs:
         require_array("residual", inputs.residual)
         shape, token = tuple(inputs.residual.shape), self._token_shape()
         leading = shape[: -len(token)]
         if not 1 <= len(leading) <= 3 or shape[len(leading) :] != token:
             raise Error(f"residual has shape {shape}; expected one to three axes and then {token}")
         samples, banks, tokens = (1, 1, *leading)[-3:]
-        args = _abi.NormArgs(tokens=tokens if samples * banks else 0, banks=banks, samples=samples)
+        args = abi.NormArgs(tokens=tokens if samples * banks else 0, banks=banks, samples=samples)
         streams = self._stream_axis[0] if self._stream_axis else None
         elementwise = self.mixing == "pre_elementwise"
         views = {
@@ -373,7 +372,7 @@ class Norm:
         return args
 
     def _check_image(
-        self, args: _abi.NormArgs, inputs: _Inputs, request: _Request, given: Any
+        self, args: abi.NormArgs, inputs: _Inputs, request: _Request, given: Any
     ) -> Callable[[Any], Any]:
         quantizer, residual = self.quantizer, inputs.residual
         if quantizer is None:

@@ -8,20 +8,21 @@ import os
 import re
 import weakref
 from collections.abc import Callable, Iterator
-from ctypes import POINTER, c_char_p
+from ctypes import POINTER
 from ctypes import c_int32 as i32
 from ctypes import c_int64 as i64
 from ctypes import c_void_p as pointer
 from dataclasses import dataclass
 from typing import Self
 
-from . import _abi
-from ._library import Error, Status, check, load
-from ._shards import ALL, joined, stack, take
-from ._tensors import FLOAT_TYPES, Device, Tensor, empty, resolve, target_of, view_of
+from . import abi, abi_io
+from .abi_io import lib as _io
 from .encoding import Encoding
+from .library import Error, Status, check
 from .matrix import STRIDE_FIELDS, Matrix, block_arrays
 from .planning import Problem
+from .shards import ALL, joined, stack, take
+from .tensors import FLOAT_TYPES, Device, Tensor, empty, resolve, target_of, view_of
 from .weights import Weights
 
 _STORED_TYPES = {"BOOL": "bool", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn"} | {
@@ -29,56 +30,6 @@ _STORED_TYPES = {"BOOL": "bool", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn"}
     for letter, kind in (("F", "float"), ("I", "int"), ("U", "uint"))
     for bits in (8, 16, 32, 64)
 }
-
-
-class _Tensor(_abi.Descriptor):
-    _fields_ = [
-        *_abi.fields(c_char_p, "name file dtype"),
-        *_abi.fields(i32, "format rank"),
-        ("shape", i64 * 8),
-        ("data", pointer),
-        ("bytes", ctypes.c_size_t),
-    ]
-
-
-class _LayerInfo(_abi.Descriptor):
-    _fields_ = [
-        *_abi.fields(c_char_p, "name convention unsupported"),
-        ("encoding", _abi.Encoding),
-        ("experts", i32),
-        *_abi.fields(i64, "n k bytes"),
-        ("has_bias", ctypes.c_bool),
-        ("halves", i32),
-    ]
-
-
-class _ExpertsInfo(_abi.Descriptor):
-    _fields_ = _abi.fields(i64, "gate_up down router")
-
-
-class _Layer(_abi.Descriptor):
-    _fields_ = [
-        ("weights", POINTER(_abi.Matrix)),
-        ("bias", pointer),
-        ("bias_type", i32),
-        ("input_scale", ctypes.c_float),
-        ("input_format", i32),
-    ]
-
-
-_io = load("libnibble_io.so")
-_abi.declare(_io.nib_model_open, c_char_p, POINTER(pointer))
-_abi.declare(_io.nib_model_close, pointer, result=None)
-_abi.declare(_io.nib_model_config, pointer, result=c_char_p)
-_abi.declare(_io.nib_tensor_count, pointer, result=i64)
-_abi.declare(_io.nib_tensor_get, pointer, i64, POINTER(_Tensor))
-_abi.declare(_io.nib_tensor_evict, pointer, i64)
-_abi.declare(_io.nib_layer_count, pointer, result=i64)
-_abi.declare(_io.nib_layer_get, pointer, i64, POINTER(_LayerInfo))
-_abi.declare(_io.nib_layer_find, pointer, c_char_p, POINTER(i64))
-_abi.declare(_io.nib_experts_find, pointer, c_char_p, POINTER(_ExpertsInfo))
-_abi.declare(_io.nib_layer_load, pointer, i64, i32, POINTER(POINTER(_Layer)))
-_abi.declare(_io.nib_layer_free, POINTER(_Layer), result=None)
 
 
 @dataclass(frozen=True)
@@ -213,7 +164,7 @@ class Model:
 
     def _experts_of(self, block: str) -> tuple[str, str, str]:
         """The names of gate_up, down and any router."""
-        found = _ExpertsInfo()
+        found = abi_io.ExpertsInfo()
         check(_io.nib_experts_find(self._handle, block.encode(), found))
         router = self._info(found.router).name if found.router >= 0 else ""
         return self._info(found.gate_up).name, self._info(found.down).name, router
@@ -221,7 +172,7 @@ class Model:
     @contextlib.contextmanager
     def _mapped(self, name: str, expert: int = 0) -> Iterator[Layer]:
         """Its arrays are read-only, and last only as long as the context."""
-        index, loaded = self._find(name), POINTER(_Layer)()
+        index, loaded = self._find(name), POINTER(abi_io.Layer)()
         if i32(expert).value != expert:
             raise Error(f"expert is {expert}, which is out of range")
         check(_io.nib_layer_load(self._handle, index, expert, ctypes.byref(loaded)))
@@ -240,8 +191,8 @@ class Model:
     def _sorted_names(self) -> list[str]:
         return sorted(self._tensors)
 
-    def _tensor(self, index: int) -> _Tensor:
-        info = _Tensor()
+    def _tensor(self, index: int) -> abi_io.Tensor:
+        info = abi_io.Tensor()
         check(_io.nib_tensor_get(self._handle, index, info))
         return info
 
@@ -272,7 +223,7 @@ class Model:
         return index.value
 
     def _info(self, index: int) -> LayerInfo:
-        info = _LayerInfo()
+        info = abi_io.LayerInfo()
         check(_io.nib_layer_get(self._handle, index, info))
         return LayerInfo(
             info.name.decode(),
@@ -349,20 +300,20 @@ def pack_share(
     return PackedLayer(weights, joined(biases, device) if biases else None, scale, input_format)
 
 
-def _view_layer(layer: _Layer) -> Layer:
+def _view_layer(layer: abi_io.Layer) -> Layer:
     weights = _view_matrix(layer.weights.contents)
     bias = None
     if layer.bias:
-        dtype = FLOAT_TYPES[_abi.name_of("format", layer.bias_type)]
+        dtype = FLOAT_TYPES[abi.name_of("format", layer.bias_type)]
         bias = view_of(layer.bias, dtype, (weights.rows,))
     if not layer.input_format:
         return Layer(weights, bias, None, None)
     input_scale = empty((1,), "float32", weights.device)
     input_scale[0] = layer.input_scale
-    return Layer(weights, bias, input_scale, _abi.name_of("format", layer.input_format))
+    return Layer(weights, bias, input_scale, abi.name_of("format", layer.input_format))
 
 
-def _view_matrix(source: _abi.Matrix) -> Matrix:
+def _view_matrix(source: abi.Matrix) -> Matrix:
     encoding = Encoding.from_struct(source.encoding)
     arrays = {
         name: view_of(

@@ -4,10 +4,13 @@ import ctypes
 import weakref
 from typing import Any, Unpack
 
-from . import _abi
-from ._calls import Call, Runnable, refuse_when_compiling, register
-from ._library import Error, check, lib
-from ._tensors import (
+from . import abi
+from .calls import Call, Runnable, refuse_when_compiling, register, traced
+from .library import Error, check, lib
+from .matrix import Matrix
+from .op import Prepared, first_array, set_input
+from .planning import Options, Plan, moe_struct, options_struct
+from .tensors import (
     F32,
     FLOATS,
     INDEX_TYPES,
@@ -24,9 +27,6 @@ from ._tensors import (
     type_name,
     using,
 )
-from .matrix import Matrix
-from .op import Prepared, first_array, set_input
-from .planning import Options, Plan, moe_struct, options_struct
 from .weights import Weights
 
 
@@ -69,7 +69,7 @@ class MoE(Runnable):
 
     def plans(self, tokens: int, expected_m: int = 0) -> tuple[Plan, Plan]:
         """Of gate_up and of down."""
-        gate_up, down = _abi.Plan(), _abi.Plan()
+        gate_up, down = abi.Plan(), abi.Plan()
         check(lib.nib_moe_plan(self.handle, tokens, expected_m, gate_up, down))
         return Plan.from_struct(gate_up), Plan.from_struct(down)
 
@@ -111,17 +111,15 @@ class MoE(Runnable):
         """
         inputs = ids, router_weights, logits, expert_map, gate_up_bias, down_bias, down_tensor_scale
         if is_compiling():
-            from ._custom_ops import moe
-
             refuse_when_compiling(out=out, workspace=workspace)
-            return moe(self, x, tensor_scale, *inputs, expected_m)
+            return traced.moe(self, x, tensor_scale, *inputs, expected_m)
         return self._run((x, tensor_scale, *inputs, out, workspace), expected_m)
 
     def _check(self, *arguments: Any) -> Call:
         x, tensor_scale, ids, router_weights, logits, expert_map = arguments[:6]
         gate_up_bias, down_bias, down_tensor_scale, out, workspace, expected_m = arguments[6:]
         device = self.device
-        args = _abi.MoeArgs(expected_m=expected_m)
+        args = abi.MoeArgs(expected_m=expected_m)
         tokens, matrix = set_input(self, args, x, tensor_scale)
         if matrix is None:
             args.tokens = tokens
@@ -146,12 +144,12 @@ class MoE(Runnable):
 
     def _set_routing(
         self,
-        args: _abi.MoeArgs,
+        args: abi.MoeArgs,
         tokens: int,
         ids: Tensor | None,
         router_weights: Tensor | None,
         logits: Tensor | None,
-    ) -> _abi.Matrix | None:
+    ) -> abi.Matrix | None:
         """Returns the struct of the logits."""
         shape = tokens, self.top_k
         if ids is not None:
@@ -165,7 +163,7 @@ class MoE(Runnable):
         args.logits = ctypes.pointer(scores)
         return scores
 
-    def _set_biases(self, args: _abi.MoeArgs, gate_up: Tensor | None, down: Tensor | None) -> None:
+    def _set_biases(self, args: abi.MoeArgs, gate_up: Tensor | None, down: Tensor | None) -> None:
         dtypes = FLOATS
         for name, bias, problem in (
             ("gate_up_bias", gate_up, self.gate_up.problem),
@@ -174,5 +172,5 @@ class MoE(Runnable):
             if bias is not None:
                 shape = problem.experts, problem.n
                 setattr(args, name, address(name, bias, self.device, dtypes, shape))
-                args.bias_type = _abi.parse("format", float_format(name, bias.dtype))
+                args.bias_type = abi.parse("format", float_format(name, bias.dtype))
                 dtypes = (type_name(bias.dtype),)  # the two share a type

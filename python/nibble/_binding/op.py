@@ -5,10 +5,12 @@ import weakref
 from dataclasses import dataclass
 from typing import Any, Unpack
 
-from . import _abi
-from ._calls import Call, Runnable, refuse_when_compiling, register
-from ._library import Error, check, lib
-from ._tensors import (
+from . import abi
+from .calls import Call, Runnable, refuse_when_compiling, register, traced
+from .library import Error, check, lib
+from .matrix import Matrix
+from .planning import Options, Plan, options_struct
+from .tensors import (
     F32,
     FLOATS,
     INDEX_TYPES,
@@ -29,8 +31,6 @@ from ._tensors import (
     type_name,
     using,
 )
-from .matrix import Matrix
-from .planning import Options, Plan, options_struct
 from .weights import Weights
 
 
@@ -73,7 +73,7 @@ class Op(Runnable):
         return dtype
 
     def plan(self, m: int, expected_m: int = 0) -> Plan:
-        struct = _abi.Plan()
+        struct = abi.Plan()
         check(lib.nib_op_plan(self.handle, m, expected_m, struct))
         return Plan.from_struct(struct)
 
@@ -118,18 +118,16 @@ class Op(Runnable):
         Rows with no expert are left as they are in `out`, and are zero if `out` is not given.
         """
         if is_compiling():
-            from ._custom_ops import matmul
-
             refuse_when_compiling(out=out, workspace=workspace)
             arguments = bias, row_weights, routing, expert_map, expected_m
-            return matmul(self, x, tensor_scale, *arguments)
+            return traced.matmul(self, x, tensor_scale, *arguments)
         arrays = x, tensor_scale, bias, row_weights, routing, expert_map, out, workspace
         return self._run(arrays, expected_m)
 
     def _check(self, *arguments: Any) -> Call:
         x, tensor_scale, bias, row_weights, routing, expert_map = arguments[:6]
         out, workspace, expected_m = arguments[6:]
-        args = _abi.RunArgs(expected_m=expected_m)
+        args = abi.RunArgs(expected_m=expected_m)
         has_batch_axes = self.layout == "dense" and is_array(x) and x.ndim != 2
         x_rows, matrix = set_input(
             self, args, as_rows("x", x) if has_batch_axes else x, tensor_scale
@@ -155,7 +153,7 @@ class Op(Runnable):
         return self._check_outputs(call, m, shape, self._out_type, out, workspace, like, zeros)
 
     def _set_routing(
-        self, args: _abi.RunArgs, x_rows: int, routing: Tensor | None, expert_map: Tensor | None
+        self, args: abi.RunArgs, x_rows: int, routing: Tensor | None, expert_map: Tensor | None
     ) -> int:
         """Returns the rows of Y for each row of X."""
         if routing is None or not is_array(routing):
@@ -174,12 +172,12 @@ class Op(Runnable):
             args.expert_map_size = element_count(expert_map)
         return top_k
 
-    def _set_bias(self, args: _abi.RunArgs, bias: Tensor) -> None:
+    def _set_bias(self, args: abi.RunArgs, bias: Tensor) -> None:
         problem = self.weights.problem
         is_vector = problem.experts == 1 and is_array(bias) and bias.ndim == 1
         shape = (problem.n,) if is_vector else (problem.experts, problem.n)
         args.bias = address("bias", bias, self.device, FLOATS, shape)
-        args.bias_type = _abi.parse("format", float_format("bias", bias.dtype))
+        args.bias_type = abi.parse("format", float_format("bias", bias.dtype))
 
 
 def first_array(x: Tensor | Matrix | Prepared) -> Tensor:
@@ -195,7 +193,7 @@ def check_quantised_input(consumer: object, x: Matrix | Prepared, tensor_scale: 
 
 def set_input(
     consumer: Runnable, args: Any, x: Tensor | Matrix | Prepared, tensor_scale: Tensor | None
-) -> tuple[int, _abi.Matrix | None]:
+) -> tuple[int, abi.Matrix | None]:
     """Returns the rows of `x`, and its struct unless it is prepared."""
     if isinstance(x, Matrix | Prepared):
         check_quantised_input(consumer, x, tensor_scale)

@@ -1,0 +1,1 @@
+"""Models of the transformers library, made of the PyTorch part's modules."""
