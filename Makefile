@@ -21,13 +21,14 @@ WITH_NVRTC = $(HAS_NVRTC) || export NIBBLE_NVRTC="$${NIBBLE_NVRTC:-$(TORCH_NVRTC
 
 # Pascal's tests need NVRTC 12. It lies apart, because PyTorch would load it in place of its own.
 PASCAL_NVRTC = nvidia-cuda-nvrtc-cu12==12.9.86
+NVRTC_12 = $(VENV)/nvrtc12/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
 
 # $(call BUILD_WITH,folder,sanitisers,targets)
 BUILD_WITH = cmake -S . -B $(1) -DCMAKE_BUILD_TYPE=None \
 	-DCMAKE_C_FLAGS='-O1 -g1 $(addprefix -fsanitize=,$(2)) -fno-sanitize-recover=all' && \
 	MAKEFLAGS=--no-print-directory cmake --build $(1) --parallel $(JOBS) --target $(3)
 
-.PHONY: all run test test-full test-model sanitize fuzz lint lint-c lint-python format install clean
+.PHONY: all run test test-full test-tiles test-model sanitize fuzz lint lint-c lint-python format install clean
 .NOTPARALLEL:
 
 all:
@@ -44,7 +45,14 @@ test: all $(PYTHON)
 	@$(WITH_NVRTC) $(PYTHON) -m pytest -q --numprocesses $(JOBS) --maxprocesses 8 $(PYTEST_FLAGS)
 
 test-full: PYTEST_FLAGS += --full
+test-full: export NIBBLE_TEST_FULL = 1
 test-full: test
+
+# Checks the planner's count of registers against every tile that it offers.
+test-tiles: all $(PYTHON)
+	@$(WITH_NVRTC) for set in '' _of_experts _of_gguf _of_blackwell; do \
+		build/test_kernels every_tile$$set || exit; done
+	NIBBLE_NVRTC=$(NVRTC_12) build/test_kernels every_tile_of_pascal
 
 # Tests that only compile kernels spend their minutes in NVRTC, which no sanitiser sees into.
 sanitize: all $(PYTHON)

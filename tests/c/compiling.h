@@ -10,14 +10,14 @@
 #include <cmocka.h>
 
 #include "cuda/runtime.h"
-
-enum { SKIPPED = 77 };
+#include "skipping.h"
 
 static inline bool has_compiler(void) {
     int32_t version;
     if (nib_compiler_version(&version) == NIB_OK)
         return true;
-    print_message("skipped: %s\n", nib_last_error());
+    puts(nib_last_error());
+    report_skip("every test", "no NVRTC");
     return false;
 }
 

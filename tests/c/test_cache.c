@@ -22,6 +22,7 @@
 #include "cuda/cubins.h"
 #include "cuda/device.h"
 #include "cuda/nvrtc.h"
+#include "skipping.h"
 
 #define ABSENT_NVRTC "/nonexistent/libnvrtc.so.13"
 
@@ -57,7 +58,7 @@ static int leave_folder(void **state) {
 static int need_nvrtc(void) {
     int32_t version = 0;
     if (cuda_compiler_version(&version) != NIB_OK)
-        skip();
+        SKIP_TEST("no NVRTC");
     return version;
 }
 
@@ -306,7 +307,7 @@ static void an_unusable_cache_is_a_miss(void **state) {
     bool root = geteuid() == 0;
     assert_int_equal(chmod(".", 0755) || mkdir("cache", 0555), 0);
     if (root && seteuid(65534) != 0)
-        skip();
+        SKIP_TEST("no second user");
     kernel_spec spec = probe(0);
     cubin_set set;
     nib_status cached = fetch(&spec, 1, &set);
@@ -452,7 +453,7 @@ static void capabilities_map_to_targets_that_run_on_them(void **state) {
 static void a_missing_driver_is_named(void **state) {
     (void)state;
     if (dlopen("libcuda.so.1", RTLD_LAZY))
-        skip();
+        SKIP_TEST("a driver is installed");
     int32_t count = -1, *words;
     nib_device info;
     gpu device = {0};

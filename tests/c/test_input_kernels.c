@@ -2,11 +2,13 @@
 #include "compiling.h"
 #include "cuda/input.h"
 
+/* Outside a full run, the configurations take the targets in turn. */
 static void compile_cleanly(input_config config) {
     const nib_target targets[] = {oldest_target(), NIB_SM90, NIB_SM120};
-    for (int i = 0; i < NIB_COUNT(targets); i++) {
+    static int next;
+    for (int i = 0; i < (is_full_run() ? NIB_COUNT(targets) : 1); i++) {
         kernel_spec spec;
-        config.target = targets[i];
+        config.target = targets[next++ % NIB_COUNT(targets)];
         input_kernel_spec(&config, &spec);
         assert_stays_in_registers(&spec);
     }
@@ -52,6 +54,8 @@ static void conversions_stay_in_registers(void **state) {
 int main(void) {
     if (!has_compiler())
         return SKIPPED;
+    if (!is_full_run())
+        report_skip("each kernel on each target", SLOW);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(quantizers_stay_in_registers),
         cmocka_unit_test(conversions_stay_in_registers),

@@ -1,88 +1,12 @@
-/* Compiles a covering set of kernels with no GPU, and reads the assembler's report on each. */
-#include "base/backend.h"
+/* Compiles kernels with no GPU, and fails on a spill, a stack frame or a serialised wgmma.
+ *
+ * `test_kernels` takes a covering subset of the usual kernels, or all of them in a full run.
+ * `test_kernels NAME` takes one of the sets that are listed at the end. */
+#include "kernel_set.h"
+
 #include "cuda/specs.h"
 #include "format/format.h"
 #include "plan/schedule.h"
-
-#include <pthread.h>
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stdatomic.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
-
-#include <cmocka.h>
-
-enum { MAX_SPECS = 4096, MAX_WORKERS = 64, SKIPPED = 77 };
-
-static kernel_spec specs[MAX_SPECS];
-static int spec_count, checked_count;
-static atomic_int next_spec, faults;
-
-static void add_spec(kernel_spec spec) {
-    for (int i = 0; i < spec_count; i++)
-        if (specs[i].target == spec.target && !strcmp(specs[i].source, spec.source) &&
-            !strcmp(specs[i].defines, spec.defines))
-            return;
-    assert_true(spec_count < MAX_SPECS);
-    specs[spec_count++] = spec;
-}
-
-static int defined(const kernel_spec *spec, const char *name) {
-    const char *at = strstr(spec->defines, name);
-    return at ? (int)strtol(at + strlen(name), NULL, 10) : 0;
-}
-
-static const char *fault_in(const kernel_spec *spec, const char *log) {
-    if (!strstr(log, " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"))
-        return "a spill or a stack frame";
-    if (strstr(log, "(C75") || strstr(log, "ptxas warning"))
-        return "a serialised wgmma, or another complaint from the assembler";
-    /* A warpgroup that asks for more registers than the block was given waits for ever. */
-    int threads = defined(spec, " THREADS=");
-    int wanted = (threads - 128) * defined(spec, "CONSUMER_REGISTERS=") +
-                 128 * defined(spec, "PRODUCER_REGISTERS=");
-    if (strtol(strstr(log, "Used ") + strlen("Used "), NULL, 10) * threads < wanted)
-        return "too few registers to share out";
-    return NULL;
-}
-
-static void *check_specs(void *unused) {
-    for (int i = next_spec++; i < spec_count; i = next_spec++) {
-        void *cubin = NULL;
-        char *log = NULL;
-        size_t bytes;
-        const kernel_spec *spec = &specs[i];
-        const char *fault = kernel_compile(spec, &cubin, &bytes, &log) == NIB_OK
-                                ? fault_in(spec, log)
-                                : nib_last_error();
-        if (fault) {
-            faults++;
-            fprintf(stderr, "%s for sm%d with %s: %s\n%s\n", spec->source, spec->target,
-                    spec->defines, fault, log && strstr(log, "ptxas") ? strstr(log, "ptxas") : "");
-        }
-        free(cubin);
-        free(log);
-    }
-    return unused;
-}
-
-static void check_added_specs(void) {
-    assert_true(spec_count > checked_count);
-    pthread_t workers[MAX_WORKERS];
-    int64_t count = min_i64(sysconf(_SC_NPROCESSORS_ONLN), MAX_WORKERS);
-    next_spec = checked_count;
-    faults = 0;
-    for (int i = 0; i < count; i++)
-        assert_int_equal(pthread_create(&workers[i], NULL, check_specs, NULL), 0);
-    for (int i = 0; i < count; i++)
-        pthread_join(workers[i], NULL);
-    print_message("%d kernels\n", spec_count - checked_count);
-    checked_count = spec_count;
-    assert_int_equal(faults, 0);
-}
 
 static nib_encoding plain(nib_format format) {
     int group = format_is_gguf(format) ? 0 : format_get(format)->block;
@@ -140,8 +64,7 @@ static void add_main_loops(const nib_weights_desc *desc, nib_layout layout) {
     add_plans(desc, (nib_options){.layout = layout, .kernel = NIB_KERNEL_PORTABLE}, dense ? 64 : 8);
 }
 
-static void every_pair_and_layout(void **state) {
-    (void)state;
+static void every_pair_and_layout(void) {
     for (nib_format weights = NIB_F32; format_get(weights); weights++) {
         for (nib_format acts = NIB_F32; format_get(acts); acts++) {
             if (nib_supports(NIB_SM90, weights, acts, NIB_DENSE) != NIB_OK ||
@@ -153,12 +76,10 @@ static void every_pair_and_layout(void **state) {
             add_main_loops(&desc, NIB_INDEXED);
         }
     }
-    check_added_specs();
 }
 
 /* Pairs take the main loops in turn, so that each type meets all three. */
-static void gguf_pairs(void **state) {
-    (void)state;
+static void gguf_pairs(void) {
     const nib_format acts[] = {NIB_BF16, NIB_F16, NIB_Q8_1};
     const nib_kernel loops[] = {NIB_KERNEL_STREAM, NIB_KERNEL_WGMMA, NIB_KERNEL_PORTABLE};
     for (nib_format weights = NIB_F32; format_get(weights); weights++) {
@@ -181,13 +102,11 @@ static void gguf_pairs(void **state) {
     add_main_loop(&desc, (nib_options){.kernel = NIB_KERNEL_TCGEN05}, 2048);
     desc = layer(NIB_SM75, plain(NIB_MXFP4), plain(NIB_Q8_1));
     add_plans(&desc, (nib_options){0}, 2048);
-    check_added_specs();
 }
 
 /* Each type meets both kernels and both targets. tests/python/test_pascal.py runs this with NVRTC
  * 12. */
-static void pascal(void **state) {
-    (void)state;
+static void pascal(void) {
     for (nib_format weights = NIB_F32; format_get(weights); weights++) {
         if (pair_check(weights, NIB_Q8_1) != NIB_OK)
             continue;
@@ -209,11 +128,9 @@ static void pascal(void **state) {
         add_spec(unpack_spec(&desc));
         add_plans(&desc, (nib_options){0}, 1);
     }
-    check_added_specs();
 }
 
-static void scales_and_zero_points(void **state) {
-    (void)state;
+static void scales_and_zero_points(void) {
     const nib_encoding fp8_groups = {NIB_FP8, 128, 1, NIB_F32, 0};
     const nib_encoding cases[][2] = {
         {{NIB_FP8, 128, 128, NIB_F32, 0}, fp8_groups},
@@ -230,22 +147,18 @@ static void scales_and_zero_points(void **state) {
         add_main_loops(&desc, NIB_DENSE);
         add_plans(&desc, (nib_options){.range = NIB_RANGE_ANY}, 1);
     }
-    check_added_specs();
 }
 
-static void every_row_count(void **state) {
-    (void)state;
+static void every_row_count(void) {
     const nib_format pairs[][2] = {{NIB_NVFP4, NIB_BF16}, {NIB_MXFP4, NIB_MXFP8}};
     for (int i = 0; i < NIB_COUNT(pairs); i++) {
         nib_weights_desc desc = layer(NIB_SM90, plain(pairs[i][0]), plain(pairs[i][1]));
         desc.n = 28672;
         add_plans(&desc, (nib_options){0}, 0);
     }
-    check_added_specs();
 }
 
-static void epilogues(void **state) {
-    (void)state;
+static void epilogues(void) {
     nib_weights_desc desc = layer(NIB_SM90, plain(NIB_MXFP4), plain(NIB_BF16));
     add_plans(&desc, (nib_options){.out_type = NIB_F32}, 2048);
     add_plans(&desc, (nib_options){.out_type = NIB_F16, .activation = NIB_ACT_GELU}, 2048);
@@ -254,11 +167,9 @@ static void epilogues(void **state) {
     for (int64_t m = 4; m <= 32768; m *= 16)
         add_plans(&desc, (nib_options){.layout = NIB_INDEXED, .activation = NIB_ACT_SWIGLU_CLAMPED},
                   m);
-    check_added_specs();
 }
 
-static void other_targets(void **state) {
-    (void)state;
+static void other_targets(void) {
     const nib_target targets[] = {NIB_SM75, NIB_SM80, NIB_SM86, NIB_SM89, NIB_SM100, NIB_SM120};
     for (int i = 0; i < NIB_COUNT(targets); i++) {
         nib_weights_desc desc = layer(targets[i], plain(NIB_MXFP4), plain(NIB_MXFP8));
@@ -266,12 +177,10 @@ static void other_targets(void **state) {
         add_plans(&desc, (nib_options){0}, 1);
         add_plans(&desc, (nib_options){0}, 2048);
     }
-    check_added_specs();
 }
 
 /* Weights that differ only in their decoder are left to the dense layout. */
-static void blackwell(void **state) {
-    (void)state;
+static void blackwell(void) {
     for (nib_format weights = NIB_F32; format_get(weights); weights++) {
         for (nib_format acts = NIB_F32; format_get(acts); acts++) {
             if (nib_supports(NIB_SM100, weights, acts, NIB_DENSE) != NIB_OK ||
@@ -296,7 +205,6 @@ static void blackwell(void **state) {
     nib_weights_desc desc = layer(NIB_SM120, plain(NIB_MXFP4), plain(NIB_MXFP8));
     add_main_loop(&desc, (nib_options){.kernel = NIB_KERNEL_SCALED, .block_m = 120, .block_n = 64},
                   8192);
-    check_added_specs();
 }
 
 static void add_every_tile(const nib_weights_desc *desc, nib_options options) {
@@ -314,9 +222,8 @@ static void add_every_tile(const nib_weights_desc *desc, nib_options options) {
     }
 }
 
-/* Checks the planner's count of registers. It takes minutes, so it runs only when it is named. */
-static void every_tile(void **state) {
-    (void)state;
+/* Checks the planner's count of registers. It takes minutes. */
+static void every_tile(void) {
     const nib_encoding cases[][2] = {
         {plain(NIB_NVFP4), plain(NIB_BF16)},
         {plain(NIB_MXFP4), plain(NIB_MXFP8)},
@@ -330,12 +237,10 @@ static void every_tile(void **state) {
         nib_weights_desc desc = layer(NIB_SM90, cases[i][0], cases[i][1]);
         add_every_tile(&desc, (nib_options){0});
     }
-    check_added_specs();
 }
 
 /* Their main loops come in several heights, which takes more registers. */
-static void every_tile_of_experts(void **state) {
-    (void)state;
+static void every_tile_of_experts(void) {
     const nib_encoding cases[][2] = {
         {plain(NIB_MXFP4), plain(NIB_BF16)},
         {plain(NIB_MXFP4), plain(NIB_MXFP8)},
@@ -350,33 +255,27 @@ static void every_tile_of_experts(void **state) {
         options.activation = NIB_ACT_SWIGLU_CLAMPED;
         add_every_tile(&desc, options);
     }
-    check_added_specs();
 }
 
-static void every_tile_of_gguf(void **state) {
-    (void)state;
+static void every_tile_of_gguf(void) {
     const nib_format pairs[][2] = {
         {NIB_Q5_K, NIB_Q8_1}, {NIB_Q6_K, NIB_F16}, {NIB_IQ4_XS, NIB_BF16}};
     for (int i = 0; i < NIB_COUNT(pairs); i++) {
         nib_weights_desc desc = layer(NIB_SM90, plain(pairs[i][0]), plain(pairs[i][1]));
         add_every_tile(&desc, (nib_options){0});
     }
-    check_added_specs();
 }
 
-static void every_tile_of_pascal(void **state) {
-    (void)state;
+static void every_tile_of_pascal(void) {
     const nib_format types[] = {NIB_Q5_K, NIB_Q6_K, NIB_Q8_0, NIB_NVFP4};
     for (int i = 0; i < 2 * NIB_COUNT(types); i++) {
         nib_weights_desc desc =
             layer(i % 2 ? NIB_SM61 : NIB_SM60, plain(types[i / 2]), plain(NIB_Q8_1));
         add_every_tile(&desc, (nib_options){0});
     }
-    check_added_specs();
 }
 
-static void every_tile_of_blackwell(void **state) {
-    (void)state;
+static void every_tile_of_blackwell(void) {
     const nib_format pairs[][2] = {
         {NIB_NVFP4, NIB_NVFP4}, {NIB_MXFP4, NIB_MXFP8}, {NIB_BF16, NIB_BF16}};
     for (int i = 0; i < NIB_COUNT(pairs); i++) {
@@ -385,37 +284,55 @@ static void every_tile_of_blackwell(void **state) {
         desc.target = NIB_SM120;
         add_every_tile(&desc, (nib_options){0});
     }
-    check_added_specs();
+}
+
+static void usual(void) {
+    every_pair_and_layout();
+    gguf_pairs();
+    scales_and_zero_points();
+    every_row_count();
+    epilogues();
+    other_targets();
+    blackwell();
+    assert_selectors_exist();
+}
+
+typedef struct named_set {
+    const char *name;
+    void (*add)(void);
+    bool always_whole;
+} named_set;
+
+static named_set sets[] = {
+    {"usual", usual},
+    {"pascal", pascal},
+    {"every_tile", every_tile, true},
+    {"every_tile_of_blackwell", every_tile_of_blackwell, true},
+    {"every_tile_of_experts", every_tile_of_experts, true},
+    {"every_tile_of_gguf", every_tile_of_gguf, true},
+    {"every_tile_of_pascal", every_tile_of_pascal, true},
+};
+
+static void kernels_compile_cleanly(void **state) {
+    const named_set *set = *state;
+    set->add();
+    if (!set->always_whole && !is_full_run())
+        keep_covering_subset();
+    check_specs();
 }
 
 int main(int argc, char **argv) {
-    int32_t version;
-    if (cuda_compiler_version(&version) != NIB_OK) {
-        puts(nib_last_error());
+    if (!has_compiler())
         return SKIPPED;
+    if (argc == 1)
+        report_skip("every tile", "slow: run by `make test-tiles`");
+    const char *name = argc > 1 ? argv[1] : "usual";
+    for (int i = 0; i < NIB_COUNT(sets); i++) {
+        const struct CMUnitTest tests[] = {
+            cmocka_unit_test_prestate(kernels_compile_cleanly, &sets[i])};
+        if (!strcmp(sets[i].name, name))
+            return cmocka_run_group_tests(tests, NULL, NULL);
     }
-    if (argc > 1)
-        cmocka_set_test_filter(argv[1]);
-    else
-        cmocka_set_skip_filter("every_tile*");
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_pair_and_layout),
-        cmocka_unit_test(gguf_pairs),
-        cmocka_unit_test(scales_and_zero_points),
-        cmocka_unit_test(every_row_count),
-        cmocka_unit_test(epilogues),
-        cmocka_unit_test(other_targets),
-        cmocka_unit_test(blackwell),
-        cmocka_unit_test(every_tile),
-        cmocka_unit_test(every_tile_of_blackwell),
-        cmocka_unit_test(every_tile_of_experts),
-        cmocka_unit_test(every_tile_of_gguf),
-    };
-    const struct CMUnitTest pascal_tests[] = {
-        cmocka_unit_test(pascal),
-        cmocka_unit_test(every_tile_of_pascal),
-    };
-    if (argc > 1 && strstr(argv[1], "pascal"))
-        return cmocka_run_group_tests(pascal_tests, NULL, NULL);
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    fprintf(stderr, "there is no set of kernels named %s\n", name);
+    return 2;
 }

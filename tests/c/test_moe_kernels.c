@@ -12,8 +12,11 @@ static void compile_cleanly(nib_target target, nib_format out_type) {
 static void kernels_stay_in_registers(void **state) {
     (void)state;
     compile_cleanly(oldest_target(), NIB_F16);
-    compile_cleanly(NIB_SM80, NIB_F32);
     compile_cleanly(NIB_SM90, NIB_BF16);
+    if (is_full_run())
+        compile_cleanly(NIB_SM80, NIB_F32);
+    else
+        report_skip("sm80", SLOW);
 }
 
 int main(void) {

@@ -10,7 +10,7 @@ typedef struct norm_case {
     input_config image;
 } norm_case;
 
-static long random_cases = 6;
+static long random_cases;
 
 static void compile_cleanly(norm_case c, nib_target target, norm_variant variant) {
     const profile *known = profile_of(target);
@@ -107,6 +107,8 @@ static norm_case random_case(void) {
 
 static void random_norms_stay_in_registers(void **state) {
     (void)state;
+    if (random_cases == 0)
+        SKIP_TEST(SLOW);
     const nib_target targets[] = {oldest_target(), NIB_SM80,  NIB_SM89, NIB_SM90,
                                   NIB_SM90,        NIB_SM100, NIB_SM120};
     for (long i = 0; i < random_cases; i++) {
@@ -129,8 +131,7 @@ static void sinkhorn_steps_stay_in_registers(void **state) {
 int main(int argc, char **argv) {
     if (!has_compiler())
         return SKIPPED;
-    if (argc > 1)
-        random_cases = strtol(argv[1], NULL, 10);
+    random_cases = argc > 1 ? strtol(argv[1], NULL, 10) : is_full_run() ? 6 : 0;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(usual_norms_stay_in_registers),
         cmocka_unit_test(random_norms_stay_in_registers),

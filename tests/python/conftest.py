@@ -30,6 +30,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if config.getoption("--full"):
+        os.environ["NIBBLE_TEST_FULL"] = "1"  # for the C programs that tests start
     if "sanitize" in config.option.markexpr.split()[:1]:
         # One allocation per tensor, so that compute-sanitizer sees where each ends.
         os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
