@@ -107,7 +107,7 @@ DEVICE void widen_elements(const lane_weights &w, int step, u32 a[4]) {
             a[j] = w.words[4 * step + j];
         else if constexpr (W_IS_E4M3)
             a[j] = widen_e4m3(w.words[2 * step + j % 2] << (j < 2 ? 8 : 0));
-        else if constexpr (W_BITS == 8 || W_HAS_LEVELS)
+        else if constexpr (W_BITS == 8 || W_HAS_CODEBOOK)
             a[j] = widen_int8(w, step, j);
         else if constexpr (W_IS_INT || W_IS_GGUF)
             a[j] = widen_small_int(w, step, j);

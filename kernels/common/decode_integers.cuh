@@ -32,12 +32,17 @@ DEVICE u32 gather_codes(const lane_weights &w, int step, int row, int i, u32 one
                    ones * ((1 << W_BITS) - (1 << LOW_BITS)), codes);
 }
 
-// IQ4's sixteen levels, from -127 to 113.
-DEVICE u32 look_up_levels(u32 x, int row) {
+template <int FIRST>
+constexpr u32 CODEBOOK_WORD = (u8)IQ4_CODEBOOK[FIRST] | (u8)IQ4_CODEBOOK[FIRST + 1] << 8 |
+                              (u8)IQ4_CODEBOOK[FIRST + 2] << 16 |
+                              (u32)IQ4_CODEBOOK[FIRST + 3] << 24;
+
+// PRMT looks up eight bytes, so each half of the codebook is read, and a code's top bit chooses.
+DEVICE u32 look_up_codebook(u32 x, int row) {
     u32 selectors = (x & 0x77777777) >> 16 * row;
     u32 halves = mask_or(x >> 1, 0x44444444, 0x32103210) >> 16 * row;
-    return permute(permute(0xBFAD9881, 0xF6EADDCF, selectors),
-                   permute(0x26190D01, 0x71594535, selectors), halves);
+    return permute(permute(CODEBOOK_WORD<0>, CODEBOOK_WORD<4>, selectors),
+                   permute(CODEBOOK_WORD<8>, CODEBOOK_WORD<12>, selectors), halves);
 }
 
 // Twice E2M1's values, which are integers.
@@ -52,8 +57,8 @@ DEVICE u32 look_up_doubled_e2m1(u32 x, int row) {
 DEVICE u32 integer_bytes(const lane_weights &w, int step, int row) {
     if constexpr (W_BITS == 8)
         return w.words[2 * step + row];
-    else if constexpr (W_HAS_LEVELS)
-        return look_up_levels(w.words[step], row);
+    else if constexpr (W_HAS_CODEBOOK)
+        return look_up_codebook(w.words[step], row);
     else if constexpr (W_IS_E2M1)
         return look_up_doubled_e2m1(w.words[step], row);
     else

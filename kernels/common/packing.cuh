@@ -3,7 +3,8 @@
 // A slice is [16-row tile][chunk of CHUNK_K columns], and a chunk is [units][scales][zero points].
 // A unit is 16 rows by 64 columns in the order of a tensor core's A operand: lane 4g + t holds rows
 // 2g and 2g + 1, as elements (step 0..3, row 0..1, i 0..3) in W_BITS words. Scales and zero points
-// are [g][group][row]; tiles inside one block of rows keep a single g (W_SHARED_SCALES).
+// are [g][group][row]; tiles inside one block of rows keep a single g (W_SHARED_SCALES). Any minima
+// follow each g's scales, in the same order.
 //
 // A GGUF type with blocks of 256 has two levels of scales. Each of its chunks of 128 columns has
 // the block's F16 factors as its scales, [g][d, dmin][row], and then the small integers that
@@ -16,15 +17,18 @@
 
 #include "common/args.h"
 #include "common/base.cuh"
+#include "tables/formats.h"
 
-#define W_IS_MX (W_FORMAT == FORMAT_MXFP4 || W_FORMAT == FORMAT_MXFP8)
-#define W_IS_E2M1 (W_FORMAT == FORMAT_MXFP4 || W_FORMAT == FORMAT_NVFP4)
-#define W_IS_E4M3 (W_FORMAT == FORMAT_MXFP8 || W_FORMAT == FORMAT_FP8)
-#define W_IS_INT (W_FORMAT >= FORMAT_INT2 && W_FORMAT <= FORMAT_INT8)
-#define W_IS_GGUF (W_FORMAT > FORMAT_Q8_1)
-#define W_HAS_LEVELS (W_FORMAT == FORMAT_IQ4_NL || W_FORMAT == FORMAT_IQ4_XS)
-#define W_HAS_MINIMA (W_FORMAT == FORMAT_Q4_K || W_FORMAT == FORMAT_Q5_K)
-#define W_HAS_SMALL_SCALES (W_HAS_MINIMA || W_FORMAT == FORMAT_Q6_K || W_FORMAT == FORMAT_IQ4_XS)
+constexpr format_info W = FORMATS[W_FORMAT];
+constexpr bool W_IS_MX = W.scale == SCALE_E8M0;
+constexpr bool W_IS_E2M1 = W.element == ELEMENT_E2M1, W_IS_E4M3 = W.element == ELEMENT_E4M3;
+constexpr bool W_IS_INT = W.element == ELEMENT_INT, W_IS_GGUF = W.element == ELEMENT_GGUF;
+constexpr bool W_HAS_CODEBOOK = W.gguf.codebook != CODEBOOK_NONE;
+constexpr int DEFAULT_ZERO = W.zero, MINIMUM_SIGN = W.gguf.minimum, SMALL_ZERO = W.gguf.small_zero;
+constexpr int SMALL_BITS = W.gguf.small.low.width + W.gguf.small.high.width;
+constexpr bool W_HAS_MINIMA = MINIMUM_SIGN != 0, W_HAS_SMALL_SCALES = SMALL_BITS != 0;
+constexpr int LEVELS = 1 + W_HAS_MINIMA; // level 0 is the scales, and level 1 the minima
+
 #define W_FLOAT_SCALES (W_SCALE_TYPE != 0)
 #define BYTE_PLACEMENT (OPERAND_BYTES(PLACEMENT) == 1)
 #define FP4_PLACEMENT (PLACEMENT == OPERAND_FP4 && W_IS_E2M1)
@@ -34,13 +38,13 @@ constexpr int CHUNK_UNITS = CHUNK_K / 64;
 constexpr int GROUPS = W_GROUP == 16 ? 4 : W_GROUP == 32 ? 2 : 1; // in a unit, and in a chunk
 constexpr int SCALE_BYTES = !W_GROUP ? 0 : !W_FLOAT_SCALES ? 1 : W_SCALE_TYPE == FORMAT_F32 ? 4 : 2;
 constexpr int ZERO_BYTES = !W_ZEROS ? 0 : W_BITS == 8 ? 2 : 1;
-constexpr int LANE_SCALE_BYTES = 2 * (W_HAS_SMALL_SCALES ? 1 + W_HAS_MINIMA : GROUPS) * SCALE_BYTES;
+constexpr int LEVEL_SCALES = W_HAS_SMALL_SCALES ? 1 : GROUPS; // of a row, in a chunk
+constexpr int LANE_SCALE_BYTES = 2 * LEVELS * LEVEL_SCALES * SCALE_BYTES;
 constexpr int LANE_ZERO_BYTES = 2 * GROUPS * ZERO_BYTES;
 constexpr int SCALES_OFFSET = CHUNK_UNITS * UNIT_BYTES;
 constexpr int ZEROS_OFFSET = SCALES_OFFSET + (W_SHARED_SCALES ? 1 : 8) * LANE_SCALE_BYTES;
 
-constexpr int SMALL_BITS = W_FORMAT == FORMAT_Q6_K ? 8 : 6;
-constexpr int SMALL_FIELDS = W_HAS_SMALL_SCALES * (1 + W_HAS_MINIMA) * 2 * GROUPS;
+constexpr int SMALL_FIELDS = W_HAS_SMALL_SCALES * LEVELS * 2 * GROUPS;
 constexpr int SMALL_BYTES = SMALL_FIELDS * SMALL_BITS / 8; // 0, 3, 6 or 8
 constexpr int SMALL_REST_BYTES = SMALL_BITS == 6 ? SMALL_BYTES / 3 : 0;
 constexpr int SMALL_FIRST_BYTES = SMALL_BYTES - SMALL_REST_BYTES;
@@ -51,9 +55,6 @@ static_assert(SMALL_OFFSET + CHUNK_UNITS * 8 * SMALL_BYTES <= CHUNK_BYTES,
 
 // A code's low bits lie in one plane of words, and the rest in another.
 constexpr int LOW_BITS = W_BITS < 4 ? 2 : W_BITS < 8 ? 4 : W_BITS, HIGH_BITS = W_BITS - LOW_BITS;
-
-constexpr bool CENTRED = (W_IS_INT || W_IS_GGUF) && W_BITS < 8 && !W_HAS_LEVELS && !W_HAS_MINIMA;
-constexpr int DEFAULT_ZERO = W_FORMAT == FORMAT_Q2_0 ? 1 : CENTRED ? 1 << (W_BITS - 1) : 0;
 
 // An MX scale is stored as (e - base + 254) mod 256, where `base` belongs to the row. Decoding to
 // 16 bits then gives element * 2^(e - base + MX_GAIN), so the row's shift is base - 127 - MX_GAIN.
@@ -109,7 +110,7 @@ DEVICE int bit_position(int step, int row, int i, int bit) {
         return 32 * step + e2m1_bit_position(row, i, bit);
     if (W_BITS == 16)
         return 32 * pair + half + bit;
-    if (W_HAS_LEVELS) // as the selectors of a table look-up
+    if (W_HAS_CODEBOOK) // as the selectors of a table look-up
         return 32 * step + 16 * row + 4 * i + bit;
     if (W_BITS >= 4 || W_IS_GGUF || PLACEMENT == OPERAND_E4M3)
         return bit < LOW_BITS
@@ -233,7 +234,6 @@ DEVICE int zero_point(const lane_weights &w, int group, int row) {
 
 DEVICE float float_scale(u32 bits) { return widen_float(bits, W_SCALE_TYPE); }
 
-// `level` is 0 for a scale, and 1 for a minimum.
 DEVICE int small_position(int level, int group, int row) {
     return ((level * GROUPS + group) * 2 + row) * SMALL_BITS;
 }
@@ -246,19 +246,23 @@ DEVICE u32 stored_small(const lane_weights &w, int level, int group, int row) {
 
 // A factor times its small integer, which is exact.
 DEVICE float times_small(u32 factor, u32 stored) {
-    int small = SMALL_BITS == 8 ? (signed char)stored : W_HAS_MINIMA ? stored : stored - 32;
+    int small = SMALL_BITS == 8 ? (signed char)stored : stored - SMALL_ZERO;
     return f16_to_float(factor) * small;
+}
+
+DEVICE float level_value(const lane_weights &w, int level, int group, int row) {
+    if (W_HAS_SMALL_SCALES)
+        return times_small(stored_scale(w, level, row), stored_small(w, level, group, row));
+    return float_scale(stored_scale(w, level * GROUPS + group, row));
 }
 
 // Of weights with float scales, less the row's shift: value = scale * integer - minimum.
 DEVICE float group_scale(const lane_weights &w, int group, int row) {
-    if (W_HAS_SMALL_SCALES)
-        return times_small(stored_scale(w, 0, row), stored_small(w, 0, group, row));
-    return float_scale(stored_scale(w, group, row));
+    return level_value(w, 0, group, row);
 }
 
 DEVICE float group_minimum(const lane_weights &w, int group, int row) {
-    return W_HAS_MINIMA ? times_small(stored_scale(w, 1, row), stored_small(w, 1, group, row)) : 0;
+    return W_HAS_MINIMA ? MINIMUM_SIGN * level_value(w, 1, group, row) : 0;
 }
 
 DEVICE u32 float_scale_bits(float scale) {

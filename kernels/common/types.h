@@ -15,7 +15,7 @@
 #define OPERAND_BYTES(operand) ((operand) == OPERAND_F32 ? 4 : (operand) <= OPERAND_F16 ? 2 : 1)
 #define OPERAND_BITS(operand) ((operand) == OPERAND_FP4 ? 4 : 8 * OPERAND_BYTES(operand))
 
-/* nib_format's values; the host asserts that they agree. */
+/* nib_format's values, which the host asserts. A GGUF weight type is known only by its row. */
 #define FORMAT_F32 1
 #define FORMAT_BF16 2
 #define FORMAT_F16 3
@@ -28,15 +28,6 @@
 #define FORMAT_INT4 10
 #define FORMAT_INT8 11
 #define FORMAT_Q8_1 12
-#define FORMAT_Q2_0 13
-#define FORMAT_Q4_0 14
-#define FORMAT_Q5_0 15
-#define FORMAT_Q8_0 16
-#define FORMAT_Q4_K 17
-#define FORMAT_Q5_K 18
-#define FORMAT_Q6_K 19
-#define FORMAT_IQ4_NL 20
-#define FORMAT_IQ4_XS 21
 
 /* nib_activation's values, likewise. */
 #define ACT_NONE 0

@@ -30,18 +30,18 @@ DEVICE bool needs_general_kernel(const pack_args &args, int source, int column) 
         float scale = W_HAS_SMALL_SCALES
                           ? times_small(factor, small_at(args, source, column, level))
                           : f16_to_float(factor);
-        largest += fabsf(scale) * (level ? 1 : W_HAS_LEVELS ? 128 : 1 << W_BITS);
+        largest += fabsf(scale) * (level ? 1 : W_HAS_CODEBOOK ? 128 : 1 << W_BITS);
     }
     return !(largest <= (WIDENS_TO_F16 ? 65504.0f : 0x1p127f));
 }
 
 DEVICE void write_scales(const pack_args &args, u8 *chunk, int unit, int lane) {
     UNROLL for (int index = 0; index < LANE_SCALE_BYTES / 2; index++) {
-        int column = 64 * unit + (W_HAS_SMALL_SCALES ? 0 : index / 2 * W_GROUP);
+        int column = 64 * unit + index / 2 % LEVEL_SCALES * W_GROUP;
         if (unit % CHUNK_UNITS == 0)
-            store_field<2>(chunk + scale_offset(lane / 4) + 2 * index,
-                           factor_at(args, lane_row(args, index % 2), column,
-                                     W_HAS_SMALL_SCALES ? index / 2 : 0));
+            store_field<2>(
+                chunk + scale_offset(lane / 4) + 2 * index,
+                factor_at(args, lane_row(args, index % 2), column, index / 2 / LEVEL_SCALES));
     }
     u64 bits = 0;
     UNROLL for (int index = 0; index < SMALL_FIELDS; index++) {

@@ -10,7 +10,7 @@ DEVICE void write_scales(const pack_args &args, u8 *block, int row, int column) 
         if (in_pair != row % 2 || first / BLOCK_COLS != column / BLOCK_COLS)
             continue;
         store_field<2>(block + factor_offset(level),
-                       stored_scale(w, W_HAS_SMALL_SCALES ? level : group, in_pair));
+                       stored_scale(w, level * LEVEL_SCALES + group % LEVEL_SCALES, in_pair));
         if (W_HAS_SMALL_SCALES)
             write_field(block, small_field(level, first % BLOCK_COLS / W_GROUP),
                         stored_small(w, level, group, in_pair));

@@ -35,7 +35,7 @@ DEVICE token_run token_run_of(const u32 block[Q8_1_WORDS]) {
 
 struct weight_run {
     u32 bytes[8];
-    float scales[PARTS], minimum;
+    float scales[PARTS], minima[PARTS];
     int zero;
 };
 
@@ -53,8 +53,8 @@ DEVICE weight_run weight_run_of(const lane_weights lanes[4], int run, int row, i
         int group = group_of_step(2 * run + part);
         w.scales[part] = SHIFTED ? group_scale(lanes[0], group, row)
                                  : scale_value(stored_scale(lanes[0], group, row), shift);
+        w.minima[part] = group_minimum(lanes[0], group, row);
     }
-    w.minimum = group_minimum(lanes[0], group_of_step(2 * run), row);
     w.zero = zero_point(lanes[0], group_of_step(2 * run), row);
     return w;
 }
@@ -72,7 +72,7 @@ DEVICE float add_product(float total, const weight_run &w, const token_run &x) {
             sum = dot4(w.bytes[word], x.bytes[word], sum);
         }
         if (W_HAS_MINIMA)
-            total = fmaf(difference_of_products(w.scales[part], sum, w.minimum, x.sums[part]),
+            total = fmaf(difference_of_products(w.scales[part], sum, w.minima[part], x.sums[part]),
                          x.scale, total);
         else
             total = fmaf(__fmul_rn(sum, x.scale), w.scales[part], total);

@@ -72,7 +72,7 @@ nib_status matrix_intake(const matrix_name *name, nib_target target, const nib_m
         const format_info *info = format_get(encoding->format);
         /* Every GGUF block holds F16 fields, and Q8_1's is read in words. */
         element_bytes = encoding->format == NIB_Q8_1 ? 4
-                        : info->block_bytes          ? 2
+                        : info->gguf.bytes           ? 2
                                                      : (int)ceil_div(info->bits, 8);
         scale_bytes = (int)max_i64(matrix_scale_bytes(matrix), 1);
     }

@@ -91,7 +91,7 @@ INLINE void move(const transfer *t, void *packed, void *standard, size_t bytes) 
 static void move_header(const transfer *t, int64_t row, int lane, int64_t index, uint8_t *header) {
     const cpu_packing *p = t->p;
     const nib_matrix *matrix = t->matrix;
-    int block_bytes = format_get(matrix->encoding.format)->block_bytes;
+    int block_bytes = format_get(matrix->encoding.format)->gguf.bytes;
     uint8_t *gguf_block = matrix_row(matrix, row) + index * block_bytes;
     for (int i = 0; i < p->scale_fields; i++, header += PANEL * p->scale_width) {
         int64_t block = index * p->scale_fields + i;

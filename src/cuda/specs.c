@@ -8,13 +8,9 @@
 static_assert(FORMAT_F32 == NIB_F32 && FORMAT_BF16 == NIB_BF16 && FORMAT_F16 == NIB_F16 &&
                   FORMAT_MXFP4 == NIB_MXFP4 && FORMAT_NVFP4 == NIB_NVFP4 &&
                   FORMAT_MXFP8 == NIB_MXFP8 && FORMAT_FP8 == NIB_FP8 && FORMAT_INT2 == NIB_INT2 &&
-                  FORMAT_INT3 == NIB_INT3 && FORMAT_INT4 == NIB_INT4 && FORMAT_INT8 == NIB_INT8,
+                  FORMAT_INT3 == NIB_INT3 && FORMAT_INT4 == NIB_INT4 && FORMAT_INT8 == NIB_INT8 &&
+                  FORMAT_Q8_1 == NIB_Q8_1,
               "kernels and host number the formats alike");
-static_assert(FORMAT_Q8_1 == NIB_Q8_1 && FORMAT_Q2_0 == NIB_Q2_0 && FORMAT_Q4_0 == NIB_Q4_0 &&
-                  FORMAT_Q5_0 == NIB_Q5_0 && FORMAT_Q8_0 == NIB_Q8_0 && FORMAT_Q4_K == NIB_Q4_K &&
-                  FORMAT_Q5_K == NIB_Q5_K && FORMAT_Q6_K == NIB_Q6_K &&
-                  FORMAT_IQ4_NL == NIB_IQ4_NL && FORMAT_IQ4_XS == NIB_IQ4_XS,
-              "and GGUF's types");
 static_assert(ACT_SILU == NIB_ACT_SILU && ACT_GELU == NIB_ACT_GELU && ACT_RELU2 == NIB_ACT_RELU2 &&
                   ACT_SWIGLU == NIB_ACT_SWIGLU && ACT_SWIGLU_CLAMPED == NIB_ACT_SWIGLU_CLAMPED,
               "and the activations");

@@ -5,133 +5,88 @@
 
 #include <float.h>
 
-const int8_t gguf_levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
-                                1,    13,   25,  38,  53,  69,  89,  113};
+enum { HALF_RUN = GGUF_RUN / 2 };
 
-/* One description of each layout serves both directions: fields move from a block into a zeroed
- * run, or from a run into a block. */
-typedef struct transfer {
-    uint8_t *block;
-    bool writing;
-} transfer;
-
-/* `width` bits, at `shift` in byte `at` of the block and at `place` in the value. */
-static inline void move_bits(transfer t, int at, int shift, int width, uint8_t *value, int place) {
-    int mask = (1 << width) - 1;
-    if (t.writing)
-        t.block[at] =
-            (uint8_t)((t.block[at] & ~(mask << shift)) | (*value >> place & mask) << shift);
-    else
-        *value |= (uint8_t)((t.block[at] >> shift & mask) << place);
+/* Half a run's fields lie in neighbouring bytes, unless the plane is a stream. That case has its
+ * own loop because the other can be vectorised. */
+static void read_plane(const uint8_t *restrict block, bit_plane plane, int first, int place,
+                       uint8_t *restrict codes) {
+    bit_piece start = plane_piece(plane, first);
+    int mask = (1 << plane.width) - 1;
+    block += start.at / 8;
+    if (plane.run == 1)
+        for (unsigned i = 0, bit = 0; i < HALF_RUN; i++, bit += plane.width)
+            codes[i] |= (uint8_t)((block[bit / 8] >> bit % 8 & mask) << place);
+    else if (plane.width)
+        for (int i = 0; i < HALF_RUN; i++)
+            codes[i] |= (uint8_t)((block[i] >> start.at % 8 & mask) << place);
 }
 
-static inline void move_bytes(transfer t, int at, void *value, size_t bytes) {
-    memcpy(t.writing ? t.block + at : value, t.writing ? value : t.block + at, bytes);
+static void write_plane(uint8_t *block, bit_plane plane, int first, int place,
+                        const uint8_t *codes) {
+    bit_piece piece = plane_piece(plane, first);
+    for (int i = 0; i < HALF_RUN; i++, piece.at += plane.run == 1 ? plane.width : 8)
+        write_piece(block, piece, codes[i] >> place);
 }
 
-/* The same field of `count` adjacent bytes. */
-static inline void move_plane(transfer t, int at, int shift, int width, uint8_t *codes, int place,
-                              int count) {
-    for (int i = 0; i < count; i++)
-        move_bits(t, at + i, shift, width, &codes[i], place);
+/* Of the group that holds `column` of the block. Level 0 is its scale, and level 1 its minimum. */
+static block_field small_field(const format_info *info, int level, int column) {
+    return array_field(info->gguf.small, (level * info->block + column) / info->gguf.group);
 }
 
-/* 16 bytes whose low nibbles are the first half of the run. */
-static inline void move_halves(transfer t, int at, uint8_t *codes) {
-    move_plane(t, at, 0, 4, codes, 0, 16);
-    move_plane(t, at, 4, 4, codes + 16, 0, 16);
-}
-
-/* Q4_K and Q5_K keep eight 6-bit scales and eight 6-bit minima in bytes 4 to 15. */
-static inline void move_k_header(transfer t, int j, gguf_run *run) {
-    move_bytes(t, 0, &run->d, 2);
-    move_bytes(t, 2, &run->dmin, 2);
-    uint8_t *fields[2] = {(uint8_t *)&run->scales[0], &run->minimum};
-    for (int field = 0; field < 2; field++) {
-        int at = 4 + 4 * field + j % 4;
-        if (j < 4) {
-            move_bits(t, at, 0, 6, fields[field], 0);
-        } else {
-            move_bits(t, 8 + j, 4 * field, 4, fields[field], 0);
-            move_bits(t, at, 6, 2, fields[field], 4);
-        }
-    }
-}
-
-/* Run `j` of a block. */
-static inline __attribute__((always_inline)) void move_run(transfer t, nib_format format, int j,
-                                                           gguf_run *run) {
-    move_bytes(t, format == NIB_Q6_K ? 208 : 0, &run->d, 2);
-    switch (format) {
-    case NIB_Q2_0:
-        for (int i = 0; i < GGUF_RUN; i++)
-            move_bits(t, 2 + 8 * j + i / 4, 2 * (i % 4), 2, &run->codes[i], 0);
-        break;
-    case NIB_Q5_0:
-        move_halves(t, 6, run->codes);
-        for (int i = 0; i < GGUF_RUN; i++)
-            move_bits(t, 2 + i / 8, i % 8, 1, &run->codes[i], 4);
-        break;
-    case NIB_Q8_0:
-    case NIB_Q8_1:
-        move_bytes(t, format == NIB_Q8_0 ? 2 : 4, run->codes, GGUF_RUN);
-        break;
-    case NIB_Q4_K:
-        move_k_header(t, j, run);
-        move_plane(t, 16 + 32 * (j / 2), 4 * (j % 2), 4, run->codes, 0, GGUF_RUN);
-        break;
-    case NIB_Q5_K:
-        move_k_header(t, j, run);
-        move_plane(t, 48 + 32 * (j / 2), 4 * (j % 2), 4, run->codes, 0, GGUF_RUN);
-        move_plane(t, 16, j, 1, run->codes, 4, GGUF_RUN);
-        break;
-    case NIB_Q6_K:
-        move_plane(t, 64 * (j / 4) + 32 * (j % 2), 4 * (j / 2 % 2), 4, run->codes, 0, GGUF_RUN);
-        move_plane(t, 128 + 32 * (j / 4), 2 * (j % 4), 2, run->codes, 4, GGUF_RUN);
-        move_bytes(t, 192 + 2 * j, run->scales, 2);
-        break;
-    case NIB_IQ4_XS:
-        move_halves(t, 8 + 16 * j, run->codes);
-        move_bits(t, 4 + j / 2, 4 * (j % 2), 4, (uint8_t *)&run->scales[0], 0);
-        move_bits(t, 2 + j / 4, 2 * (j % 4), 2, (uint8_t *)&run->scales[0], 4);
-        break;
-    default: /* Q4_0 and IQ4_NL */
-        move_halves(t, 2, run->codes);
-    }
-}
-
-/* What a stored scale exceeds its value by. A type with no such field reads it as 0. */
-static int scale_bias(nib_format format) {
-    return format == NIB_IQ4_XS ? 32 : format_get(format)->block == 256 ? 0 : -1;
+static int small_value(const format_info *info, const uint8_t *block, int level, int column) {
+    if (!array_bits(info->gguf.small))
+        return 1;
+    return (int8_t)read_field(block, small_field(info, level, column)) - info->gguf.small_zero;
 }
 
 gguf_run gguf_read_run(nib_format format, const uint8_t *row, int64_t index) {
     const format_info *info = format_get(format);
-    int runs = info->block / GGUF_RUN;
+    const gguf_layout *layout = &info->gguf;
+    const uint8_t *block = row + index * GGUF_RUN / info->block * layout->bytes;
+    int column = (int)(index * GGUF_RUN % info->block);
     gguf_run run = {0};
-    move_run((transfer){(uint8_t *)row + index / runs * info->block_bytes, false}, format,
-             (int)(index % runs), &run);
-    if (format != NIB_Q6_K)
-        run.scales[0] = run.scales[1] = (int8_t)(run.scales[0] - scale_bias(format));
+    memcpy(&run.d, block + layout->factors_at, 2);
+    if (layout->minimum)
+        memcpy(&run.dmin, block + layout->factors_at + 2, 2);
+    for (int half = 0; half < 2; half++, column += HALF_RUN) {
+        uint8_t *codes = run.codes + half * HALF_RUN;
+        read_plane(block, layout->codes.low, column, 0, codes);
+        read_plane(block, layout->codes.high, column, layout->codes.low.width, codes);
+        run.scales[half] = (int8_t)small_value(info, block, 0, column);
+        if (layout->minimum)
+            run.minima[half] = (int8_t)(layout->minimum * small_value(info, block, 1, column));
+    }
     return run;
 }
 
 void gguf_write_run(nib_format format, uint8_t *row, int64_t index, const gguf_run *run) {
     const format_info *info = format_get(format);
-    int runs = info->block / GGUF_RUN;
-    gguf_run stored = *run;
-    stored.scales[0] = (int8_t)(stored.scales[0] + scale_bias(format));
-    move_run((transfer){row + index / runs * info->block_bytes, true}, format, (int)(index % runs),
-             &stored);
+    const gguf_layout *layout = &info->gguf;
+    uint8_t *block = row + index * GGUF_RUN / info->block * layout->bytes;
+    int column = (int)(index * GGUF_RUN % info->block);
+    memcpy(block + layout->factors_at, &run->d, 2);
+    if (layout->minimum)
+        memcpy(block + layout->factors_at + 2, &run->dmin, 2);
+    for (int half = 0; half < 2; half++, column += HALF_RUN) {
+        const uint8_t *codes = run->codes + half * HALF_RUN;
+        write_plane(block, layout->codes.low, column, 0, codes);
+        write_plane(block, layout->codes.high, column, layout->codes.low.width, codes);
+        write_field(block, small_field(info, 0, column), run->scales[half] + layout->small_zero);
+        if (layout->minimum)
+            write_field(block, small_field(info, 1, column), layout->minimum * run->minima[half]);
+    }
 }
 
 void gguf_decode(nib_format format, const uint8_t *row, int64_t col, int count, double *values) {
+    const format_info *info = format_get(format);
     for (int64_t end = col + count; col < end;) {
         gguf_run run = gguf_read_run(format, row, col / GGUF_RUN);
-        double d = f16_decode(run.d), offset = (double)f16_decode(run.dmin) * run.minimum;
+        double d = f16_decode(run.d), dmin = f16_decode(run.dmin);
         for (int64_t i = col % GGUF_RUN; i < GGUF_RUN && col < end; i++, col++) {
-            int integer = run.scales[i / 16] * gguf_integer(format, run.codes[i]);
-            *values++ = d * integer - offset;
+            uint8_t code = run.codes[i];
+            int integer = info->gguf.codebook ? IQ4_CODEBOOK[code] : (int8_t)code - info->zero;
+            *values++ = d * (run.scales[i / HALF_RUN] * integer) - dmin * run.minima[i / HALF_RUN];
         }
     }
 }

@@ -9,8 +9,8 @@
 
 int64_t matrix_row_bytes(const nib_matrix *matrix) {
     const format_info *info = format_get(matrix->encoding.format);
-    if (info->block_bytes)
-        return matrix->cols / info->block * info->block_bytes;
+    if (info->gguf.bytes)
+        return matrix->cols / info->block * info->gguf.bytes;
     return ceil_div(matrix->cols * info->bits, 8);
 }
 
@@ -141,7 +141,7 @@ void matrix_read(const nib_matrix *matrix, int64_t row, int64_t col, int count, 
         gguf_decode(format, matrix_row(matrix, row), col, count, values);
         return;
     }
-    int default_zero = format_zero_code(format);
+    int default_zero = format_get(format)->zero;
     int64_t group = matrix->encoding.group ? matrix->encoding.group : matrix->cols;
     int64_t end = col + count;
     for (int64_t block = col / group; col < end; block++) {

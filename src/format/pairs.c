@@ -1,45 +1,8 @@
-/* Which activations each weight format multiplies. */
+/* Whether weights and activations go together, and why not. */
 #include "base/base.h"
 #include "format/format.h"
 
 #include <stdio.h>
-
-#define ONLY(format) (1U << (format))
-
-enum {
-    ACTS_16_BIT = ONLY(NIB_BF16) | ONLY(NIB_F16),
-    ACTS_FP4 = ONLY(NIB_MXFP4) | ONLY(NIB_NVFP4),
-    ACTS_GGUF = ACTS_16_BIT | ONLY(NIB_Q8_1),
-};
-
-static const unsigned acts_of[] = {
-    [NIB_BF16] = ONLY(NIB_BF16) | ACTS_FP4,
-    [NIB_F16] = ONLY(NIB_F16) | ACTS_FP4,
-    [NIB_MXFP4] = ACTS_GGUF | ONLY(NIB_MXFP4) | ONLY(NIB_MXFP8) | ONLY(NIB_FP8),
-    [NIB_NVFP4] = ACTS_GGUF | ONLY(NIB_NVFP4),
-    [NIB_MXFP8] = ACTS_16_BIT | ONLY(NIB_MXFP8),
-    [NIB_FP8] = ACTS_16_BIT | ONLY(NIB_FP8),
-    [NIB_INT2] = ACTS_GGUF | ACTS_FP4,
-    [NIB_INT3] = ACTS_GGUF | ACTS_FP4,
-    [NIB_INT4] = ACTS_GGUF | ONLY(NIB_FP8) | ONLY(NIB_INT4) | ONLY(NIB_INT8),
-    [NIB_INT8] = ACTS_GGUF | ONLY(NIB_INT8),
-    [NIB_Q2_0] = ACTS_GGUF,
-    [NIB_Q4_0] = ACTS_GGUF,
-    [NIB_Q5_0] = ACTS_GGUF,
-    [NIB_Q8_0] = ACTS_GGUF,
-    [NIB_Q4_K] = ACTS_GGUF,
-    [NIB_Q5_K] = ACTS_GGUF,
-    [NIB_Q6_K] = ACTS_GGUF,
-    [NIB_IQ4_NL] = ACTS_GGUF,
-    [NIB_IQ4_XS] = ACTS_GGUF,
-};
-
-bool format_is_activation(nib_format format) {
-    unsigned all = 0;
-    for (int weights = 0; weights < NIB_COUNT(acts_of); weights++)
-        all |= acts_of[weights];
-    return (all & ONLY(format)) != 0;
-}
 
 static const char *refusal_reason(nib_format weights, nib_format acts) {
     const format_info *w = format_get(weights), *x = format_get(acts);
@@ -61,8 +24,8 @@ static const char *refusal_reason(nib_format weights, nib_format acts) {
 }
 
 nib_status pair_check(nib_format weights, nib_format acts) {
-    unsigned allowed = acts_of[weights];
-    if (allowed & ONLY(acts))
+    unsigned allowed = format_get(weights)->takes;
+    if (allowed & format_get(acts)->as_x)
         return NIB_OK;
     const char *name = format_get(weights)->name;
     if (weights == NIB_Q8_1)
@@ -74,7 +37,7 @@ nib_status pair_check(nib_format weights, nib_format acts) {
     char list[128] = "";
     int used = 0;
     for (nib_format format = NIB_F32; format_get(format); format++)
-        if (allowed & ONLY(format))
+        if (allowed & format_get(format)->as_x)
             used += snprintf(list + used, sizeof list - used, "%s%s", used ? ", " : "",
                              format_get(format)->name);
     return nib_set_error(NIB_ERROR_UNSUPPORTED,

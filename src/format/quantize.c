@@ -56,7 +56,7 @@ static int integer_encode(float value, float limit) {
 static void write_elements(const nib_matrix *to, int64_t row, int64_t col, int count,
                            const float *values, float divisor, bool blank) {
     const format_info *info = format_get(to->encoding.format);
-    int zero = format_zero_code(to->encoding.format);
+    int zero = format_get(to->encoding.format)->zero;
     float limit = element_limit(info);
     uint8_t codes[CHUNK];
     for (int i = 0; i < count; i++) {
@@ -139,7 +139,7 @@ static void quantize_q8_1(const value_source *source, const nib_matrix *to, int6
     float values[GGUF_RUN];
     for (int64_t block = 0; block < to->cols / GGUF_RUN; block++) {
         source->read(source->context, row, block * GGUF_RUN, GGUF_RUN, values);
-        q8_1_encode(values, matrix_row(to, row) + block * format_get(NIB_Q8_1)->block_bytes);
+        q8_1_encode(values, matrix_row(to, row) + block * format_get(NIB_Q8_1)->gguf.bytes);
     }
 }
 

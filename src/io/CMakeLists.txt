@@ -10,8 +10,9 @@ target_link_libraries(jansson INTERFACE ${JANSSON_LIBRARY})
 
 file(GLOB io_sources CONFIGURE_DEPENDS *.c)
 add_library(nibble_io_objects OBJECT ${io_sources})
-target_include_directories(nibble_io_objects PRIVATE ${PROJECT_SOURCE_DIR}/include ..)
-target_link_libraries(nibble_io_objects PUBLIC jansson m)
+target_include_directories(nibble_io_objects PRIVATE ${PROJECT_SOURCE_DIR}/include ..
+                                                     ${PROJECT_SOURCE_DIR}/kernels)
+target_link_libraries(nibble_io_objects PUBLIC jansson m Threads::Threads)
 
 add_library(nibble_io SHARED)
 target_link_libraries(nibble_io PUBLIC nibble PRIVATE nibble_io_objects)

@@ -38,55 +38,6 @@ const dtype_info *dtype_find(const char *name) {
     return NULL;
 }
 
-#define BLOCKS(name, elements, bytes, format)                                                      \
-    { name, 8 * (bytes), DTYPE_OTHER, format, elements }
-
-/* By ggml's number. A type with only a name is the one above. */
-static const dtype_info gguf_types[] = {
-    [0] = {"F32"},
-    [1] = {"F16"},
-    [2] = BLOCKS("Q4_0", 32, 18, NIB_Q4_0),
-    [3] = BLOCKS("Q4_1", 32, 20, NIB_FORMAT_NONE),
-    [6] = BLOCKS("Q5_0", 32, 22, NIB_Q5_0),
-    [7] = BLOCKS("Q5_1", 32, 24, NIB_FORMAT_NONE),
-    [8] = BLOCKS("Q8_0", 32, 34, NIB_Q8_0),
-    [9] = BLOCKS("Q8_1", 32, 36, NIB_FORMAT_NONE),
-    [10] = BLOCKS("Q2_K", 256, 84, NIB_FORMAT_NONE),
-    [11] = BLOCKS("Q3_K", 256, 110, NIB_FORMAT_NONE),
-    [12] = BLOCKS("Q4_K", 256, 144, NIB_Q4_K),
-    [13] = BLOCKS("Q5_K", 256, 176, NIB_Q5_K),
-    [14] = BLOCKS("Q6_K", 256, 210, NIB_Q6_K),
-    [15] = BLOCKS("Q8_K", 256, 292, NIB_FORMAT_NONE),
-    [16] = BLOCKS("IQ2_XXS", 256, 66, NIB_FORMAT_NONE),
-    [17] = BLOCKS("IQ2_XS", 256, 74, NIB_FORMAT_NONE),
-    [18] = BLOCKS("IQ3_XXS", 256, 98, NIB_FORMAT_NONE),
-    [19] = BLOCKS("IQ1_S", 256, 50, NIB_FORMAT_NONE),
-    [20] = BLOCKS("IQ4_NL", 32, 18, NIB_IQ4_NL),
-    [21] = BLOCKS("IQ3_S", 256, 110, NIB_FORMAT_NONE),
-    [22] = BLOCKS("IQ2_S", 256, 82, NIB_FORMAT_NONE),
-    [23] = BLOCKS("IQ4_XS", 256, 136, NIB_IQ4_XS),
-    [24] = {"I8"},
-    [25] = {"I16"},
-    [26] = {"I32"},
-    [27] = {"I64"},
-    [28] = {"F64"},
-    [29] = BLOCKS("IQ1_M", 256, 56, NIB_FORMAT_NONE),
-    [30] = {"BF16"},
-    [34] = BLOCKS("TQ1_0", 256, 54, NIB_FORMAT_NONE),
-    [35] = BLOCKS("TQ2_0", 256, 66, NIB_FORMAT_NONE),
-    [39] = BLOCKS("MXFP4", 32, 17, NIB_MXFP4),
-    [40] = BLOCKS("NVFP4", 64, 36, NIB_NVFP4),
-    [41] = BLOCKS("Q1_0", 128, 18, NIB_FORMAT_NONE),
-    [42] = BLOCKS("Q2_0", 64, 18, NIB_Q2_0),
-};
-
-const dtype_info *dtype_of_gguf(uint64_t number) {
-    static const dtype_info unknown = {.name = "UNKNOWN", .block = 1};
-    if (number >= NIB_COUNT(gguf_types) || !gguf_types[number].name)
-        return &unknown;
-    return gguf_types[number].block ? &gguf_types[number] : dtype_find(gguf_types[number].name);
-}
-
 nib_status tensor_count_elements(tensor *t) {
     t->count = 1;
     int64_t extent = 64; /* leaves room for a size in bits, and ignores empty dimensions */

@@ -1,7 +1,7 @@
 /* The dot kernels' tiles and costs. kernels/sm60/dot.cu asserts the sizes. */
 #include "plan/tiling.h"
 
-#include "format/gguf.h"
+#include "format/format.h"
 
 #include <math.h>
 
@@ -45,12 +45,11 @@ nib_status complete_dot(const gemm_problem *p, gemm_tiling *t) {
 
 /* Instructions that one thread issues for a stage. */
 static double stage_instructions(const gemm_problem *p, const gemm_tiling *t, double tokens) {
-    nib_format format = p->desc->weights.format;
-    bool by_table =
-        format_get(format)->element == ELEMENT_E2M1 || format == NIB_IQ4_NL || format == NIB_IQ4_XS;
+    const format_info *format = format_get(p->desc->weights.format);
+    bool by_table = format->element == ELEMENT_E2M1 || format->gguf.codebook;
     double shares = (double)shares_of(t) / t->threads, dot = uses_vmad(p) ? 4 : 1;
     double decode = 32 * (by_table ? 4.5 : p->packing.bits == 8 ? 0 : 1.5) + 40;
-    double scaling = gguf_has_minima(format) || p->packing.group == 16 ? 24 : 12;
+    double scaling = format->gguf.minimum || p->packing.group == 16 ? 24 : 12;
     double loads = 6 * 4; /* as the load units are a quarter as many */
     double staging = ceil(tokens * t->block_k / 32 / t->threads) * (60 + 8 * dot);
     double batch = t->kernel == NIB_KERNEL_DOT ? 1 : 4;

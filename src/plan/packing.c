@@ -2,7 +2,7 @@
 
 #include "base/base.h"
 #include "common/args.h"
-#include "format/gguf.h"
+#include "format/format.h"
 
 enum { EVERY_FINITE_RANGE = NIB_RANGE_ANY - 1 };
 
@@ -54,19 +54,19 @@ static void describe_scales(const nib_encoding *w, packed_layout *p) {
     if (info->scale != SCALE_INLINE)
         return;
     p->scale_type = NIB_F16;
-    p->group = w->format == NIB_Q6_K ? 16 : info->block == 256 ? 32 : info->block;
-    if (info->block == 256)
-        p->small_bits = gguf_has_minima(w->format) ? 12 : w->format == NIB_Q6_K ? 8 : 6;
+    p->group = info->gguf.group;
+    p->small_bits = array_bits(info->gguf.small);
 }
 
 /* Of a chunk's scales and zero points. */
 static int chunk_scale_bytes(nib_format format, const packed_layout *p) {
     int groups = p->group ? p->chunk_k / p->group : 1;
+    int levels = format_get(format)->gguf.minimum ? 2 : 1;
     if (p->small_bits)
-        return 16 * (gguf_has_minima(format) ? 4 : 2) + 2 * groups * p->small_bits;
+        return levels * 16 * (16 + groups * p->small_bits) / 8;
     int scale_bytes = !p->group ? 0 : p->scale_type ? format_get(p->scale_type)->bits / 8 : 1;
     int zero_bytes = !p->zero_points ? 0 : p->bits == 8 ? 2 : 1;
-    return groups * ((p->shared_scales ? 2 : 16) * scale_bytes + 16 * zero_bytes);
+    return groups * ((p->shared_scales ? 2 : 16) * levels * scale_bytes + 16 * zero_bytes);
 }
 
 packed_layout packing_of(const nib_weights_desc *desc) {

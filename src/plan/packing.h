@@ -11,7 +11,7 @@ typedef struct packed_layout {
     int bits;
     int group;             /* columns that share a scale, or 0 */
     nib_format scale_type; /* 0 unless scales are floats */
-    int small_bits;        /* for each group of a row, beside GGUF's factors */
+    int small_bits;        /* of each small integer that multiplies a GGUF factor */
     bool zero_points, shared_scales;
     bool lane_blocks; /* on the FP8 route, a lane takes all its columns of a unit from one block */
     int chunk_k, chunk_bytes;

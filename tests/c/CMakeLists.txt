@@ -36,7 +36,7 @@ add_library(codec_arrays SHARED codec_arrays.c ${PROJECT_SOURCE_DIR}/src/format/
                                 ${PROJECT_SOURCE_DIR}/src/format/gguf.c)
 target_link_libraries(codec_arrays PRIVATE m)
 target_include_directories(codec_arrays PRIVATE ${PROJECT_SOURCE_DIR}/include
-                                                ${PROJECT_SOURCE_DIR}/src)
+                                                ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/kernels)
 
 # The tests also run on machines that have no cmocka.
 get_filename_component(cmocka_folder ${CMOCKA_LIBRARY} DIRECTORY)
