@@ -62,11 +62,18 @@ target_link_options(nibble PRIVATE LINKER:--no-undefined)
 
 add_subdirectory(src/io)
 add_subdirectory(cli)
+
+# The ABI only grows, so this stays 0. Programs that were linked with 0.1 ask for the name with no
+# number, which is a link. A wheel cannot hold links, so its libraries have that name alone.
+if(NOT SKBUILD)
+    set_target_properties(nibble nibble_io PROPERTIES SOVERSION 0)
+endif()
 include(cmake/install.cmake)
 
 if(NIBBLE_TESTS)
     enable_testing()
     add_subdirectory(tests/c)
     add_subdirectory(tests/blackwell)
+    add_subdirectory(tests/compat)
     add_subdirectory(bench)
 endif()

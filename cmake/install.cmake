@@ -8,7 +8,7 @@ install(FILES include/nibble.h include/nibble_io.h TYPE INCLUDE)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/nibble)
 install(EXPORT nibble NAMESPACE nibble:: FILE nibbleConfig.cmake DESTINATION ${package_folder})
-write_basic_package_version_file(nibbleConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(nibbleConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/nibbleConfigVersion.cmake DESTINATION ${package_folder})
 
 file(RELATIVE_PATH lib_to_include ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})

@@ -15,12 +15,15 @@ set_source_files_properties(
 add_library(nibble_model SHARED harness.c model_sources.c)
 target_link_libraries(nibble_model PRIVATE nibble_objects)
 target_link_options(nibble_model PRIVATE LINKER:--wrap=driver_load,--wrap=nvrtc_load,--wrap=kernel_key)
-set_target_properties(nibble_model PROPERTIES OUTPUT_NAME nibble LIBRARY_OUTPUT_DIRECTORY
-                                              ${PROJECT_BINARY_DIR}/model)
+get_target_property(soversion nibble SOVERSION)
+set_target_properties(nibble_model PROPERTIES OUTPUT_NAME nibble SOVERSION ${soversion}
+                                              LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/model)
 
 # With these beside it, the folder can stand in for the build folder.
 add_custom_target(
     model_programs ALL
     COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:nibble_cli> $<TARGET_FILE:nibble_io>
             ${PROJECT_BINARY_DIR}/model
+    COMMAND ${CMAKE_COMMAND} -E create_symlink $<TARGET_FILE_NAME:nibble_io>
+            ${PROJECT_BINARY_DIR}/model/$<TARGET_LINKER_FILE_NAME:nibble_io>
     DEPENDS nibble_cli nibble_io nibble_model)

@@ -1,6 +1,7 @@
 """What `pip install` and `cmake --install` give, used from outside the checkout."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -19,6 +20,7 @@ CLEAN = {k: v for k, v in os.environ.items() if not k.startswith(("NIBBLE_", "PY
 CONSUMER = f"""
 cmake_minimum_required(VERSION 3.22)
 project(consumer C)
+find_package(nibble 0.1 REQUIRED)
 find_package(nibble {nibble.__version__} REQUIRED)
 add_executable(linear "{EXAMPLE}")
 target_link_libraries(linear nibble::nibble nibble::io)
@@ -40,10 +42,19 @@ def run(*words, cwd, **environment):
     return done.stdout
 
 
+def assert_runs_an_old_binary(libraries):
+    program, search = BUILD / "old_binary", {"LD_LIBRARY_PATH": str(libraries)}
+    run(program, cwd=ROOT, **search)
+    loaded = run(program, cwd=ROOT, LD_TRACE_LOADED_OBJECTS="1", **search)
+    assert re.findall(r"=> (.*)/libnibble", loaded) == [str(libraries)] * 2
+
+
 def test_c_programs_build_against_an_installed_copy(tmp_path):
     run("cmake", "--install", BUILD, "--prefix", tmp_path / "first", cwd=tmp_path)
     prefix = (tmp_path / "first").rename(tmp_path / "moved")
     assert nibble.__version__ in run(prefix / "bin" / "nibble", "info", cwd=tmp_path)
+
+    assert_runs_an_old_binary(next(prefix.rglob("libnibble.so")).parent)
 
     (tmp_path / "CMakeLists.txt").write_text(CONSUMER)
     run("cmake", "-B", "build", f"-DCMAKE_PREFIX_PATH={prefix}", cwd=tmp_path)
@@ -57,11 +68,10 @@ def test_c_programs_build_against_an_installed_copy(tmp_path):
     assert run("./a.out", cwd=tmp_path, LD_LIBRARY_PATH=str(folder.parent)) == ITS_OUTPUT
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("source", ["sdist", "git"])
-def test_pip_installs_the_module_and_the_command(request, tmp_path, source):
+def test_pip_installs_the_module_and_the_command(tmp_path, source):
     """pip makes a wheel of either source. Unoptimised code builds sooner, and is larger."""
-    if source == "git" and not request.config.getoption("--exhaustive"):
-        pytest.skip("builds the library again: give --exhaustive")
     location = f"git+{ROOT.as_uri()}"
     if source == "sdist":
         run(sys.executable, "-m", "build", "-nxs", "-o", tmp_path, ROOT, cwd=tmp_path)
@@ -83,6 +93,7 @@ def test_pip_installs_the_module_and_the_command(request, tmp_path, source):
     assert result == "[192.]"
     for name in ("libnibble.so", "libnibble_io.so", "libjansson.so.4"):
         assert str(packages / "nibble" / "lib" / name) in maps
+    assert_runs_an_old_binary(packages / "nibble" / "lib")
     program = home / "bin" / "nibble"
     assert ": ok" in run(program, "selftest", "--demo", "--device", "cpu", cwd=home)
     for compiler in ours.glob("nvidia/*/lib/libnvrtc.so.1[23]"):

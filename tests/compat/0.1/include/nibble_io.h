@@ -1,0 +1,115 @@
+/* Nibble's checkpoint reader: safetensors, model folders and GGUF. Link with -lnibble_io -lnibble.
+ *
+ * Files are mapped, not read. Strings and tensor data belong to the model, and last until it is
+ * closed. Failures leave their message in nib_last_error(). Threads may share a model.
+ */
+#ifndef NIBBLE_IO_H
+#define NIBBLE_IO_H
+
+#include "nibble.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct nib_model nib_model;
+
+/* `path` is a safetensors file, a model folder, a GGUF file or any part of a split one. Every
+ * header, and the shapes and types of every layer, are checked here. */
+NIB_API nib_status nib_model_open(const char *path, nib_model **model);
+NIB_API void nib_model_close(nib_model *model);
+
+/* The text of config.json, or NULL if the model has none. */
+NIB_API const char *nib_model_config(const nib_model *model);
+
+/* The path of each file of tensors in turn, then NULL. */
+NIB_API const char *nib_model_file(const nib_model *model, int64_t index);
+
+/* ---- Tensors as stored ---- */
+
+enum { NIB_MAX_RANK = 8 };
+
+typedef struct nib_tensor {
+    size_t size;
+    const char *name;
+    const char *file;
+    const char *dtype; /* as the file spells it, such as "BF16", "F8_E4M3" or "Q4_K" */
+    nib_format format; /* F32, BF16 or F16; NONE for any other type */
+    int32_t rank;
+    int64_t shape[NIB_MAX_RANK]; /* in elements, slowest first, in a GGUF file too */
+    const void *data;            /* read-only, and not necessarily aligned */
+    size_t bytes;
+} nib_tensor;
+
+/* Tensors and layers are in order of name, with numbers in order of value. */
+NIB_API int64_t nib_tensor_count(const nib_model *model);
+NIB_API nib_status nib_tensor_get(const nib_model *model, int64_t index, nib_tensor *info);
+NIB_API nib_status nib_tensor_find(const nib_model *model, const char *name, int64_t *index);
+
+/* Gives back the memory that reading this tensor took. Its data stays valid, and is read from the
+ * file again on the next use. */
+NIB_API nib_status nib_tensor_evict(const nib_model *model, int64_t index);
+
+/* ---- Layers ---- */
+
+typedef struct nib_layer_info {
+    size_t size;
+    const char *name;        /* without ".weight" or the like */
+    const char *convention;  /* such as "plain", "compressed-tensors" or "gguf" */
+    const char *unsupported; /* why it cannot be loaded, or NULL; the shape may then be zero */
+    nib_encoding encoding;
+    int32_t experts; /* 1 for a dense layer */
+    int64_t n, k;
+    int64_t bytes; /* in the checkpoint, with scales and bias */
+    bool has_bias;
+    nib_halves halves; /* of experts that hold both gate and up; for nib_weights_desc */
+} nib_layer_info;
+
+NIB_API int64_t nib_layer_count(const nib_model *model);
+NIB_API nib_status nib_layer_get(const nib_model *model, int64_t index, nib_layer_info *info);
+
+/* By the layer's name, or by the full name of its weight tensor.
+ *
+ * Experts that are stored apart, such as "mlp.experts.0.up_proj", are listed as dense layers. Their
+ * name without the number, "mlp.experts.up_proj", finds them gathered into one layer of several
+ * experts. That layer is not listed: its index is at or above nib_layer_count. Likewise,
+ * "mlp.experts.gate_up_proj" finds gate_proj joined to up_proj, and "mlp.experts.w13" w1 to w3.
+ * In GGUF, "blk.0.ffn_gate_up_exps" finds ffn_gate_exps joined to ffn_up_exps. */
+NIB_API nib_status nib_layer_find(const nib_model *model, const char *name, int64_t *index);
+
+/* The layers of a mixture of experts, whatever the checkpoint calls them. */
+typedef struct nib_experts_info {
+    size_t size;
+    int64_t gate_up; /* [experts, 2 * width, hidden] */
+    int64_t down;    /* [experts, hidden, width] */
+    int64_t router;  /* [experts, hidden]; -1 if there is none */
+} nib_experts_info;
+
+/* `name` is the block's, such as "model.layers.0.mlp" or "blk.0". Checks that the shapes fit each
+ * other. */
+NIB_API nib_status nib_experts_find(const nib_model *model, const char *name,
+                                    nib_experts_info *info);
+
+/* Host memory, read-only, with every array aligned to its element type. Arrays point into the
+ * mapped file where it holds the standard form, so free a layer before closing its model. Strides
+ * are always filled in. The library allocates this structure, and may add fields at its end. */
+typedef struct nib_layer {
+    size_t size;
+    const nib_matrix *weights;
+    const void *bias; /* [n], or NULL */
+    nib_format bias_type;
+    /* The checkpoint's static activation scale, which multiplies, and the activation format that it
+     * was calibrated for; 0 and NONE if there is none. */
+    float input_scale;
+    nib_format input_format;
+} nib_layer;
+
+/* `expert` is 0 for a dense layer. */
+NIB_API nib_status nib_layer_load(const nib_model *model, int64_t index, int32_t expert,
+                                  nib_layer **loaded);
+NIB_API void nib_layer_free(nib_layer *loaded);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
