@@ -49,7 +49,8 @@ add_custom_command(
     VERBATIM)
 
 file(GLOB sources CONFIGURE_DEPENDS
-     src/base/*.c src/format/*.c src/api/*.c src/plan/*.c src/cpu/*.c src/cuda/*.c)
+     src/base/*.c src/format/*.c src/plan/*.c src/plan/families/*.c src/backend/*.c src/cpu/*.c
+     src/cuda/*.c src/api/*.c)
 add_library(nibble_objects OBJECT ${sources} ${PROJECT_BINARY_DIR}/kernel_sources.c)
 target_include_directories(nibble_objects PUBLIC include src kernels ${XXHASH_INCLUDE_DIR})
 target_compile_definitions(nibble_objects PUBLIC XXH_INLINE_ALL)

@@ -1,10 +1,11 @@
 /* Nibble: low-bit matrix multiplication for language-model inference.
  *
- *     Y[m,n] = round(r[m] * act(gx[m] * gw[n] * sum_k X[m,k] * W[n,k] + bias[n]))
+ *     Y[m,n] = round(r[m] * act(gx[m] * gw[n] * sum_k X[m,k] * W[n,k] + bias[n]) + residual[m,n])
  *
  * Pack weights once, prepare an operation once, run it many times.
  *
  * Set a descriptor's `size` to its sizeof and leave unused fields zero: zero is always the default.
+ * Structs grow only at their end, past any `padding`, which is never read.
  * Array pointers are device memory for a GPU target and host memory for the CPU, unless marked
  * "host". A `stream` is a CUstream or cudaStream_t, and is ignored on the CPU. Every function is
  * thread-safe.
@@ -139,7 +140,8 @@ enum {
     NIB_HAS_COLUMN_ORDER = 2, /* integer weights */
 };
 
-/* How a matrix is quantised. Only FP8 and the integer formats need more than `format`. */
+/* How a matrix is quantised. Only FP8 and the integer formats need more than `format`. Other
+ * structs hold this one, so it never grows: a new property is a flag. */
 typedef struct nib_encoding {
     nib_format format;
     int32_t group;         /* columns per block scale: 32, 64 or 128; 0 for no block scales */
@@ -231,6 +233,7 @@ typedef struct nib_weights_desc {
     int32_t experts; /* 0 means 1 */
     int64_t n, k;
     nib_halves halves; /* of the N rows, for a gated activation; Y then has N / 2 columns */
+    uint32_t padding;
 } nib_weights_desc;
 
 /* A range is the widest spread of block-scale exponents within one row. */
@@ -261,14 +264,22 @@ NIB_API nib_status nib_unpack(const nib_weights *weights, int32_t expert, const 
 
 /* ---- Prepare ---- */
 
+/* A gated activation is g * f(alpha * g) * u, where g = min(gate, limit), and u is `up` clamped to
+ * +-limit. Unless others are given, alpha is 1 and there is no limit. */
 typedef enum nib_activation {
     NIB_ACT_NONE = 0,
     NIB_ACT_SILU = 1,
     NIB_ACT_GELU = 2, /* the erf form */
     NIB_ACT_RELU2 = 3,
     NIB_ACT_SWIGLU = 4,         /* gated: silu(gate) * up */
-    NIB_ACT_SWIGLU_CLAMPED = 5, /* gated, GPT-OSS: g * sigmoid(1.702 g) * (u + 1), limit 7 */
+    NIB_ACT_SWIGLU_CLAMPED = 5, /* gated, GPT-OSS: u + 1 in place of u, alpha 1.702 and limit 7 */
+    NIB_ACT_GEGLU = 6,          /* gated: gelu(gate) * up */
+    NIB_ACT_GEGLU_TANH = 7,     /* gated: gelu_tanh(gate) * up */
+    NIB_ACT_GELU_TANH = 8,      /* GELU's tanh approximation */
 } nib_activation;
+
+NIB_API const char *nib_activation_name(nib_activation activation);
+NIB_API nib_status nib_activation_parse(const char *name, nib_activation *activation);
 
 /* How an MX block's scale follows from its largest magnitude. */
 typedef enum nib_rounding {
@@ -303,6 +314,12 @@ typedef struct nib_options {
     int32_t cpu_threads;           /* at most this many; 0 for one to each core */
     nib_parallel_for parallel_for; /* CPU: replaces Nibble's own threads */
     void *parallel_context;
+
+    /* Of a gated activation, and positive; 0 for its own. An infinite limit is none. Kernels read
+     * them as they run, so another value compiles nothing. */
+    float activation_alpha, activation_limit;
+    bool adds_residual; /* runs may be given a residual; a layer's always may */
+    uint8_t padding[7];
 } nib_options;
 
 typedef struct nib_plan {
@@ -384,6 +401,9 @@ typedef struct nib_run_args {
     void *workspace; /* 16-byte aligned; may hold any bytes */
     size_t workspace_bytes;
     void *stream;
+
+    const void *residual;    /* optional: of Y's type and shape. It may be Y itself. */
+    int64_t residual_stride; /* bytes between rows; 0 if they are adjacent */
 } nib_run_args;
 
 /* Never allocates, compiles or waits for a GPU, so it can be captured in a CUDA graph. */
@@ -407,6 +427,7 @@ typedef struct nib_moe_desc {
     int32_t top_k; /* slots per token, 1 to 32 */
     nib_scoring scoring;
     bool weights_on_input; /* r multiplies X[t] instead, rounded to X's type */
+    uint8_t padding[7];
 } nib_moe_desc;
 
 typedef struct nib_moe nib_moe;
@@ -455,6 +476,9 @@ typedef struct nib_moe_args {
     void *workspace; /* 16-byte aligned; may hold any bytes */
     size_t workspace_bytes;
     void *stream;
+
+    const void *residual; /* optional: added last, before the one rounding; as in nib_run_args */
+    int64_t residual_stride;
 } nib_moe_args;
 
 /* Like nib_run, it can be captured in a CUDA graph. Routing may change between replays. */
@@ -487,6 +511,9 @@ typedef struct nib_quantizer_desc {
     const nib_op *consumer; /* enables nib_quantize_prepared for this operation */
     const nib_moe *layer;   /* or for this layer, where `m` counts tokens */
     nib_mmq mmq;            /* enables nib_quantize_mmq; `to` is then MXFP4 or Q8_1 */
+    uint32_t padding;
+
+    float activation_alpha, activation_limit; /* as in nib_options */
 } nib_quantizer_desc;
 
 typedef struct nib_quantizer nib_quantizer;
@@ -566,10 +593,11 @@ typedef struct nib_norm_desc {
     const nib_quantizer *quantizer;
     int32_t image_cols; /* 0 for a consumer's or layer's K, or else for `group` */
     bool pdl;           /* start under the previous kernel's tail (sm90 and later) */
+    uint8_t padding[3];
 } nib_norm_desc;
 
 /* An array [samples, banks, tokens, streams, columns]. Strides are bytes, and 0 is the whole of the
- * next axis, so that zeros describe a contiguous array. */
+ * next axis, so that zeros describe a contiguous array. Like nib_encoding, it never grows. */
 typedef struct nib_view {
     void *data;
     int64_t sample_stride, bank_stride, token_stride, stream_stride, column_stride;
@@ -635,6 +663,7 @@ typedef struct nib_sinkhorn_desc {
     int32_t streams, iterations;
     float epsilon;
     bool pdl;
+    uint8_t padding[7];
 } nib_sinkhorn_desc;
 
 typedef struct nib_sinkhorn_args {

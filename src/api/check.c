@@ -1,6 +1,8 @@
 /* Checks of single values and of struct sizes. */
 #include "api/check.h"
 
+#include "tables/epilogue.h"
+
 #include <math.h>
 #include <string.h>
 
@@ -65,14 +67,21 @@ nib_status check_float_type(const char *owner, const char *field, nib_format typ
                         name ? name : "unknown");
 }
 
-nib_status check_gating(nib_activation activation, nib_halves halves) {
-    bool gated = activation == NIB_ACT_SWIGLU || activation == NIB_ACT_SWIGLU_CLAMPED;
-    if (gated == (halves != NIB_HALVES_NONE))
+nib_status check_activation(const char *owner, nib_activation activation, float alpha, float limit,
+                            nib_halves halves) {
+    NIB_TRY(check_enum(owner, "activation", NAME_ACTIVATION, activation));
+    const activation_info *row = &ACTIVATIONS[activation];
+    if (row->gated != (halves != NIB_HALVES_NONE))
+        return BAD_ARGUMENT(
+            "activation is %s and halves is %s; a gated activation, such as swiglu, "
+            "needs split or interleaved halves, and no other takes them",
+            row->name, enum_name(NAME_HALVES, halves));
+    if (row->gated ? alpha >= 0 && isfinite(alpha) && limit >= 0 : alpha == 0 && limit == 0)
         return NIB_OK;
     return BAD_ARGUMENT(
-        "activation is %s and halves is %s; a gated activation (swiglu, "
-        "swiglu_clamped) needs split or interleaved halves, and no other takes them",
-        enum_name(NAME_ACTIVATION, activation), enum_name(NAME_HALVES, halves));
+        "%sactivation_alpha is %g and %sactivation_limit is %g; for %s they must be %s", owner,
+        alpha, owner, limit, row->name,
+        row->gated ? "0 or positive, and alpha finite" : "0, as it is not gated");
 }
 
 nib_status check_buffer(const char *name, const void *buffer, const char *bytes_name, size_t bytes,

@@ -96,8 +96,9 @@ const char *enum_name(name_kind kind, int value);
 nib_status check_enum(const char *owner, const char *field, name_kind kind, int value);
 nib_status check_float_type(const char *owner, const char *field, nib_format type);
 
-/* A gated activation needs halves, and no other takes them. */
-nib_status check_gating(nib_activation activation, nib_halves halves);
+/* A gated activation needs halves, and no other takes them, or an alpha or a limit. */
+nib_status check_activation(const char *owner, nib_activation activation, float alpha, float limit,
+                            nib_halves halves);
 
 /* ---- Encodings and matrices ---- */
 

@@ -42,12 +42,12 @@ nib_status options_intake(const nib_weights_desc *desc, const nib_options *given
         options->out_type = desc->acts.format == NIB_F16 ? NIB_F16 : NIB_BF16;
     NIB_TRY(check_float_type(owner, "out_type", options->out_type));
     NIB_TRY(check_enum(owner, "layout", NAME_LAYOUT, options->layout));
-    NIB_TRY(check_enum(owner, "activation", NAME_ACTIVATION, options->activation));
     NIB_TRY(check_enum(owner, "rounding", NAME_ROUNDING, options->rounding));
     NIB_TRY(check_enum(owner, "kernel", NAME_KERNEL, options->kernel));
     NIB_TRY(check_enum(owner, "cpu_level", NAME_CPU_LEVEL, options->cpu_level));
     NIB_TRY(check_integer(owner, "cpu_threads", options->cpu_threads, 0, MAX_EXTENT));
-    NIB_TRY(check_gating(options->activation, desc->halves));
+    NIB_TRY(check_activation(owner, options->activation, options->activation_alpha,
+                             options->activation_limit, desc->halves));
     NIB_TRY(check_integer(owner, "range", options->range, 0, NIB_RANGE_ANY));
     NIB_TRY(check_integer(owner, "max_m", options->max_m, 0, MAX_EXTENT));
     NIB_TRY(check_integer(owner, "block_m", options->block_m, 0, MAX_EXTENT));

@@ -1,11 +1,11 @@
-/* What the opaque handles hold. A norm keeps its quantiser alive, that its consumer, and that its
- * weights. */
+/* What the opaque handles hold. Handles are counted references: a norm holds one to its quantiser,
+ * a quantiser to the operation that consumes its output, and an operation to its weights. */
 #ifndef NIB_HANDLES_H
 #define NIB_HANDLES_H
 
 #include "api/check.h"
-#include "base/backend.h"
-#include "base/shape.h"
+#include "backend/backend.h"
+#include "backend/shape.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -35,10 +35,8 @@ struct nib_op {
 };
 
 struct nib_moe {
-    nib_moe_desc desc;
-    nib_options options; /* the caller's, with max_m in tokens */
+    moe_layer layer;
     nib_op *gate_up, *down;
-    void *steps; /* the back end's */
 };
 
 struct nib_quantizer {
@@ -59,7 +57,6 @@ nib_status check_packed(const nib_weights *weights, int32_t expert);
 void op_release(nib_op *op);
 
 /* Checks `m` against the operation's own limit too. */
-nib_status op_run(const nib_op *op, const nib_run_args *args, routing_state routing);
 nib_status op_check_m(const nib_op *op, int64_t m);
 
 /* The back end's sizes, for any `m` that has passed that check. */
@@ -80,7 +77,9 @@ static inline const char *prepared_size_query(const nib_quantizer *quantizer) {
 
 /* Checks of the fields that nib_run_args and nib_moe_args share. */
 nib_status check_expert_map(const int32_t *map, int32_t size);
-nib_status complete_y(const nib_op *op, int64_t rows, const void *y, int64_t *stride);
+/* Y, or an array of its type and shape. NULL passes. */
+nib_status complete_like_y(const nib_op *op, int64_t rows, const char *field, const void *array,
+                           const char *stride_field, int64_t *stride);
 nib_status complete_bias(const char *field, const void *bias, nib_format *type);
 
 nib_status moe_check_tokens(const nib_moe *moe, int64_t tokens);

@@ -46,11 +46,13 @@ static nib_status settings_intake(const nib_weights_desc *gate_up, const nib_wei
 
     nib_options both = s->layer;
     both.layout = NIB_CONTIGUOUS;
-    both.pdl = true; /* neither is the layer's first kernel */
+    both.pdl = true;            /* neither is the layer's first kernel */
+    both.adds_residual = false; /* the sum adds it */
     both.max_m = min_i64(both.max_m * s->desc.top_k, MAX_EXTENT);
     s->gate_up = s->down = both;
     s->gate_up.out_type = activated_type(gate_up, down);
     s->down.activation = NIB_ACT_NONE;
+    s->down.activation_alpha = s->down.activation_limit = 0;
     return NIB_OK;
 }
 
@@ -65,9 +67,9 @@ static nib_status check_tokens(const nib_moe_desc *desc, const nib_options *opti
 
 nib_status moe_check_tokens(const nib_moe *moe, int64_t tokens) {
     REQUIRE(moe);
-    NIB_TRY(check_tokens(&moe->desc, &moe->options, tokens));
-    NIB_TRY(op_check_m(moe->gate_up, tokens * moe->desc.top_k));
-    return op_check_m(moe->down, tokens * moe->desc.top_k);
+    NIB_TRY(check_tokens(&moe->layer.desc, &moe->layer.options, tokens));
+    NIB_TRY(op_check_m(moe->gate_up, tokens * moe->layer.desc.top_k));
+    return op_check_m(moe->down, tokens * moe->layer.desc.top_k);
 }
 
 /* Puts the name of the weights before a failure's message. */
@@ -79,7 +81,10 @@ static nib_status prepare_parts(nib_weights *gate_up, nib_weights *down, const m
                                 nib_moe *moe) {
     NIB_TRY(about("gate_up", nib_prepare(gate_up, &s->gate_up, &moe->gate_up)));
     NIB_TRY(about("down", nib_prepare(down, &s->down, &moe->down)));
-    return down->backend->moe_prepare(down->desc.target, s->layer.out_type, &moe->steps);
+    moe_layer *layer = &moe->layer;
+    layer->parts[GATE_UP] = (moe_part){&gate_up->desc, &moe->gate_up->options, moe->gate_up->impl};
+    layer->parts[DOWN] = (moe_part){&down->desc, &moe->down->options, moe->down->impl};
+    return layer->backend->moe_prepare ? QUIETLY(layer->backend->moe_prepare(layer)) : NIB_OK;
 }
 
 nib_status nib_moe_create(nib_weights *gate_up, nib_weights *down, const nib_moe_desc *desc,
@@ -94,7 +99,7 @@ nib_status nib_moe_create(nib_weights *gate_up, nib_weights *down, const nib_moe
     nib_moe *created = malloc(sizeof *created);
     if (!created)
         return FAIL(NIB_ERROR_MEMORY, "out of memory for a layer");
-    *created = (nib_moe){.desc = settings.desc, .options = settings.layer};
+    *created = (nib_moe){{down->backend, settings.desc, settings.layer}};
     nib_status status = prepare_parts(gate_up, down, &settings, created);
     if (status == NIB_OK)
         *moe = created;
@@ -108,7 +113,7 @@ void nib_moe_destroy(nib_moe *moe) {
         return;
     nib_op_destroy(moe->gate_up);
     nib_op_destroy(moe->down);
-    free(moe->steps);
+    free(moe->layer.steps);
     free(moe);
 }
 
@@ -125,13 +130,13 @@ nib_status nib_moe_compile(const nib_weights_desc *gate_up, const nib_weights_de
     int64_t m = tokens < 0 ? -1 : tokens * s.desc.top_k;
     NIB_TRY(about("gate_up", nib_compile(&first, &s.gate_up, m, folder, NULL)));
     NIB_TRY(about("down", nib_compile(&second, &s.down, m, folder, NULL)));
-    return backend_of(second.target)->moe_compile(second.target, s.layer.out_type, folder);
+    return QUIETLY(backend_of(second.target)->moe_compile(second.target, s.layer.out_type, folder));
 }
 
 nib_status nib_moe_plan(const nib_moe *moe, int64_t tokens, int64_t expected_m, nib_plan *gate_up,
                         nib_plan *down) {
     NIB_TRY(moe_check_tokens(moe, tokens));
-    int64_t m = tokens * moe->desc.top_k;
+    int64_t m = tokens * moe->layer.desc.top_k;
     if (gate_up)
         NIB_TRY(about("gate_up", nib_op_plan(moe->gate_up, m, expected_m, gate_up)));
     return down ? about("down", nib_op_plan(moe->down, m, expected_m, down)) : NIB_OK;

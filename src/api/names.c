@@ -1,5 +1,7 @@
 /* The names of enum values. */
 #include "api/check.h"
+#include "backend/shape.h"
+#include "tables/epilogue.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -9,15 +11,12 @@ static const char *const targets[] = {
     [NIB_SM80] = "sm80",   [NIB_SM86] = "sm86",   [NIB_SM89] = "sm89",   [NIB_SM90] = "sm90",
     [NIB_SM100] = "sm100", [NIB_SM103] = "sm103", [NIB_SM120] = "sm120", [NIB_SM121] = "sm121",
 };
-static const char *const layouts[] = {"dense", "indexed", "contiguous", "masked"};
 static const char *const kernels[] = {"auto",  "cpu",     "general", "portable", "stream",
                                       "wgmma", "tcgen05", "scaled",  "dot",      "dot_tiled"};
 static const char *const cpu_levels[] = {"auto",   "portable",    "avx2",
                                          "avx512", "avx512_vnni", "avx512_bf16"};
 static const char *const scale_layouts[] = {"row_major", "128x4"};
 static const char *const halves[] = {"none", "split", "interleaved"};
-static const char *const activations[] = {"none",  "silu",   "gelu",
-                                          "relu2", "swiglu", "swiglu_clamped"};
 static const char *const roundings[] = {"ceil", "floor", "nearest"};
 static const char *const scorings[] = {"softmax_after", "softmax_before"};
 static const char *const mmqs[] = {"none", "mxfp4", "d4", "ds4", "d2s6"};
@@ -30,12 +29,11 @@ static const struct {
     int count;
 } tables[] = {
     [NAME_TARGET] = {targets, NIB_COUNT(targets)},
-    [NAME_LAYOUT] = {layouts, NIB_COUNT(layouts)},
+    [NAME_LAYOUT] = {LAYOUT_NAMES, NIB_COUNT(LAYOUT_NAMES)},
     [NAME_KERNEL] = {kernels, NIB_COUNT(kernels)},
     [NAME_CPU_LEVEL] = {cpu_levels, NIB_COUNT(cpu_levels)},
     [NAME_SCALE_LAYOUT] = {scale_layouts, NIB_COUNT(scale_layouts)},
     [NAME_HALVES] = {halves, NIB_COUNT(halves)},
-    [NAME_ACTIVATION] = {activations, NIB_COUNT(activations)},
     [NAME_ROUNDING] = {roundings, NIB_COUNT(roundings)},
     [NAME_SCORING] = {scorings, NIB_COUNT(scorings)},
     [NAME_MMQ] = {mmqs, NIB_COUNT(mmqs)},
@@ -51,6 +49,8 @@ const char *enum_name(name_kind kind, int value) {
         const format_info *info = format_get((nib_format)value);
         return info ? info->name : NULL;
     }
+    if (kind == NAME_ACTIVATION)
+        return value >= 0 && value < NIB_COUNT(ACTIVATIONS) ? ACTIVATIONS[value].name : NULL;
     return value >= 0 && value < tables[kind].count ? tables[kind].names[value] : NULL;
 }
 
@@ -92,28 +92,16 @@ static nib_status parse(name_kind kind, const char *what, const char *name, void
 
 const char *nib_version(void) { return NIB_VERSION; }
 
-const char *nib_format_name(nib_format format) { return enum_name(NAME_FORMAT, format); }
-const char *nib_target_name(nib_target target) { return enum_name(NAME_TARGET, target); }
-const char *nib_layout_name(nib_layout layout) { return enum_name(NAME_LAYOUT, layout); }
-const char *nib_kernel_name(nib_kernel kernel) { return enum_name(NAME_KERNEL, kernel); }
-const char *nib_cpu_level_name(nib_cpu_level level) { return enum_name(NAME_CPU_LEVEL, level); }
+#define NAME_CALLS(what, kind)                                                                     \
+    const char *nib_##what##_name(nib_##what value) { return enum_name(kind, value); }             \
+    nib_status nib_##what##_parse(const char *name, nib_##what *value) {                           \
+        return parse(kind, #what, name, value);                                                    \
+    }
 
-nib_status nib_format_parse(const char *name, nib_format *format) {
-    return parse(NAME_FORMAT, "format", name, format);
-}
-
-nib_status nib_target_parse(const char *name, nib_target *target) {
-    return parse(NAME_TARGET, "target", name, target);
-}
-
-nib_status nib_layout_parse(const char *name, nib_layout *layout) {
-    return parse(NAME_LAYOUT, "layout", name, layout);
-}
-
-nib_status nib_kernel_parse(const char *name, nib_kernel *kernel) {
-    return parse(NAME_KERNEL, "kernel", name, kernel);
-}
-
-nib_status nib_cpu_level_parse(const char *name, nib_cpu_level *level) {
-    return parse(NAME_CPU_LEVEL, "cpu_level", name, level);
-}
+/* nib_format_name, nib_format_parse, and so on. */
+NAME_CALLS(format, NAME_FORMAT)
+NAME_CALLS(target, NAME_TARGET)
+NAME_CALLS(layout, NAME_LAYOUT)
+NAME_CALLS(kernel, NAME_KERNEL)
+NAME_CALLS(cpu_level, NAME_CPU_LEVEL)
+NAME_CALLS(activation, NAME_ACTIVATION)

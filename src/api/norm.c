@@ -113,9 +113,9 @@ nib_status nib_norm_create(const nib_norm_desc *desc, nib_norm **norm) {
         return FAIL(NIB_ERROR_MEMORY, "out of memory for a norm");
     created->problem = problem;
     nib_quantizer *quantizer = (nib_quantizer *)problem.desc.quantizer;
-    nib_status status =
+    nib_status status = QUIETLY(
         backend_of(problem.desc.target)
-            ->norm_create(&created->problem, quantizer ? quantizer->impl : NULL, &created->impl);
+            ->norm_create(&created->problem, quantizer ? quantizer->impl : NULL, &created->impl));
     if (status != NIB_OK) {
         free(created);
         return status;

@@ -30,7 +30,7 @@ nib_status nib_prepare(nib_weights *weights, const nib_options *options, nib_op 
     created->weights = weights;
     created->options = settings;
     pthread_rwlock_wrlock(&weights->lock);
-    nib_status status = prepare_locked(weights, created);
+    nib_status status = QUIETLY(prepare_locked(weights, created));
     pthread_rwlock_unlock(&weights->lock);
     if (status != NIB_OK) {
         free(created);

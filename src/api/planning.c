@@ -30,8 +30,9 @@ nib_status nib_plan_list(const nib_weights_desc *desc, const nib_options *option
     nib_plan *found = calloc(max_i64(capacity, 1), sizeof *found);
     if (!found)
         return FAIL(NIB_ERROR_MEMORY, "out of memory for a list of %d plans", capacity);
-    nib_status status = backend_of(problem.target)
-                            ->plan_list(&problem, &settings, max_i64(m, 1), found, capacity, count);
+    nib_status status =
+        QUIETLY(backend_of(problem.target)
+                    ->plan_list(&problem, &settings, max_i64(m, 1), found, capacity, count));
     for (int32_t i = 0; status == NIB_OK && i < capacity && i < *count; i++)
         struct_write((char *)plans + i * plans->size, plans->size, &found[i], sizeof *found);
     free(found);
@@ -54,7 +55,7 @@ nib_status nib_plan_record(const nib_weights_desc *desc, const nib_options *opti
     const backend *planner = backend_of(problem.target);
     if (!planner->plan_record)
         return FAIL(NIB_ERROR_UNSUPPORTED, "the CPU has only one plan, so none can be recorded");
-    return planner->plan_record(&problem, &settings, m, plan);
+    return QUIETLY(planner->plan_record(&problem, &settings, m, plan));
 }
 
 nib_status nib_op_plan(const nib_op *op, int64_t m, int64_t expected_m, nib_plan *plan) {
@@ -77,7 +78,8 @@ nib_status nib_compile(const nib_weights_desc *desc, const nib_options *options,
     NIB_TRY(problem_intake(desc, options, max_i64(m, 0), &problem, &settings));
     REQUIRE(folder);
     int32_t written = 0;
-    NIB_TRY(backend_of(problem.target)->compile(&problem, &settings, m ? m : 1, folder, &written));
+    NIB_TRY(QUIETLY(
+        backend_of(problem.target)->compile(&problem, &settings, m ? m : 1, folder, &written)));
     if (files)
         *files = written;
     return NIB_OK;

@@ -15,7 +15,7 @@ static nib_status complete_image(nib_quantizer_desc *desc) {
         return BAD_ARGUMENT("desc has more than one of consumer, layer and mmq; give at most one");
     if (desc->layer)
         desc->consumer = desc->layer->gate_up;
-    if (desc->layer && desc->layer->desc.weights_on_input)
+    if (desc->layer && desc->layer->layer.desc.weights_on_input)
         return FAIL(NIB_ERROR_UNSUPPORTED, "desc->layer has weights_on_input, so it takes only "
                                            "bf16 or f16 rows, and no prepared form");
     if (!desc->mmq)
@@ -32,9 +32,9 @@ static nib_status quantizer_desc_intake(const nib_quantizer_desc *given, nib_qua
     NIB_TRY(struct_read("desc", given, SIZE_THROUGH(nib_quantizer_desc, mmq), desc, sizeof *desc));
     NIB_TRY(check_enum("desc->", "target", NAME_TARGET, desc->target));
     NIB_TRY(check_enum("desc->", "rounding", NAME_ROUNDING, desc->rounding));
-    NIB_TRY(check_enum("desc->", "activation", NAME_ACTIVATION, desc->activation));
     NIB_TRY(check_enum("desc->", "halves", NAME_HALVES, desc->halves));
-    NIB_TRY(check_gating(desc->activation, desc->halves));
+    NIB_TRY(check_activation("desc->", desc->activation, desc->activation_alpha,
+                             desc->activation_limit, desc->halves));
     NIB_TRY(encoding_complete("desc->to.", &desc->to));
     if (desc->to.flags)
         return FAIL(NIB_ERROR_UNSUPPORTED,
@@ -66,10 +66,10 @@ nib_status nib_quantizer_create(const nib_quantizer_desc *desc, nib_quantizer **
     created->references = 1;
     created->desc = settings;
     created->desc.layer = NULL;
-    created->layer_top_k = settings.layer ? settings.layer->desc.top_k : 0;
-    nib_status status =
+    created->layer_top_k = settings.layer ? settings.layer->layer.desc.top_k : 0;
+    nib_status status = QUIETLY(
         backend_of(settings.target)
-            ->quantizer_create(&created->desc, consumer ? consumer->impl : NULL, &created->impl);
+            ->quantizer_create(&created->desc, consumer ? consumer->impl : NULL, &created->impl));
     if (status != NIB_OK) {
         free(created);
         return status;
@@ -195,7 +195,7 @@ nib_status nib_quantize_prepared(const nib_quantizer *quantizer, const nib_matri
 
 nib_status nib_moe_prepared_size(const nib_moe *moe, int64_t tokens, size_t *bytes) {
     NIB_TRY(moe_check_tokens(moe, tokens));
-    return nib_prepared_size(moe->gate_up, tokens * moe->desc.top_k, bytes);
+    return nib_prepared_size(moe->gate_up, tokens * moe->layer.desc.top_k, bytes);
 }
 
 nib_status nib_mmq_size(nib_mmq mmq, int64_t rows, int64_t cols, size_t *bytes) {

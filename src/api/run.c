@@ -8,13 +8,13 @@ nib_status check_expert_map(const int32_t *map, int32_t size) {
     return map ? check_integer(owner, "expert_map_size", size, 1, MAX_EXTENT) : NIB_OK;
 }
 
-nib_status complete_y(const nib_op *op, int64_t rows, const void *y, int64_t *stride) {
+nib_status complete_like_y(const nib_op *op, int64_t rows, const char *field, const void *array,
+                           const char *stride_field, int64_t *stride) {
     int bytes = format_get(op->options.out_type)->bits / 8;
-    NIB_TRY(check_given(owner, "y", y));
-    NIB_TRY(check_aligned(owner, "y", y, bytes));
-    NIB_TRY(
-        complete_stride(owner, "y_stride", rows, output_cols(&op->weights->desc) * bytes, stride));
-    return check_multiple(owner, "y_stride", *stride, bytes);
+    NIB_TRY(check_aligned(owner, field, array, bytes));
+    NIB_TRY(complete_stride(owner, stride_field, rows, output_cols(&op->weights->desc) * bytes,
+                            stride));
+    return check_multiple(owner, stride_field, *stride, bytes);
 }
 
 nib_status complete_bias(const char *field, const void *bias, nib_format *type) {
@@ -58,12 +58,18 @@ static nib_status input_intake(const nib_weights_desc *desc, const nib_matrix *g
 }
 
 static nib_status complete_output(const nib_op *op, int64_t rows, nib_run_args *args) {
-    NIB_TRY(complete_y(op, rows, args->y, &args->y_stride));
+    if (args->residual && !op->options.adds_residual)
+        return BAD_ARGUMENT("args->residual is given; the operation must then be prepared with "
+                            "options->adds_residual");
+    REQUIRE(args->y);
+    NIB_TRY(complete_like_y(op, rows, "y", args->y, "y_stride", &args->y_stride));
+    NIB_TRY(complete_like_y(op, rows, "residual", args->residual, "residual_stride",
+                            &args->residual_stride));
     NIB_TRY(complete_bias("bias", args->bias, &args->bias_type));
     return check_aligned(owner, "row_weights", args->row_weights, sizeof(float));
 }
 
-nib_status op_run(const nib_op *op, const nib_run_args *args, routing_state routing) {
+nib_status nib_run(const nib_op *op, const nib_run_args *args) {
     nib_run_args run;
     NIB_TRY(struct_read("args", args, SIZE_THROUGH(nib_run_args, stream), &run, sizeof run));
     NIB_TRY(op_check_m(op, run.m));
@@ -85,9 +91,5 @@ nib_status op_run(const nib_op *op, const nib_run_args *args, routing_state rout
     NIB_TRY(complete_output(op, rows, &run));
     NIB_TRY(check_buffer("args->workspace", run.workspace, "args->workspace_bytes",
                          run.workspace_bytes, "nib_workspace_size", op_workspace_size(op, run.m)));
-    return op->weights->backend->run(op->impl, &run, routing);
-}
-
-nib_status nib_run(const nib_op *op, const nib_run_args *args) {
-    return op_run(op, args, ROUTING_TO_DO);
+    return op->weights->backend->run(op->impl, &run);
 }

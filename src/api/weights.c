@@ -84,7 +84,7 @@ nib_status nib_pack(nib_weights *weights, int32_t expert, const nib_matrix *sour
     NIB_TRY(expert_intake(weights, expert, MATRIX_NAME("source"), source, &matrix));
     int32_t needed = 0;
     pthread_rwlock_rdlock(&weights->lock);
-    nib_status status = pack_locked(weights, expert, &matrix, stream, &needed);
+    nib_status status = QUIETLY(pack_locked(weights, expert, &matrix, stream, &needed));
     pthread_rwlock_unlock(&weights->lock);
     if (range)
         *range = needed;
@@ -108,6 +108,6 @@ nib_status nib_unpack(const nib_weights *weights, int32_t expert, const nib_matr
     if (matrix.tensor_scales)
         return BAD_ARGUMENT("to->tensor_scales is given; it must be NULL, because to->row_scales "
                             "receives the whole outer scale");
-    return weights->backend->unpack(&weights->desc, weights->memory + expert * weights->slice_bytes,
-                                    &matrix, stream);
+    return QUIETLY(weights->backend->unpack(
+        &weights->desc, weights->memory + expert * weights->slice_bytes, &matrix, stream));
 }

@@ -11,6 +11,12 @@
             return status_;                                                                        \
     } while (0)
 
+/* A call that succeeds leaves nib_last_error() as it was, though on its way it may reject plans, or
+ * find no compiler and use a bundle. The API layer makes such calls through this, never nested. */
+#define QUIETLY(call) (error_set_aside(), error_restore_unless(call))
+void error_set_aside(void);
+nib_status error_restore_unless(nib_status failure);
+
 #define NIB_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 
 static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

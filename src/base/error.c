@@ -1,5 +1,5 @@
 /* Each thread's latest failure. */
-#include "nibble.h"
+#include "base/base.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -7,9 +7,15 @@
 
 enum { MESSAGE_BYTES = 4096 };
 
-static _Thread_local char message[MESSAGE_BYTES];
+static _Thread_local char message[MESSAGE_BYTES], set_aside[MESSAGE_BYTES];
 
 const char *nib_last_error(void) { return message; }
+
+void error_set_aside(void) { memcpy(set_aside, message, strlen(message) + 1); }
+
+nib_status error_restore_unless(nib_status failure) {
+    return failure ? failure : nib_set_error(NIB_OK, "%s", set_aside);
+}
 
 nib_status nib_set_error(nib_status status, const char *format, ...) {
     /* An argument may be the previous message. */

@@ -1,5 +1,6 @@
 /* The CPU's table of calls. */
-#include "base/backend.h"
+#include "backend/backend.h"
+#include "backend/moe.h"
 #include "cpu/norm.h"
 
 #include <stdio.h>
@@ -197,8 +198,7 @@ static size_t workspace_size(const void *op, int64_t m) {
     return scratch_offset(op, m) + cpu_scratch_bytes(op, m);
 }
 
-static nib_status run(const void *handle, const nib_run_args *args, routing_state routing) {
-    (void)routing;
+nib_status cpu_run(const void *handle, const nib_run_args *args) {
     const cpu_op *op = handle;
     void *scratch = (char *)args->workspace + scratch_offset(op, args->m);
     if (args->x && args->x->encoding.format == op->desc.acts.format) {
@@ -211,13 +211,6 @@ static nib_status run(const void *handle, const nib_run_args *args, routing_stat
     nib_matrix x = cpu_prepared_matrix(op, args->m, args->x ? args->workspace : args->prepared);
     cpu_multiply(op, &x, args, scratch);
     return NIB_OK;
-}
-
-static void prepared_arrays(const void *op, int64_t m, int64_t rows, const void *prepared,
-                            row_array arrays[ROW_ARRAYS]) {
-    (void)rows;
-    nib_matrix matrix = cpu_prepared_matrix(op, m, prepared);
-    matrix_row_arrays(&matrix, arrays);
 }
 
 static nib_status quantizer_create(const nib_quantizer_desc *desc, const void *consumer,
@@ -241,25 +234,6 @@ static nib_status quantize_prepared(const void *handle, const nib_matrix *x, int
     return NIB_OK;
 }
 
-static nib_status moe_prepare(nib_target target, nib_format out_type, void **steps) {
-    (void)target, (void)out_type;
-    *steps = NULL;
-    return NIB_OK;
-}
-
-static nib_status moe_dispatch(const void *steps, const moe_job *job, moe_extras *also) {
-    (void)steps;
-    (void)also;
-    cpu_moe_dispatch(job);
-    return NIB_OK;
-}
-
-static nib_status moe_sum(const void *steps, const moe_job *job) {
-    (void)steps;
-    cpu_moe_sum(job);
-    return NIB_OK;
-}
-
 const backend cpu_backend = {
     .alloc = allocate,
     .free = free,
@@ -276,7 +250,7 @@ const backend cpu_backend = {
     .op_plan = op_plan,
     .workspace_size = workspace_size,
     .prepared_size = prepared_size,
-    .run = run,
+    .run = cpu_run,
     .quantizer_create = quantizer_create,
     .quantizer_destroy = free,
     .quantize = quantize,
@@ -287,8 +261,6 @@ const backend cpu_backend = {
     .norm_run = cpu_norm_run,
     .sinkhorn_create = cpu_sinkhorn_create,
     .sinkhorn_run = cpu_sinkhorn_run,
-    .prepared_arrays = prepared_arrays,
-    .moe_prepare = moe_prepare,
-    .moe_dispatch = moe_dispatch,
-    .moe_sum = moe_sum,
+    .moe_workspace_size = moe_workspace_size,
+    .moe_run = cpu_moe_run,
 };

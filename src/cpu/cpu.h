@@ -2,9 +2,9 @@
 #ifndef NIB_CPU_H
 #define NIB_CPU_H
 
-#include "base/backend.h"
+#include "backend/backend.h"
+#include "backend/shape.h"
 #include "base/base.h"
-#include "base/shape.h"
 #include "cpu/kernels.h"
 
 typedef struct cpu_op {
@@ -57,6 +57,8 @@ void cpu_quantize(const nib_quantizer_desc *desc, const nib_options *threads, co
 size_t cpu_scratch_bytes(const cpu_op *op, int64_t m);
 void cpu_multiply(const cpu_op *op, const nib_matrix *x, const nib_run_args *args, void *scratch);
 
+nib_status cpu_run(const void *op, const nib_run_args *args);
+
 /* ---- Routing ---- */
 
 enum { NO_EXPERT = -1 };
@@ -73,7 +75,6 @@ static inline int32_t local_expert(int64_t id, const int32_t *map, int32_t map_s
     return id >= 0 && id < experts ? (int32_t)id : NO_EXPERT;
 }
 
-void cpu_moe_dispatch(const moe_job *job);
-void cpu_moe_sum(const moe_job *job);
+nib_status cpu_moe_run(const moe_layer *layer, const nib_moe_args *args);
 
 #endif

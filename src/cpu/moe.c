@@ -1,5 +1,6 @@
-/* The steps around a mixture-of-experts layer's multiplications: route, gather and sum. */
-#include "cpu/cpu.h"
+/* A mixture-of-experts layer: route, gather, multiply twice and sum. */
+#include "backend/moe.h"
+#include "cpu/norm.h"
 #include "format/codec.h"
 
 enum { WORK_PER_ELEMENT = 8 };
@@ -30,7 +31,7 @@ static float share_of(float logit, float largest) {
 static void choose_task(void *argument, int64_t token) {
     const moe_job *job = argument;
     const nib_matrix *logits = job->args->logits;
-    int top_k = job->desc->top_k;
+    int top_k = job->top_k;
     int32_t *ids = job->chosen_ids + token * top_k, id = NO_EXPERT;
     float *weights = job->chosen_weights + token * top_k, logit = INFINITY, largest = 0;
     double total = 0;
@@ -40,7 +41,7 @@ static void choose_task(void *argument, int64_t token) {
         largest = slot ? largest : logit;
         total += weights[slot] = share_of(logit, largest);
     }
-    if (job->desc->scoring == NIB_SOFTMAX_BEFORE) {
+    if (job->layer->desc.scoring == NIB_SOFTMAX_BEFORE) {
         total = 0;
         for (id = 0; id < logits->cols; id++)
             total += share_of(logit_at(logits, token, id), largest);
@@ -76,13 +77,13 @@ static void gather_task(void *argument, int64_t slot) {
     const moe_job *job = argument;
     if (job->positions[slot] == NO_EXPERT)
         return;
-    int64_t token = slot / job->desc->top_k, row = job->positions[slot];
+    int64_t token = slot / job->top_k, row = job->positions[slot];
     const row_array *from = job->input, *to = job->gathered;
     for (int i = 0; i < ROW_ARRAYS; i++)
         if (from[i].bytes)
             memcpy(to[i].data + row * to[i].stride, from[i].data + token * from[i].stride,
                    from[i].bytes);
-    const float *weights = job->desc->weights_on_input ? moe_router_weights(job) : NULL;
+    const float *weights = moe_router_weights(job, true);
     if (!weights)
         return;
     nib_format type = job->args->x->encoding.format;
@@ -92,30 +93,42 @@ static void gather_task(void *argument, int64_t slot) {
 }
 
 static void in_parallel(const moe_job *job, cpu_task task, int64_t count, int64_t cols) {
-    cpu_parallel(job->options, task, (void *)job, count,
+    cpu_parallel(&job->layer->options, task, (void *)job, count,
                  WORK_PER_ELEMENT * (double)(job->slots * cols));
-}
-
-void cpu_moe_dispatch(const moe_job *job) {
-    const nib_matrix *logits = job->args->logits;
-    if (logits)
-        in_parallel(job, choose_task, logits->rows, logits->cols);
-    sort_slots(job);
-    in_parallel(job, gather_task, job->slots, job->input[0].bytes / 2);
 }
 
 static void sum_task(void *argument, int64_t token) {
     const moe_job *job = argument;
-    const float *weights = job->desc->weights_on_input ? NULL : moe_router_weights(job);
+    const float *weights = moe_router_weights(job, false);
     weighted_row rows[MAX_TOP_K];
     int count = 0;
-    for (int64_t slot = token * job->desc->top_k; slot < (token + 1) * job->desc->top_k; slot++)
+    for (int64_t slot = token * job->top_k; slot < (token + 1) * job->top_k; slot++)
         if (job->positions[slot] != NO_EXPERT)
             rows[count++] = (weighted_row){matrix_row(&job->results, job->positions[slot]),
                                            weights ? weights[slot] : 1};
-    const cpu_kernels *kernels = cpu_kernels_of(job->options->cpu_level);
+    const cpu_kernels *kernels = cpu_kernels_of(job->layer->options.cpu_level);
     kernels->sum_rows(rows, count, job->results.encoding.format, job->results.cols,
                       (uint8_t *)job->args->y + token * job->args->y_stride);
 }
 
-void cpu_moe_sum(const moe_job *job) { in_parallel(job, sum_task, job->tokens, job->results.cols); }
+static void prepared_arrays(const moe_job *job, const void *prepared, row_array *arrays) {
+    nib_matrix matrix = cpu_prepared_matrix(job->layer->parts[GATE_UP].op, job->slots, prepared);
+    matrix_row_arrays(&matrix, arrays);
+}
+
+nib_status cpu_moe_run(const moe_layer *layer, const nib_moe_args *args) {
+    moe_job job;
+    moe_job_start(layer, args, &job);
+    if (args->prepared) {
+        prepared_arrays(&job, args->prepared, job.input);
+        prepared_arrays(&job, job.runs[GATE_UP].prepared, job.gathered);
+    }
+    if (args->logits)
+        in_parallel(&job, choose_task, job.tokens, args->logits->cols);
+    sort_slots(&job);
+    in_parallel(&job, gather_task, job.slots, job.input[0].bytes / 2);
+    for (int i = 0; i < MOE_PARTS; i++)
+        NIB_TRY(cpu_run(layer->parts[i].op, &job.runs[i]));
+    in_parallel(&job, sum_task, job.tokens, job.results.cols);
+    return NIB_OK;
+}

@@ -1,4 +1,5 @@
-/* Norms, and the images that they share with the quantiser. base/backend.h says what the calls do.
+/* Norms, and the images that they share with the quantiser. backend/backend.h says what the calls
+ * do.
  */
 #ifndef NIB_CPU_NORM_H
 #define NIB_CPU_NORM_H

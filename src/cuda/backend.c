@@ -1,4 +1,4 @@
-#include "base/backend.h"
+#include "backend/backend.h"
 
 #include "cuda/moe.h"
 #include "cuda/norm.h"
@@ -68,9 +68,8 @@ const backend cuda_backend = {
     .norm_run = cuda_norm_run,
     .sinkhorn_create = cuda_sinkhorn_create,
     .sinkhorn_run = cuda_sinkhorn_run,
-    .prepared_arrays = cuda_prepared_arrays,
     .moe_prepare = cuda_moe_prepare,
     .moe_compile = cuda_moe_compile,
-    .moe_dispatch = cuda_moe_dispatch,
-    .moe_sum = cuda_moe_sum,
+    .moe_workspace_size = moe_workspace_size,
+    .moe_run = cuda_moe_run,
 };

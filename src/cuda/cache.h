@@ -11,7 +11,7 @@
 #ifndef NIB_CUDA_CACHE_H
 #define NIB_CUDA_CACHE_H
 
-#include "cuda/runtime.h"
+#include "cuda/gpu.h"
 
 #include <stdio.h>
 

@@ -2,7 +2,7 @@
 #ifndef NIB_CUDA_COMPILER_H
 #define NIB_CUDA_COMPILER_H
 
-#include "cuda/runtime.h"
+#include "cuda/gpu.h"
 
 /* A hash of all that decides the cubin except the compiler's version, which a bundle ignores. */
 uint64_t kernel_key(const kernel_spec *spec);

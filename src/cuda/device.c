@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/backend.h"
+#include "backend/backend.h"
 #include "base/base.h"
 #include "cuda/driver.h"
-#include "cuda/runtime.h"
+#include "cuda/gpu.h"
 
 /* In rising order, with the dense 16-bit FLOPs of one multiprocessor in one clock. */
 static const struct generation {

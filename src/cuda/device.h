@@ -1,4 +1,4 @@
-/* Devices and contexts, beyond what runtime.h offers. */
+/* Devices and contexts, beyond what gpu.h offers. */
 #ifndef NIB_CUDA_DEVICE_H
 #define NIB_CUDA_DEVICE_H
 

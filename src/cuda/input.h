@@ -2,7 +2,7 @@
 #ifndef NIB_CUDA_INPUT_H
 #define NIB_CUDA_INPUT_H
 
-#include "cuda/runtime.h"
+#include "cuda/gpu.h"
 #include "input/args.h"
 #include "plan/prepared.h"
 

@@ -6,7 +6,7 @@
 #include "base/base.h"
 #include "cuda/device.h"
 #include "cuda/driver.h"
-#include "cuda/runtime.h"
+#include "cuda/gpu.h"
 
 nib_status gpu_alloc(size_t bytes, void **memory) {
     void *context;

@@ -1,6 +1,6 @@
 #include "cuda/moe.h"
 
-#include "cuda/parts.h"
+#include "cuda/op.h"
 #include "format/matrix.h"
 #include "moe/args.h"
 
@@ -12,10 +12,7 @@ static_assert((int)MAX_TOP_K <= WARP, "a lane holds each of a token's slots");
 static_assert((int)ROW_ARRAYS == MOE_BYTE_ARRAYS, "a gather can move every array by bytes");
 static_assert(MOE_FEW_TOKENS * MAX_TOP_K <= MOE_FEW_SLOTS, "logits never reach the sort kernel");
 
-typedef struct moe_steps {
-    gpu device;
-    const kernel *kernels[MOE_KERNELS];
-} moe_steps;
+static const cuda_op *op_of(const moe_job *job, int part) { return job->layer->parts[part].op; }
 
 void moe_specs(nib_target target, nib_format out_type, kernel_spec specs[MOE_KERNELS]) {
     specs[MOE_CHOOSE] = (kernel_spec){"moe/choose.cu", "nibble_moe_choose", target, ""};
@@ -30,10 +27,11 @@ void moe_specs(nib_target target, nib_format out_type, kernel_spec specs[MOE_KER
     kernel_define(&specs[MOE_SUM], "OUT_TYPE", (int)out_type);
 }
 
-void cuda_prepared_arrays(const void *handle, int64_t m, int64_t rows, const void *prepared,
-                          row_array arrays[ROW_ARRAYS]) {
-    const cuda_op *op = handle;
-    const gemm_tiling *t = &op->schedule.plans[op_bucket(op, m, m)].tiling;
+/* Of the form that gate_up reads, when it holds `rows`. */
+static void prepared_arrays(const moe_job *job, int64_t rows, const void *prepared,
+                            row_array arrays[ROW_ARRAYS]) {
+    const cuda_op *op = op_of(job, GATE_UP);
+    const gemm_tiling *t = &op->schedule.plans[op_bucket(op, job->slots, job->slots)].tiling;
     prepared_form form = prepared_form_of(&op->problem, t);
     if (form.standard) {
         int64_t bytes;
@@ -51,18 +49,24 @@ void cuda_prepared_arrays(const void *handle, int64_t m, int64_t rows, const voi
     arrays[3] = (row_array){base + at.group_scales, 4 * groups, 4 * groups};
 }
 
-nib_status cuda_moe_prepare(nib_target target, nib_format out_type, void **steps) {
-    moe_steps loaded;
+/* Makes gate_up read the gathered rows of `prepared`, which has a row for each token. */
+static void use_prepared(moe_job *job, const void *prepared) {
+    nib_run_args *run = &job->runs[GATE_UP];
+    run->x = NULL;
+    run->prepared = job->results.data;
+    prepared_arrays(job, job->tokens, prepared, job->input);
+    prepared_arrays(job, job->slots, run->prepared, job->gathered);
+}
+
+/* The steps are an array of kernels. */
+nib_status cuda_moe_prepare(moe_layer *layer) {
+    const cuda_op *op = layer->parts[GATE_UP].op;
     kernel_spec specs[MOE_KERNELS];
-    moe_specs(target, out_type, specs);
-    NIB_TRY(gpu_of_target(target, &loaded.device));
-    NIB_TRY(kernels_load(&loaded.device, specs, MOE_KERNELS, loaded.kernels));
-    moe_steps *made = malloc(sizeof *made);
-    if (!made)
+    moe_specs(op->desc.target, layer->options.out_type, specs);
+    layer->steps = malloc(MOE_KERNELS * sizeof(kernel *));
+    if (!layer->steps)
         return nib_set_error(NIB_ERROR_MEMORY, "out of memory for a layer");
-    *made = loaded;
-    *steps = made;
-    return NIB_OK;
+    return kernels_load(&op->device, specs, MOE_KERNELS, (const kernel **)layer->steps);
 }
 
 nib_status cuda_moe_compile(nib_target target, nib_format out_type, const char *folder) {
@@ -77,6 +81,7 @@ static nib_status check_pointers(const nib_moe_args *args) {
     if (args->logits)
         NIB_TRY(check_matrix_pointers(args->logits, "logits"));
     NIB_TRY(gpu_check_pointer(args->y, "y"));
+    NIB_TRY(gpu_check_pointer(args->residual, "residual"));
     NIB_TRY(gpu_check_pointer(args->ids, "ids"));
     NIB_TRY(gpu_check_pointer(args->router_weights, "router_weights"));
     NIB_TRY(gpu_check_pointer(args->expert_map, "expert_map"));
@@ -92,12 +97,12 @@ static moe_routing_args routing_of(const moe_job *job) {
     moe_routing_args routing = {
         .ids = logits ? job->chosen_ids : args->ids,
         .wide_ids = !logits && args->ids_int64,
-        .weights = moe_router_weights(job),
+        .weights = moe_router_weights(job, true),
         .expert_map = args->expert_map,
         .expert_map_size = args->expert_map_size,
         .experts = job->experts,
         .tokens = (int)job->tokens,
-        .top_k = job->desc->top_k,
+        .top_k = job->top_k,
         .offsets = job->offsets,
         .positions = job->positions,
     };
@@ -106,7 +111,7 @@ static moe_routing_args routing_of(const moe_job *job) {
         routing.logits_stride = logits->data_stride;
         routing.logits_type = (int)logits->encoding.format;
         routing.logit_count = (int)logits->cols;
-        routing.softmax_before = job->desc->scoring == NIB_SOFTMAX_BEFORE;
+        routing.softmax_before = job->layer->desc.scoring == NIB_SOFTMAX_BEFORE;
         routing.chosen_ids = job->chosen_ids;
         routing.chosen_weights = job->chosen_weights;
     }
@@ -124,11 +129,11 @@ static int row_threads(int64_t bytes) {
 }
 
 /* Within a call, each kernel starts under the tail of the one before. */
-static nib_status launch_step(const moe_steps *steps, moe_kernel which, int64_t blocks, int threads,
+static nib_status launch_step(const moe_job *job, moe_kernel which, int64_t blocks, int threads,
                               launch *how, const void *args) {
     how->grid[0] = (unsigned)blocks;
     how->threads = threads;
-    nib_status status = kernel_launch(steps->kernels[which], how, args);
+    nib_status status = kernel_launch(((const kernel **)job->layer->steps)[which], how, args);
     how->pdl = true;
     return status;
 }
@@ -157,7 +162,7 @@ static moe_gather_args gather_args_of(const moe_job *job, const moe_routing_args
     moe_gather_args gather = {
         .routing = *routing,
         .x_type = job->args->x ? (int)job->args->x->encoding.format : 0,
-        .weighted = job->desc->weights_on_input && moe_router_weights(job),
+        .weighted = routing->weights != NULL,
     };
     *scaled = describe_rows(job, &gather);
     return gather;
@@ -168,7 +173,7 @@ static moe_gather_args gather_args_of(const moe_job *job, const moe_routing_args
 static moe_prefetch prefetch_of(const moe_job *job) {
     enum { MOST_SLOTS = 64 };
     const double seconds = 2.5e-6;
-    const cuda_op *op = job->ops[0];
+    const cuda_op *op = op_of(job, GATE_UP);
     if (op->desc.target < NIB_SM90 || job->slots > MOST_SLOTS)
         return (moe_prefetch){0};
     int64_t slice_bytes = op->problem.packing.slice_bytes;
@@ -177,27 +182,25 @@ static moe_prefetch prefetch_of(const moe_job *job) {
     return (moe_prefetch){op->packed, slice_bytes, (int)(each / MOE_PREFETCH_BLOCKS / 16 * 16)};
 }
 
-static nib_status dispatch_few(const moe_steps *steps, const moe_job *job,
-                               const moe_routing_args *routing, launch *how, moe_extras *also) {
+/* One kernel routes and gathers. With `writes_tiles` it also does both multiplications' routing. */
+static nib_status dispatch_few(const moe_job *job, const moe_routing_args *routing, launch *how,
+                               bool writes_tiles) {
     bool scaled;
     moe_gather_args gather = gather_args_of(job, routing, &scaled);
-    also->routed = job->experts <= MOE_ROW_THREADS;
-    for (int i = 0; i < 2; i++)
-        gather.tables[i] =
-            op_tile_table(job->ops[i], job->slots, job->expected_m, job->op_workspaces[i]);
+    for (int i = 0; i < MOE_PARTS; i++)
+        gather.tables[i] = op_tile_table(op_of(job, i), &job->runs[i]);
     gather.prefetch = prefetch_of(job);
-    int blocks = also->routed ? 1 + (gather.prefetch.share ? MOE_PREFETCH_BLOCKS : 0) : 0;
-    return launch_step(steps, scaled ? MOE_ROUTE_AND_GATHER_SCALED : MOE_ROUTE_AND_GATHER,
+    int blocks = writes_tiles ? 1 + (gather.prefetch.share ? MOE_PREFETCH_BLOCKS : 0) : 0;
+    return launch_step(job, scaled ? MOE_ROUTE_AND_GATHER_SCALED : MOE_ROUTE_AND_GATHER,
                        job->tokens + blocks, MOE_ROW_THREADS, how, &gather);
 }
 
 /* gate_up's own input pass, on each token and not on each of its slots. It writes where it would
  * have, at the start of gate_up's workspace. */
 static nib_status quantize_tokens(moe_job *job) {
-    const cuda_op *op = job->ops[0];
-    void *prepared = job->op_workspaces[0];
-    cuda_prepared_arrays(op, job->slots, job->tokens, prepared, job->input);
-    cuda_prepared_arrays(op, job->slots, job->slots, job->gathered[0].data, job->gathered);
+    const cuda_op *op = op_of(job, GATE_UP);
+    void *prepared = job->runs[GATE_UP].workspace;
+    use_prepared(job, prepared);
     int variant = op->schedule.variant_of[op_bucket(op, job->slots, job->slots)];
     input_config config =
         input_config_of(&op->problem, &op->schedule.variants[variant].tiling, true);
@@ -205,47 +208,49 @@ static nib_status quantize_tokens(moe_job *job) {
     return input_launch(&op->device, op->kernels[variant][ROLE_FROM_FLOAT], &config, &pass);
 }
 
-static nib_status dispatch_many(const moe_steps *steps, moe_job job,
-                                const moe_routing_args *routing, launch *how, moe_extras *also) {
-    NIB_TRY(launch_step(steps, MOE_SORT, job.experts + 1, MOE_SORT_THREADS, how, routing));
-    const cuda_op *gate_up = job.ops[0];
-    const nib_matrix *x = job.args->x;
-    also->quantized =
-        x && x->encoding.format != gate_up->desc.acts.format && !job.desc->weights_on_input;
-    if (also->quantized)
-        NIB_TRY(quantize_tokens(&job));
+static nib_status dispatch_many(moe_job *job, const moe_routing_args *routing, launch *how) {
+    NIB_TRY(launch_step(job, MOE_SORT, job->experts + 1, MOE_SORT_THREADS, how, routing));
+    const nib_matrix *x = job->args->x;
+    if (x && x->encoding.format != op_of(job, GATE_UP)->desc.acts.format && !routing->weights)
+        NIB_TRY(quantize_tokens(job));
     bool scaled;
-    moe_gather_args gather = gather_args_of(&job, routing, &scaled);
-    return launch_step(steps, scaled ? MOE_GATHER_SCALED : MOE_GATHER, job.tokens,
-                       row_threads(job.input[0].bytes), how, &gather);
+    moe_gather_args gather = gather_args_of(job, routing, &scaled);
+    return launch_step(job, scaled ? MOE_GATHER_SCALED : MOE_GATHER, job->tokens,
+                       row_threads(job->input[0].bytes), how, &gather);
 }
 
-nib_status cuda_moe_dispatch(const void *handle, const moe_job *job, moe_extras *also) {
-    const moe_steps *steps = handle;
-    NIB_TRY(gpu_enter(&steps->device));
-    NIB_TRY(check_pointers(job->args));
-    moe_routing_args routing = routing_of(job);
-    launch how = {.pdl = job->options->pdl, .stream = job->args->stream};
-    if (routing.logits && job->tokens > MOE_FEW_TOKENS) {
-        NIB_TRY(launch_step(steps, MOE_CHOOSE, ceil_div(job->tokens, MOE_CHOOSE_THREADS / WARP),
-                            MOE_CHOOSE_THREADS, &how, &routing));
-        routing.logits = NULL;
-    }
-    if (job->slots <= MOE_FEW_SLOTS)
-        return dispatch_few(steps, job, &routing, &how, also);
-    return dispatch_many(steps, *job, &routing, &how, also);
-}
-
-nib_status cuda_moe_sum(const void *steps, const moe_job *job) {
+static nib_status sum_results(const moe_job *job, launch *how) {
     const nib_moe_args *args = job->args;
     moe_sum_args sum = {
         .positions = job->positions,
-        .weights = job->desc->weights_on_input ? NULL : moe_router_weights(job),
+        .weights = moe_router_weights(job, false),
         .results = job->results.data,
         .results_stride = job->results.data_stride,
         .y = token_rows(args->y, args->y_stride, matrix_row_bytes(&job->results)),
-        .top_k = job->desc->top_k,
+        .top_k = job->top_k,
     };
-    launch how = {.pdl = true, .stream = args->stream};
-    return launch_step(steps, MOE_SUM, job->tokens, row_threads(sum.y.bytes), &how, &sum);
+    return launch_step(job, MOE_SUM, job->tokens, row_threads(sum.y.bytes), how, &sum);
+}
+
+nib_status cuda_moe_run(const moe_layer *layer, const nib_moe_args *args) {
+    moe_job job;
+    moe_job_start(layer, args, &job);
+    NIB_TRY(gpu_enter(&op_of(&job, GATE_UP)->device));
+    NIB_TRY(check_pointers(args));
+    if (args->prepared)
+        use_prepared(&job, args->prepared);
+    moe_routing_args routing = routing_of(&job);
+    launch how = {.pdl = layer->options.pdl, .stream = args->stream};
+    if (routing.logits && job.tokens > MOE_FEW_TOKENS) {
+        NIB_TRY(launch_step(&job, MOE_CHOOSE, ceil_div(job.tokens, MOE_CHOOSE_THREADS / WARP),
+                            MOE_CHOOSE_THREADS, &how, &routing));
+        routing.logits = NULL;
+    }
+    bool few = job.slots <= MOE_FEW_SLOTS, routed = few && job.experts <= MOE_ROW_THREADS;
+    NIB_TRY(few ? dispatch_few(&job, &routing, &how, routed) : dispatch_many(&job, &routing, &how));
+    NIB_TRY(op_launch(op_of(&job, GATE_UP), &job.runs[GATE_UP],
+                      routed ? ROUTING_JUST_DONE : ROUTING_TO_DO));
+    NIB_TRY(op_launch(op_of(&job, DOWN), &job.runs[DOWN],
+                      routed ? ROUTING_DONE_A_RUN_AGO : ROUTING_TO_DO));
+    return sum_results(&job, &how);
 }

@@ -2,8 +2,8 @@
 #ifndef NIB_CUDA_MOE_H
 #define NIB_CUDA_MOE_H
 
-#include "base/backend.h"
-#include "cuda/runtime.h"
+#include "backend/moe.h"
+#include "cuda/gpu.h"
 
 typedef enum moe_kernel {
     MOE_CHOOSE,
@@ -18,11 +18,8 @@ typedef enum moe_kernel {
 
 void moe_specs(nib_target target, nib_format out_type, kernel_spec specs[MOE_KERNELS]);
 
-void cuda_prepared_arrays(const void *op, int64_t m, int64_t rows, const void *prepared,
-                          row_array arrays[ROW_ARRAYS]);
-nib_status cuda_moe_prepare(nib_target target, nib_format out_type, void **steps);
+nib_status cuda_moe_prepare(moe_layer *layer);
 nib_status cuda_moe_compile(nib_target target, nib_format out_type, const char *folder);
-nib_status cuda_moe_dispatch(const void *steps, const moe_job *job, moe_extras *also);
-nib_status cuda_moe_sum(const void *steps, const moe_job *job);
+nib_status cuda_moe_run(const moe_layer *layer, const nib_moe_args *args);
 
 #endif

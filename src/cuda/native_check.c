@@ -3,8 +3,8 @@
  * The problem is the first rows of the caller's first expert, times random activations. N is a
  * run-time value, so the kernels are the very ones that the operation will run.
  */
-#include "base/shape.h"
-#include "cuda/parts.h"
+#include "backend/shape.h"
+#include "cuda/op.h"
 #include "format/codec.h"
 
 #include <math.h>
@@ -92,7 +92,7 @@ static void end_trial(trial *t) {
 static nib_status run_trial(const trial *t, const cuda_op *view, void *y) {
     memset(y, 0xFF, t->y_bytes);
     NIB_TRY(gpu_copy(t->args.y, y, t->y_bytes));
-    NIB_TRY(cuda_run(view, &t->args, ROUTING_TO_DO));
+    NIB_TRY(cuda_run(view, &t->args));
     return gpu_copy(y, t->args.y, t->y_bytes);
 }
 

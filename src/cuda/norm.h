@@ -1,8 +1,8 @@
-/* The norm and Sinkhorn kernels. base/backend.h says what each call does. */
+/* The norm and Sinkhorn kernels. backend/backend.h says what each call does. */
 #ifndef NIB_CUDA_NORM_H
 #define NIB_CUDA_NORM_H
 
-#include "base/norm.h"
+#include "backend/norm.h"
 #include "cuda/input.h"
 
 typedef enum norm_variant {

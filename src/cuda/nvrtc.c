@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/backend.h"
+#include "backend/backend.h"
 #include "base/base.h"
 
 nvrtc_library nvrtc;

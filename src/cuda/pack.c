@@ -1,6 +1,6 @@
 /* Packing and unpacking one expert. */
 #include "common/args.h"
-#include "cuda/parts.h"
+#include "cuda/op.h"
 #include "format/matrix.h"
 
 #include <assert.h>

@@ -1,5 +1,5 @@
 /* From a description and options to plans, bundles and operations. */
-#include "cuda/parts.h"
+#include "cuda/op.h"
 
 #include <stdlib.h>
 #include <string.h>

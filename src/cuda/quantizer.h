@@ -2,7 +2,7 @@
 #ifndef NIB_CUDA_QUANTIZER_H
 #define NIB_CUDA_QUANTIZER_H
 
-#include "cuda/parts.h"
+#include "cuda/op.h"
 
 typedef struct cuda_quantizer {
     gpu device;

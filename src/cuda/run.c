@@ -1,7 +1,7 @@
 /* One run: the input pass, routing, and the main loop's launch. */
-#include "base/shape.h"
+#include "backend/shape.h"
 #include "common/args.h"
-#include "cuda/parts.h"
+#include "cuda/op.h"
 #include "format/format.h"
 
 /* Byte offsets. The prepared form comes first. */
@@ -168,13 +168,13 @@ static nib_status take_input(run *r) {
     return input_launch(&op->device, pass, &config, &job);
 }
 
-tile_table op_tile_table(const cuda_op *op, int64_t m, int64_t expected_m, void *workspace) {
-    int variant = op->schedule.variant_of[op_bucket(op, m, expected_m)];
+tile_table op_tile_table(const cuda_op *op, const nib_run_args *args) {
+    int variant = op->schedule.variant_of[op_bucket(op, args->m, args->expected_m)];
     int block_m = op->schedule.variants[variant].tiling.block_m;
-    workspace_layout w = workspace_of(op, variant, m);
-    return (tile_table){(int *)((char *)workspace + w.tile_count),
-                        (row_tile *)((char *)workspace + w.tiles), block_m,
-                        (int)most_row_tiles(op, m, block_m)};
+    workspace_layout w = workspace_of(op, variant, args->m);
+    char *base = args->workspace;
+    return (tile_table){(int *)(base + w.tile_count), (row_tile *)(base + w.tiles), block_m,
+                        (int)most_row_tiles(op, args->m, block_m)};
 }
 
 static nib_status route(run *r, routing_state state) {
@@ -183,7 +183,7 @@ static nib_status route(run *r, routing_state state) {
     route_args routing = {
         .routing = args->routing,
         .expert_map = args->expert_map,
-        .table = op_tile_table(r->op, args->m, args->expected_m, args->workspace),
+        .table = op_tile_table(r->op, args),
         .order = indexed ? in_workspace(r, r->workspace.order) : NULL,
         .layout = (int)r->op->options.layout,
         .wide_ids = args->routing_int64,
@@ -388,6 +388,7 @@ static nib_status check_pointers(const nib_run_args *args) {
         NIB_TRY(check_matrix_pointers(args->x, "x"));
     NIB_TRY(gpu_check_pointer(args->prepared, "prepared"));
     NIB_TRY(gpu_check_pointer(args->y, "y"));
+    NIB_TRY(gpu_check_pointer(args->residual, "residual"));
     NIB_TRY(gpu_check_pointer(args->bias, "bias"));
     NIB_TRY(gpu_check_pointer(args->row_weights, "row_weights"));
     NIB_TRY(gpu_check_pointer(args->routing, "routing"));
@@ -395,10 +396,7 @@ static nib_status check_pointers(const nib_run_args *args) {
     return gpu_check_pointer(args->workspace_bytes ? args->workspace : NULL, "workspace");
 }
 
-nib_status cuda_run(const void *handle, const nib_run_args *args, routing_state routing) {
-    const cuda_op *op = handle;
-    NIB_TRY(gpu_enter(&op->device));
-    NIB_TRY(check_pointers(args));
+nib_status op_launch(const cuda_op *op, const nib_run_args *args, routing_state routing) {
     int bucket = op_bucket(op, args->m, args->expected_m),
         variant = op->schedule.variant_of[bucket];
     const gemm_plan *p = &op->schedule.plans[bucket];
@@ -419,4 +417,11 @@ nib_status cuda_run(const void *handle, const nib_run_args *args, routing_state 
         NIB_TRY(route(&r, routing));
     NIB_TRY(multiply(&r));
     return r.kernels[ROLE_WIDE_ROWS] ? redo_wide_rows(&r) : NIB_OK;
+}
+
+nib_status cuda_run(const void *handle, const nib_run_args *args) {
+    const cuda_op *op = handle;
+    NIB_TRY(gpu_enter(&op->device));
+    NIB_TRY(check_pointers(args));
+    return op_launch(op, args, ROUTING_TO_DO);
 }

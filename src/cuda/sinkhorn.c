@@ -1,7 +1,7 @@
 /* Loading and launching the Sinkhorn kernel. */
 #include "cuda/norm.h"
 
-#include "cuda/parts.h"
+#include "cuda/op.h"
 #include "input/norm_args.h"
 
 #include <stdlib.h>

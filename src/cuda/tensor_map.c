@@ -4,7 +4,7 @@
 
 #include "base/base.h"
 #include "cuda/driver.h"
-#include "cuda/runtime.h"
+#include "cuda/gpu.h"
 
 enum { MAX_RANK = 5 };
 

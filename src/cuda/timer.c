@@ -4,7 +4,7 @@
 #include "base/base.h"
 #include "cuda/device.h"
 #include "cuda/driver.h"
-#include "cuda/runtime.h"
+#include "cuda/gpu.h"
 
 enum { WARM_UPS = 2, REPLAYS = 7 };
 

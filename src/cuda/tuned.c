@@ -5,8 +5,9 @@
  * An encoding is nib_encoding's fields in order. Lines hold no hash, so they outlast a release.
  * They are only appended, and the last whole one for a bucket counts, if it names a legal plan.
  */
+#include "backend/shape.h"
 #include "cuda/cache.h"
-#include "cuda/parts.h"
+#include "cuda/op.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -20,8 +21,8 @@ typedef struct phrase {
 
 static phrase encoding_phrase(const nib_encoding *e) {
     phrase p;
-    snprintf(p.text, sizeof p.text, "%s/%d/%d/%s/%u", nib_format_name(e->format), e->group,
-             e->group_rows, nib_format_name(e->scale_type), e->flags);
+    snprintf(p.text, sizeof p.text, "%s/%d/%d/%s/%u", format_get(e->format)->name, e->group,
+             e->group_rows, format_get(e->scale_type)->name, e->flags);
     return p;
 }
 
@@ -31,7 +32,7 @@ static phrase problem_phrase(const gpu *device, const nib_weights_desc *desc,
     snprintf(p.text, sizeof p.text,
              "%s; %.40s x %.40s, n=%lld k=%lld experts=%d %s%s%s; m=", device->name,
              encoding_phrase(&desc->weights).text, encoding_phrase(&desc->acts).text,
-             (long long)desc->n, (long long)desc->k, desc->experts, nib_layout_name(o->layout),
+             (long long)desc->n, (long long)desc->k, desc->experts, LAYOUT_NAMES[o->layout],
              o->exact ? " exact" : "", o->batch_invariant ? " batch_invariant" : "");
     return p;
 }

@@ -8,8 +8,8 @@
  */
 #include "base/base.h"
 #include "cuda/driver.h"
+#include "cuda/gpu.h"
 #include "cuda/nvrtc.h"
-#include "cuda/runtime.h"
 #include "cuda/sources.h"
 
 #include <pthread.h>

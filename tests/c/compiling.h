@@ -9,7 +9,7 @@
 
 #include <cmocka.h>
 
-#include "cuda/runtime.h"
+#include "cuda/gpu.h"
 #include "skipping.h"
 
 static inline bool has_compiler(void) {

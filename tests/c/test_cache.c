@@ -16,7 +16,7 @@
 
 #include <cmocka.h>
 
-#include "base/backend.h"
+#include "backend/backend.h"
 #include "base/base.h"
 #include "cuda/compiler.h"
 #include "cuda/cubins.h"

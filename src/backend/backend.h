@@ -7,48 +7,27 @@
 #ifndef NIB_BACKEND_H
 #define NIB_BACKEND_H
 
-#include "base/norm.h"
-#include "format/row_arrays.h"
+#include "backend/norm.h"
+#include "format/matrix.h"
 
 enum { MAX_TOP_K = 32 };
 
-/* Whether a layer's dispatch step has already done a run's routing, and how long ago. */
-typedef enum routing_state {
-    ROUTING_TO_DO,
-    ROUTING_JUST_DONE,
-    ROUTING_DONE_A_RUN_AGO
-} routing_state;
+/* A mixture-of-experts layer's two operations, both in the contiguous layout. */
+enum { GATE_UP, DOWN, MOE_PARTS };
 
-/* One run of a mixture-of-experts layer. Slot s is choice s % top_k of token s / top_k. The arrays
- * lie in the workspace, and their rows of elements are padded to a multiple of 16 bytes. */
-typedef struct moe_job {
-    const nib_moe_desc *desc;
+typedef struct moe_part {
+    const nib_weights_desc *desc;
     const nib_options *options;
-    const nib_moe_args *args;
-    int32_t experts;
-    int32_t *chosen_ids; /* [slots], from logits; -1 for no choice */
-    float *chosen_weights;
-    int32_t *offsets;   /* [experts + 1]: where each expert's rows start */
-    int32_t *positions; /* [slots]: each one's row, or -1 if it has no local expert */
-    int64_t tokens, slots;
-    row_array input[ROW_ARRAYS];    /* the caller's X, in any form */
-    row_array gathered[ROW_ARRAYS]; /* gate_up's input, in the same */
-    nib_matrix results;             /* down's output, which takes its place */
-    const void *ops[2];             /* the back end's, of gate_up and down */
-    void *op_workspaces[2];
-    int64_t expected_m;
-} moe_job;
+    const void *op; /* the back end's */
+} moe_part;
 
-/* What else a back end chose to do while it dispatched. */
-typedef struct moe_extras {
-    bool routed;    /* both operations' rows */
-    bool quantized; /* X, so that it gathered gate_up's prepared form */
-} moe_extras;
-
-/* NULL if they are all 1. */
-static inline const float *moe_router_weights(const moe_job *job) {
-    return job->args->logits ? job->chosen_weights : job->args->router_weights;
-}
+typedef struct moe_layer {
+    const struct backend *backend;
+    nib_moe_desc desc;
+    nib_options options; /* the caller's, with max_m in tokens */
+    moe_part parts[MOE_PARTS];
+    void *steps; /* the back end's, or NULL; released with free() */
+} moe_layer;
 
 typedef struct backend {
     nib_status (*alloc)(size_t bytes, void **memory);
@@ -82,7 +61,7 @@ typedef struct backend {
     void (*op_plan)(const void *op, int64_t m, int64_t expected_m, nib_plan *plan);
     size_t (*workspace_size)(const void *op, int64_t m);
     size_t (*prepared_size)(const void *op, int64_t m);
-    nib_status (*run)(const void *op, const nib_run_args *args, routing_state routing);
+    nib_status (*run)(const void *op, const nib_run_args *args);
 
     /* `consumer` is this back end's `op`, or NULL. It outlives the quantiser. */
     nib_status (*quantizer_create)(const nib_quantizer_desc *desc, const void *consumer,
@@ -104,18 +83,12 @@ typedef struct backend {
     nib_status (*sinkhorn_run)(const nib_sinkhorn_desc *desc, const void *sinkhorn,
                                const nib_sinkhorn_args *args);
 
-    /* Of the form that a run of `m` rows reads, when it holds `rows`. */
-    void (*prepared_arrays)(const void *op, int64_t m, int64_t rows, const void *prepared,
-                            row_array arrays[ROW_ARRAYS]);
-
-    /* The steps around a layer's two multiplications. `steps` is released with free(). */
-    nib_status (*moe_prepare)(nib_target target, nib_format out_type, void **steps);
-    /* NULL for a back end whose `compile` always fails. */
+    /* Optional. Sets layer->steps. */
+    nib_status (*moe_prepare)(moe_layer *layer);
+    /* The kernels of those steps. NULL for a back end whose `compile` always fails. */
     nib_status (*moe_compile)(nib_target target, nib_format out_type, const char *folder);
-    /* Routes the slots, and gathers their rows of X in the order of the experts. `also` starts
-     * false. */
-    nib_status (*moe_dispatch)(const void *steps, const moe_job *job, moe_extras *also);
-    nib_status (*moe_sum)(const void *steps, const moe_job *job);
+    size_t (*moe_workspace_size)(const moe_layer *layer, int64_t tokens);
+    nib_status (*moe_run)(const moe_layer *layer, const nib_moe_args *args);
 } backend;
 
 extern const backend cpu_backend;

@@ -1,6 +1,6 @@
 /* What the back end needs of the driver, NVRTC and the kernel cache. */
-#ifndef NIB_CUDA_RUNTIME_H
-#define NIB_CUDA_RUNTIME_H
+#ifndef NIB_CUDA_GPU_H
+#define NIB_CUDA_GPU_H
 
 #include "nibble.h"
 

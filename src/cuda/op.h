@@ -1,8 +1,8 @@
-/* The CUDA back end's parts. base/backend.h says what each call does. */
-#ifndef NIB_CUDA_PARTS_H
-#define NIB_CUDA_PARTS_H
+/* An operation on a GPU, and the calls on it. backend/backend.h says what each call does. */
+#ifndef NIB_CUDA_OP_H
+#define NIB_CUDA_OP_H
 
-#include "base/backend.h"
+#include "backend/backend.h"
 #include "common/args.h"
 #include "cuda/specs.h"
 #include "plan/schedule.h"
@@ -56,10 +56,20 @@ int op_bucket(const cuda_op *op, int64_t m, int64_t expected_m);
 
 size_t cuda_workspace_size(const void *op, int64_t m);
 size_t cuda_prepared_size(const void *op, int64_t m);
-nib_status cuda_run(const void *op, const nib_run_args *args, routing_state routing);
+nib_status cuda_run(const void *op, const nib_run_args *args);
+
+/* Whether a layer's first kernel has already written a run's tiles, and how long ago. */
+typedef enum routing_state {
+    ROUTING_TO_DO,
+    ROUTING_JUST_DONE,
+    ROUTING_DONE_A_RUN_AGO
+} routing_state;
+
+/* cuda_run, for a caller that has entered the context and checked the pointers. */
+nib_status op_launch(const cuda_op *op, const nib_run_args *args, routing_state routing);
 
 /* Where a run in a grouped layout looks for its tiles. */
-tile_table op_tile_table(const cuda_op *op, int64_t m, int64_t expected_m, void *workspace);
+tile_table op_tile_table(const cuda_op *op, const nib_run_args *args);
 
 nib_status cuda_quantizer_create(const nib_quantizer_desc *desc, const void *consumer,
                                  void **quantizer);
