@@ -62,7 +62,7 @@ typedef struct layer {
     struct layer *gate_and_up;
 } layer;
 
-/* ---- For conventions (parts.c) ---- */
+/* ---- For conventions (layer_tensors.c, scale_groups.c) ---- */
 
 /* The tensor named layer + suffix, or NULL. Each call adds it to the layer's bytes. */
 const tensor *layer_part(const nib_model *model, layer *l, const char *suffix);

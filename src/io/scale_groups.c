@@ -1,81 +1,8 @@
-/* What the conventions share: finding a layer's tensors, and working out its scale groups. */
-#include <stdio.h>
+/* Works out which weights share a scale, from the shape of the scales and what the config states.
+ */
 #include <stdlib.h>
-#include <string.h>
 
 #include "layer.h"
-
-static const nib_format integer_formats[] = {
-    [2] = NIB_INT2, [3] = NIB_INT3, [4] = NIB_INT4, [8] = NIB_INT8};
-
-nib_format integer_format(int64_t bits) {
-    return bits > 0 && bits < NIB_COUNT(integer_formats) ? integer_formats[bits] : NIB_FORMAT_NONE;
-}
-
-int integer_bits(nib_format format) {
-    for (int bits = 0; bits < NIB_COUNT(integer_formats); bits++)
-        if (integer_formats[bits] == format)
-            return bits;
-    return 0;
-}
-
-const tensor *layer_part(const nib_model *model, layer *l, const char *suffix) {
-    char name[MAX_NAME_BYTES + 64];
-    snprintf(name, sizeof name, "%s%s", l->name, suffix);
-    const tensor *part = model_tensor(model, name);
-    if (part)
-        l->bytes += (int64_t)part->bytes;
-    return part;
-}
-
-nib_status layer_required_part(const nib_model *model, layer *l, const char *suffix,
-                               const tensor **part) {
-    *part = layer_part(model, l, suffix);
-    return *part ? NIB_OK
-                 : TENSOR_ERROR(l->codes, "it needs %s%s, which is missing", l->name, suffix);
-}
-
-const tensor *scales_beside(const nib_model *model, const tensor *weight) {
-    static const char *const suffixes[] = {"_scale", "_scale_inv"};
-    const tensor *scales = NULL;
-    for (int i = 0; !scales && i < NIB_COUNT(suffixes); i++) {
-        char name[MAX_NAME_BYTES + 16];
-        snprintf(name, sizeof name, "%s%s", weight->name, suffixes[i]);
-        scales = model_tensor(model, name);
-    }
-    return scales;
-}
-
-nib_status layer_keep_unsupported(layer *l, nib_status status) {
-    if (status != NIB_ERROR_UNSUPPORTED)
-        return status;
-    l->unsupported = strdup(nib_last_error());
-    return l->unsupported ? NIB_OK : OUT_OF_MEMORY();
-}
-
-nib_status layer_check_supported(const nib_model *model, const layer *l) {
-    return l->unsupported ? UNSUPPORTED("%s: layer %s: %s", model->path, l->name, l->unsupported)
-                          : NIB_OK;
-}
-
-nib_status layer_set_shape(layer *l, int64_t n, int64_t k) {
-    if (n < 1 || k < 1 || n > INT32_MAX || k > INT32_MAX)
-        return TENSOR_ERROR(l->codes,
-                            "the layer's shape is %" PRId64 " x %" PRId64
-                            ", but N and K run from 1 to 2^31 - 1",
-                            n, k);
-    l->n = n;
-    l->k = k;
-    return NIB_OK;
-}
-
-nib_status layer_scalar(const nib_model *model, layer *l, const char *suffix, const tensor **part) {
-    *part = layer_part(model, l, suffix);
-    if (!*part)
-        return NIB_OK;
-    NIB_TRY(tensor_expect_type(*part, DTYPES_FLOAT));
-    return (*part)->count == 1 ? NIB_OK : tensor_expect_shape(*part, 1, (const int64_t[]){1});
-}
 
 /* The size of each of `count` groups over `extent`; 0 if none fits. */
 static int64_t infer_group(int64_t extent, int64_t count, bool ragged) {
