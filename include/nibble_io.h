@@ -2,6 +2,9 @@
  *
  * Files are mapped, not read. Strings and tensor data belong to the model, and last until it is
  * closed. Failures leave their message in nib_last_error(). Threads may share a model.
+ *
+ * Set a struct's `size` to its sizeof. The library fills the fields that both of you know, and
+ * zeroes any that are newer than it is.
  */
 #ifndef NIBBLE_IO_H
 #define NIBBLE_IO_H

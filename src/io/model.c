@@ -19,11 +19,25 @@ static nib_status check_index(const char *what, int64_t index, int64_t count) {
                          count);
 }
 
-static nib_status check_size(const char *type, size_t size, size_t needed) {
-    if (size >= needed)
+/* The sizeof of each struct when it was first released. A new field starts at or after it, because
+ * an older caller's tail padding may hold anything. */
+enum { FIRST_TENSOR = 120, FIRST_LAYER_INFO = 88, FIRST_EXPERTS_INFO = 32, LARGEST_STRUCT = 4096 };
+
+static nib_status check_size(const char *type, size_t size, size_t first) {
+    if (size >= first && size <= LARGEST_STRUCT)
         return NIB_OK;
-    return nib_set_error(NIB_ERROR_ARGUMENT, "%s.size is %zu, but must be its sizeof, %zu", type,
-                         size, needed);
+    return nib_set_error(NIB_ERROR_ARGUMENT, "%s.size is %zu, but must be its sizeof, %zu to %d",
+                         type, size, first, LARGEST_STRUCT);
+}
+
+/* Copies the fields that both structs have, and zeroes those that only `to` has. Each starts with
+ * its own size, which stays. */
+static nib_status copy_fields(void *to, const void *from) {
+    size_t size = *(size_t *)to, known = *(const size_t *)from;
+    memset(to, 0, size);
+    memcpy(to, from, size < known ? size : known);
+    *(size_t *)to = size;
+    return NIB_OK;
 }
 
 nib_status nib_model_open(const char *path, nib_model **model) {
@@ -70,19 +84,19 @@ int64_t nib_tensor_count(const nib_model *model) { return model ? model->tensor_
 nib_status nib_tensor_get(const nib_model *model, int64_t index, nib_tensor *info) {
     REQUIRE(model);
     REQUIRE(info);
-    NIB_TRY(check_size("nib_tensor", info->size, sizeof *info));
+    NIB_TRY(check_size("nib_tensor", info->size, FIRST_TENSOR));
     NIB_TRY(check_index("the tensor index", index, model->tensor_count));
     const tensor *t = &model->tensors[index];
-    *info = (nib_tensor){.size = info->size,
-                         .name = t->name,
-                         .file = t->file,
-                         .dtype = t->type->name,
-                         .format = t->type->block ? NIB_FORMAT_NONE : t->type->format,
-                         .rank = t->rank,
-                         .data = t->data,
-                         .bytes = t->bytes};
-    memcpy(info->shape, t->shape, sizeof t->shape);
-    return NIB_OK;
+    nib_tensor full = {.size = sizeof full,
+                       .name = t->name,
+                       .file = t->file,
+                       .dtype = t->type->name,
+                       .format = t->type->block ? NIB_FORMAT_NONE : t->type->format,
+                       .rank = t->rank,
+                       .data = t->data,
+                       .bytes = t->bytes};
+    memcpy(full.shape, t->shape, sizeof t->shape);
+    return copy_fields(info, &full);
 }
 
 nib_status nib_tensor_find(const nib_model *model, const char *name, int64_t *index) {
@@ -122,21 +136,21 @@ static nib_status check_layer_index(const nib_model *model, int64_t index) {
 nib_status nib_layer_get(const nib_model *model, int64_t index, nib_layer_info *info) {
     REQUIRE(model);
     REQUIRE(info);
-    NIB_TRY(check_size("nib_layer_info", info->size, sizeof *info));
+    NIB_TRY(check_size("nib_layer_info", info->size, FIRST_LAYER_INFO));
     NIB_TRY(check_layer_index(model, index));
     const layer *l = &model->layers[index];
-    *info = (nib_layer_info){.size = info->size,
-                             .name = l->name,
-                             .convention = l->convention,
-                             .unsupported = l->unsupported,
-                             .encoding = l->encoding,
-                             .experts = l->experts,
-                             .n = l->n,
-                             .k = l->k,
-                             .bytes = l->bytes,
-                             .has_bias = l->bias != NULL,
-                             .halves = l->halves};
-    return NIB_OK;
+    nib_layer_info full = {.size = sizeof full,
+                           .name = l->name,
+                           .convention = l->convention,
+                           .unsupported = l->unsupported,
+                           .encoding = l->encoding,
+                           .experts = l->experts,
+                           .n = l->n,
+                           .k = l->k,
+                           .bytes = l->bytes,
+                           .has_bias = l->bias != NULL,
+                           .halves = l->halves};
+    return copy_fields(info, &full);
 }
 
 /* The first layer whose name holds `name`, or is held by it. */
@@ -165,8 +179,10 @@ nib_status nib_experts_find(const nib_model *model, const char *name, nib_expert
     REQUIRE(model);
     REQUIRE(name);
     REQUIRE(info);
-    NIB_TRY(check_size("nib_experts_info", info->size, sizeof *info));
-    return experts_find(model, name, info);
+    NIB_TRY(check_size("nib_experts_info", info->size, FIRST_EXPERTS_INFO));
+    nib_experts_info full = {.size = sizeof full};
+    NIB_TRY(experts_find(model, name, &full));
+    return copy_fields(info, &full);
 }
 
 nib_status nib_layer_load(const nib_model *model, int64_t index, int32_t expert,
