@@ -1,56 +1,33 @@
-/* Stores one layer in a compressed-tensors format, a few rows at a time. */
+/* Quantises one layer and writes its tensors, a few rows at a time. */
 #include <float.h>
 #include <math.h>
 
 #include "quantize.h"
 
 enum { CHUNK_ELEMENTS = 1 << 20 };
-enum { CODES, SCALES, EXTRA }; /* positions in item->stored */
 
-static const scheme schemes[] = {
-    {NIB_MXFP4, "mxfp4-pack-quantized", "float", "group", 4, 32, "weight_packed", "U8", "U8",
-     "torch.uint8"},
-    {NIB_NVFP4, "nvfp4-pack-quantized", "float", "tensor_group", 4, 16, "weight_packed", "U8",
-     "F8_E4M3", "torch.float8_e4m3fn"},
-    {NIB_MXFP8, "mxfp8-quantized", "float", "group", 8, 32, "weight", "F8_E4M3", "U8",
-     "torch.uint8"},
-    {NIB_FP8, "float-quantized", "float", "channel", 8, 0, "weight", "F8_E4M3", NULL, NULL},
-    {NIB_INT4, "pack-quantized", "int", "group", 4, 128, "weight_packed", "I32", NULL, NULL},
-};
-
-scheme scheme_for(nib_format format) {
-    for (int i = 0; i < COUNT(schemes); i++)
-        if (schemes[i].format == format)
-            return schemes[i];
-    die(EXIT_BAD_USAGE, "quantize cannot write %s", nib_format_name(format));
+/* Integer scales are of the model's own type, to which loaders cast them. */
+static nib_encoding encoding_for(nib_encoding wanted, nib_format source) {
+    wanted.scale_type = wanted.group ? source : NIB_FORMAT_NONE;
+    return wanted;
 }
 
-static stored_tensor stored_vector(const char *layer, const char *suffix, const char *dtype,
-                                   int64_t count, int64_t width) {
-    return (stored_tensor){text("%s.%s", layer, suffix), dtype, 1, {count}, count * width, 0};
+static nib_model *tensors_of(const nib_matrix *matrix) {
+    nib_model *tensors;
+    check(nib_matrix_store(matrix, NIB_STORE_COMPRESSED_TENSORS, &tensors));
+    return tensors;
 }
 
-void compress_describe(const scheme *how, const nib_layer_info *layer, item *entry) {
-    int64_t n = layer->n, row_bytes = layer->k * how->bits / 8;
-    int64_t groups = how->block ? layer->k / how->block : 1;
-    nib_format scale_type = how->format == NIB_INT4 ? layer->encoding.format : NIB_F32;
-    stored_tensor *stored = entry->stored;
-    stored[CODES] = (stored_tensor){.name = text("%s.%s", layer->name, how->codes_suffix),
-                                    .dtype = how->codes_dtype,
-                                    .rank = 2,
-                                    .shape = {n, row_bytes / (how->format == NIB_INT4 ? 4 : 1)},
-                                    .bytes = n * row_bytes};
-    stored[SCALES] =
-        (stored_tensor){.name = text("%s.weight_scale", layer->name),
-                        .dtype = how->scales_dtype ? how->scales_dtype : float_dtype(scale_type),
-                        .rank = 2,
-                        .shape = {n, groups},
-                        .bytes = n * groups * (how->scales_dtype ? 1 : float_bytes(scale_type))};
-    entry->count = 2;
-    if (how->format == NIB_NVFP4)
-        stored[entry->count++] = stored_vector(layer->name, "weight_global_scale", "F32", 1, 4);
-    if (how->format == NIB_INT4)
-        stored[entry->count++] = stored_vector(layer->name, "weight_shape", "I64", 2, 8);
+void compress_describe(nib_encoding wanted, const nib_layer_info *layer, item *entry) {
+    nib_model *tensors =
+        tensors_of(&(nib_matrix){sizeof(nib_matrix), encoding_for(wanted, layer->encoding.format),
+                                 .rows = layer->n, .cols = layer->k});
+    entry->count = (int)nib_tensor_count(tensors);
+    for (int i = 0; i < entry->count; i++) {
+        nib_tensor tensor = tensor_at(tensors, i);
+        entry->stored[i] = stored_like(text("%s.%s", layer->name, tensor.name), &tensor);
+    }
+    nib_model_close(tensors);
 }
 
 static int64_t chunk_rows(const nib_matrix *weights) {
@@ -92,12 +69,6 @@ float compress_scan(const nib_model *model, const item *entry) {
     return largest;
 }
 
-/* The file holds the reciprocal, so the scale in use is derived from it, as a reader's will be. */
-static float global_scale(float largest) {
-    float global = 6 * 448 / largest;
-    return global < 1 / FLT_MIN ? global : 1;
-}
-
 /* Loaders cast FP8's row scales to the model's type. One that is rounded up to BF16's precision
  * survives that, and clips nothing. */
 static float row_scale(float largest) {
@@ -124,42 +95,45 @@ static void quantize_fp8(const nib_matrix *chunk, const nib_matrix *to) {
     free(values);
 }
 
-void compress_write(const scheme *how, nib_rounding rounding, const nib_model *model,
+/* Two-dimensional tensors have a row for each row of weights. The rest describe the whole layer, so
+ * they are taken from a matrix of its shape that has no data. */
+static void write_tensors(const nib_matrix *matrix, int64_t first_row, const item *entry,
+                          int file) {
+    nib_model *tensors = tensors_of(matrix);
+    for (int i = 0; i < entry->count; i++) {
+        const stored_tensor *stored = &entry->stored[i];
+        nib_tensor tensor = tensor_at(tensors, i);
+        int64_t offset = stored->offset + first_row * (stored->bytes / stored->shape[0]);
+        if ((tensor.rank == 2) == (matrix->data != NULL))
+            output_write(file, offset, tensor.data, tensor.bytes);
+    }
+    nib_model_close(tensors);
+}
+
+void compress_write(nib_encoding wanted, nib_rounding rounding, const nib_model *model,
                     const item *entry, int file) {
     nib_layer *layer;
     check(nib_layer_load(model, entry->layer, 0, &layer));
     const nib_matrix *weights = layer->weights;
-    const stored_tensor *stored = entry->stored;
-    nib_matrix to = {
-        .encoding.format = how->format, .rows = chunk_rows(weights), .cols = weights->cols};
-    float global = global_scale(entry->largest), tensor_scale = 1 / global;
-    if (how->format == NIB_NVFP4) {
-        to.tensor_scales = &tensor_scale;
-        output_write(file, stored[EXTRA].offset, &global, sizeof global);
-    } else if (how->format == NIB_INT4) {
-        to.encoding.group = how->block;
-        to.encoding.scale_type = weights->encoding.format;
-        const int64_t shape[] = {weights->rows, weights->cols};
-        output_write(file, stored[EXTRA].offset, shape, sizeof shape);
-    }
+    float tensor_scale = nib_recipe_tensor_scale(entry->largest);
+    nib_matrix to = {sizeof to, encoding_for(wanted, weights->encoding.format),
+                     .rows = weights->rows, .cols = weights->cols,
+                     .tensor_scales = wanted.format == NIB_NVFP4 ? &tensor_scale : NULL};
+    write_tensors(&to, 0, entry, file);
+
     arena host = {.target = NIB_CPU};
+    to.rows = chunk_rows(weights);
     allocate_matrix(&host, &to);
     if (!to.scales)
         to.row_scales = arena_alloc(&host, (size_t)to.rows * sizeof(float));
-
-    const void *arrays[] = {[CODES] = to.data, [SCALES] = to.scales ? to.scales : to.row_scales};
     for (int64_t first = 0; first < weights->rows; first += chunk_rows(weights)) {
         nib_matrix chunk = chunk_at(weights, first);
         to.rows = chunk.rows;
-        if (how->format == NIB_FP8)
+        if (wanted.format == NIB_FP8)
             quantize_fp8(&chunk, &to);
         else
             quantize_on_host(&chunk, &to, rounding);
-        for (int part = CODES; part <= SCALES; part++) {
-            int64_t row_bytes = stored[part].bytes / weights->rows;
-            output_write(file, stored[part].offset + first * row_bytes, arrays[part],
-                         (size_t)(chunk.rows * row_bytes));
-        }
+        write_tensors(&to, first, entry, file);
         check(nib_tensor_evict(model, entry->tensor));
     }
     arena_free(&host);

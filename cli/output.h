@@ -36,6 +36,9 @@ typedef struct stored_tensor {
     int64_t offset; /* in the file; set by safetensors_create */
 } stored_tensor;
 
+/* With the type and shape of `tensor`. */
+stored_tensor stored_like(const char *name, const nib_tensor *tensor);
+
 /* Lays the tensors out, each aligned to its type, and writes the header. Returns the open file. */
 int safetensors_create(const char *path, stored_tensor *tensors, int64_t count);
 

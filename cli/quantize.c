@@ -9,7 +9,7 @@ enum { COPY_BYTES = 4 << 20 };
 typedef struct job {
     const char *path;
     nib_model *model;
-    scheme how;
+    nib_encoding wanted;
     nib_rounding rounding;
     bool keeps_config;
     item *items; /* one per tensor of the source */
@@ -28,19 +28,10 @@ static bool matches_any(const char *globs, const char *name) {
     return found;
 }
 
-static const char *last_word(const char *name) {
-    const char *dot = strrchr(name, '.');
-    return dot ? dot + 1 : name;
-}
-
-/* Embeddings are looked up, not multiplied. Output heads and routers lose too much. */
 static bool is_chosen(const nib_layer_info *layer, const arguments *args) {
-    static const char kept[] =
-        "*embed*,*_emb,wte,wpe,shared,relative_attention_bias,lm_head,output,"
-        "classifier,score,gate,router,shared_expert_gate";
-    const char *more = args->values[OPT_IGNORE];
-    return !layer->unsupported && !matches_any(kept, last_word(layer->name)) &&
-           !(more && matches_any(more, layer->name));
+    const char *ignored = args->values[OPT_IGNORE];
+    return !layer->unsupported && nib_recipe_quantizes(layer->name) &&
+           !(ignored && matches_any(ignored, layer->name));
 }
 
 static void refuse_quantised(const job *self) {
@@ -56,26 +47,36 @@ static void refuse_quantised(const job *self) {
     }
 }
 
-/* compressed-tensors allows no partial group. */
-static int largest_common_group(const job *self, const arguments *args) {
-    int group = 128;
+static int32_t default_group(const job *self, const arguments *args) {
+    int64_t count = 0, *widths = allocate((size_t)nib_layer_count(self->model), sizeof *widths);
     for (int64_t i = 0; i < nib_layer_count(self->model); i++) {
         nib_layer_info layer = layer_at(self->model, i);
-        while (is_chosen(&layer, args) && layer.k % 32 == 0 && layer.k % group != 0)
-            group /= 2;
+        if (is_chosen(&layer, args))
+            widths[count++] = layer.k;
     }
+    int32_t group = nib_recipe_group(widths, count);
+    free(widths);
     return group;
 }
 
+/* The columns that share a scale, of which a row must have a whole number. */
+static int block_of(nib_encoding encoding) {
+    nib_matrix row = {sizeof row, encoding, .rows = 1, .cols = 256};
+    size_t scales;
+    check(nib_matrix_bytes(&row, NULL, &scales));
+    return encoding.group ? encoding.group : scales ? (int)(row.cols / scales) : 1;
+}
+
 static void choose_layers(job *self, const arguments *args) {
+    int block = block_of(self->wanted);
     for (int64_t i = 0; i < self->item_count; i++)
         self->items[i] = (item){.tensor = i, .layer = -1};
     for (int64_t i = 0; i < nib_layer_count(self->model); i++) {
         nib_layer_info layer = layer_at(self->model, i);
         bool chosen = is_chosen(&layer, args);
-        if (chosen && self->how.block && layer.k % self->how.block != 0) {
+        if (chosen && layer.k % block != 0) {
             note("leaving %s as it is: K = %" PRId64 " is not a multiple of %d", layer.name,
-                 layer.k, self->how.block);
+                 layer.k, block);
             chosen = false;
         }
         if (layer.unsupported)
@@ -116,13 +117,9 @@ static void describe_output(job *self) {
         entry->stored = next;
         if (entry->layer >= 0) {
             nib_layer_info layer = layer_at(self->model, entry->layer);
-            compress_describe(&self->how, &layer, entry);
+            compress_describe(self->wanted, &layer, entry);
         } else {
-            *next = (stored_tensor){.name = text("%s", tensor.name),
-                                    .dtype = tensor.dtype,
-                                    .rank = tensor.rank,
-                                    .bytes = (int64_t)tensor.bytes};
-            memcpy(next->shape, tensor.shape, sizeof tensor.shape);
+            *next = stored_like(text("%s", tensor.name), &tensor);
             entry->count = 1;
         }
         self->source_bytes += (int64_t)tensor.bytes;
@@ -131,15 +128,11 @@ static void describe_output(job *self) {
     }
 }
 
-/* Engines fuse these siblings into one matrix with one tensor scale, so they get the same one. */
+/* The same for all layers that share a tensor scale. */
 static char *fused_name(const char *name) {
-    static const char *const families[] = {"q_proj,k_proj,v_proj", "gate_proj,up_proj", "w1,w3",
-                                           "q_a_proj,kv_a_proj_with_mqa"};
-    const char *word = last_word(name);
-    for (int i = 0; i < COUNT(families); i++)
-        if (matches_any(families[i], word))
-            return text("%.*s%s", (int)(word - name), name, families[i]);
-    return text("%s", name);
+    const char *family = nib_recipe_fused(name), *dot = strrchr(name, '.');
+    return family ? text("%.*s%s", dot ? (int)(dot + 1 - name) : 0, name, family)
+                  : text("%s", name);
 }
 
 /* Finds bad weights before anything is written, and each layer's largest magnitude. */
@@ -181,7 +174,7 @@ static void write_shard(job *self, const char *path, const item *first, const it
         if (entry->layer < 0)
             copy_tensor(self, entry, file);
         else
-            compress_write(&self->how, self->rounding, self->model, entry, file);
+            compress_write(self->wanted, self->rounding, self->model, entry, file);
         self->done_bytes += (int64_t)tensor.bytes;
     }
     output_close(file);
@@ -219,7 +212,7 @@ static void write_folder(job *self, const char *folder, int64_t shard_bytes) {
                    json_pack("{s:{s:I}, s:O}", "metadata", "total_size",
                              (json_int_t)self->written_bytes, "weight_map", map));
     json_decref(map);
-    write_config(folder, nib_model_config(self->model), &self->how, self->ignored);
+    write_config(folder, nib_model_config(self->model), self->wanted, self->ignored);
     copy_sidecars(self->path, folder);
 }
 
@@ -235,14 +228,14 @@ static void free_job(job *self) {
 void quantize_command(const arguments *args) {
     const char *out = args->operands[1];
     job self = {.path = args->operands[0],
-                .how = scheme_for(format_option(args, OPT_FORMAT, NIB_FORMAT_NONE)),
+                .wanted.format = format_option(args, OPT_FORMAT, NIB_FORMAT_NONE),
                 .rounding = plan_options(args).rounding};
     bool one_file = !fnmatch("*.safetensors", out, 0);
     int64_t shard_bytes = number_option(args, OPT_SHARD_MB, 1, 5000) * INT64_C(1000000);
     int group = choice_option(args, OPT_GROUP, -1);
-    if (self.how.format != NIB_INT4)
+    if (self.wanted.format != NIB_INT4)
         refuse_options(args, OPT(GROUP), "this format");
-    if (self.how.format != NIB_MXFP4 && self.how.format != NIB_MXFP8)
+    if (self.wanted.format != NIB_MXFP4 && self.wanted.format != NIB_MXFP8)
         refuse_options(args, OPT(ROUNDING), "this format");
     if (one_file)
         refuse_options(args, OPT(SHARD_MB), "a single file");
@@ -250,8 +243,8 @@ void quantize_command(const arguments *args) {
     self.model = open_model(self.path);
     self.keeps_config = !one_file && nib_model_config(self.model);
     refuse_quantised(&self);
-    if (self.how.format == NIB_INT4)
-        self.how.block = group >= 0 ? 32 << group : largest_common_group(&self, args);
+    if (self.wanted.format == NIB_INT4)
+        self.wanted.group = group >= 0 ? 32 << group : default_group(&self, args);
     self.item_count = nib_tensor_count(self.model);
     self.items = allocate((size_t)self.item_count, sizeof *self.items);
     self.ignored = json_array();
@@ -267,7 +260,7 @@ void quantize_command(const arguments *args) {
         write_folder(&self, staged, shard_bytes);
     output_commit();
     printf("%s: %" PRId64 " of %" PRId64 " layers in %s, %s from %s\n", out, self.quantised,
-           nib_layer_count(self.model), nib_format_name(self.how.format),
+           nib_layer_count(self.model), nib_format_name(self.wanted.format),
            bytes_label(self.written_bytes).text, bytes_label(self.source_bytes).text);
     free_job(&self);
 }

@@ -33,20 +33,31 @@ void write_json(const char *folder, const char *name, json_t *value) {
     write_text(folder, name, spell_json(value));
 }
 
+/* Every Linear is a target, but for those that are named. */
+static json_t *quantization_config(nib_encoding wanted, json_t *ignored) {
+    size_t count = json_array_size(ignored) + 1, length;
+    const char **names = (const char **)allocate(count, sizeof *names);
+    nib_encoding *encodings = allocate(count, sizeof *encodings);
+    names[0] = "Linear";
+    encodings[0] = wanted;
+    for (size_t i = 1; i < count; i++)
+        names[i] = json_string_value(json_array_get(ignored, i - 1));
+    nib_storage storage = NIB_STORE_COMPRESSED_TENSORS;
+    check(nib_config_store(names, encodings, (int64_t)count, storage, NULL, 0, &length));
+    char *spelled = allocate(length + 1, 1);
+    check(
+        nib_config_store(names, encodings, (int64_t)count, storage, spelled, length + 1, &length));
+    json_t *config = json_pack("{s:o}", "quantization_config", json_loads(spelled, 0, NULL));
+    free(spelled);
+    free(encodings);
+    free((void *)names);
+    return config;
+}
+
 /* The new key is spliced into the text, which keeps every other setting exactly as it is written,
  * Python's Infinity included. */
-void write_config(const char *folder, const char *source, const scheme *how, json_t *ignored) {
-    json_t *weights = json_pack("{s:i, s:s, s:b, s:s, s:o?, s:b, s:s*}", "num_bits", how->bits,
-                                "type", how->type, "symmetric", true, "strategy", how->strategy,
-                                "group_size", how->block ? json_integer(how->block) : NULL,
-                                "dynamic", false, "scale_dtype", how->config_scale_dtype);
-    json_t *group = json_pack("{s:[s], s:s, s:o, s:n}", "targets", "Linear", "format", how->name,
-                              "weights", weights, "input_activations");
-    char *addition = spell_json(
-        json_pack("{s:{s:s, s:s, s:s, s:{s:o}, s:O}}", "quantization_config", "quant_method",
-                  "compressed-tensors", "format", how->name, "quantization_status", "compressed",
-                  "config_groups", "group_0", group, "ignore", ignored));
-
+void write_config(const char *folder, const char *source, nib_encoding wanted, json_t *ignored) {
+    char *addition = spell_json(quantization_config(wanted, ignored));
     source = source ? source : "{}";
     const char *end = strrchr(source, '}');
     while (strchr(" \t\r\n", end[-1]))

@@ -7,6 +7,12 @@ const char *float_dtype(nib_format format) {
     return format == NIB_F32 ? "F32" : format == NIB_BF16 ? "BF16" : "F16";
 }
 
+stored_tensor stored_like(const char *name, const nib_tensor *tensor) {
+    stored_tensor stored = {name, tensor->dtype, tensor->rank, .bytes = (int64_t)tensor->bytes};
+    memcpy(stored.shape, tensor->shape, sizeof stored.shape);
+    return stored;
+}
+
 /* The largest power of two that divides the tensor's size. Laying tensors out from the largest down
  * aligns each to its type with no gaps, which the format forbids. */
 static int64_t alignment(const stored_tensor *tensor) {

@@ -1,4 +1,5 @@
-/* Nibble's checkpoint reader: safetensors, model folders and GGUF. Link with -lnibble_io -lnibble.
+/* Nibble's checkpoints: reading safetensors, model folders and GGUF, and laying matrices out for
+ * storage. Link with -lnibble_io -lnibble.
  *
  * Files are mapped, not read. Strings and tensor data belong to the model, and last until it is
  * closed. Failures leave their message in nib_last_error(). Threads may share a model.
@@ -43,6 +44,13 @@ typedef struct nib_tensor {
     const void *data;            /* read-only, and not necessarily aligned */
     size_t bytes;
 } nib_tensor;
+
+/* A model of `count` tensors in host memory, which stays the caller's and must outlive it. Each is
+ * tensors[0].size bytes, and needs its name, dtype, shape, data and bytes. `label` stands for the
+ * path in messages. `encoding` (optional) is that of every layer, and takes the place of a config.
+ */
+NIB_API nib_status nib_model_create(const char *label, const nib_tensor *tensors, int64_t count,
+                                    const nib_encoding *encoding, nib_model **model);
 
 /* Tensors and layers are in order of name, with numbers in order of value. */
 NIB_API int64_t nib_tensor_count(const nib_model *model);
@@ -111,6 +119,47 @@ typedef struct nib_layer {
 NIB_API nib_status nib_layer_load(const nib_model *model, int64_t index, int32_t expert,
                                   nib_layer **loaded);
 NIB_API void nib_layer_free(nib_layer *loaded);
+
+/* ---- Storing ---- */
+
+/* They differ only for NVFP4. Every other format is in compressed-tensors' layout. */
+typedef enum nib_storage {
+    NIB_STORE_EXACT = 0,              /* as ModelOpt, which keeps the tensor scale itself */
+    NIB_STORE_COMPRESSED_TENSORS = 1, /* with its reciprocal, and no row scales */
+} nib_storage;
+
+/* The tensors that hold `weights` in a checkpoint, as a model with no layers. They are named by
+ * what follows the layer's name, such as "weight_scale", and may point into the arrays of
+ * `weights`. Those are host memory, with row-major scales and one slice, as nib_unpack writes them.
+ *
+ * To write a large layer in pieces, leave `data` and `scales` NULL: their tensors then have shapes
+ * but no data. Under a scale for each row and no zero points, each piece of rows gives the same
+ * rows of every two-dimensional tensor. */
+NIB_API nib_status nib_matrix_store(const nib_matrix *weights, nib_storage storage,
+                                    nib_model **tensors);
+
+/* The quantization_config, as JSON, for layers that were stored with these encodings. A name may be
+ * any target of compressed-tensors, such as "Linear"; a float or NONE lists it as left alone.
+ * `length` receives the length of the text, which is written if `capacity` is above that. */
+NIB_API nib_status nib_config_store(const char *const *names, const nib_encoding *encodings,
+                                    int64_t count, nib_storage storage, char *text, size_t capacity,
+                                    size_t *length);
+
+/* ---- The recipe by which `nibble quantize` and Python quantise a model ---- */
+
+/* False for the name of an embedding, an output head, a router or a layer inside one. */
+NIB_API bool nib_recipe_quantizes(const char *name);
+
+/* Engines fuse some siblings into one matrix, so those share one NVFP4 tensor scale. The last words
+ * of the names in this layer's family, such as "q_proj k_proj v_proj"; NULL if it stands alone. */
+NIB_API const char *nib_recipe_fused(const char *name);
+
+/* That tensor scale, from the largest magnitude in the family. */
+NIB_API float nib_recipe_tensor_scale(float largest);
+
+/* The integer group for layers with these values of K: the largest that divides them all, leaving
+ * aside any that no group divides. */
+NIB_API int32_t nib_recipe_group(const int64_t *k, int64_t count);
 
 #ifdef __cplusplus
 }

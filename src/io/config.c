@@ -28,8 +28,8 @@ static void refuse(model_config *config, const char *key, const char *value) {
 }
 
 static void read_integer_bits(int64_t bits, model_config *config) {
-    config->format = integer_format(bits);
-    if (bits != 0 && config->format == NIB_FORMAT_NONE)
+    config->scheme.encoding.format = integer_format(bits);
+    if (bits != 0 && config->scheme.encoding.format == NIB_FORMAT_NONE)
         snprintf(config->unsupported, sizeof config->unsupported,
                  "%" PRId64 "-bit integers are not supported", bits);
 }
@@ -37,8 +37,8 @@ static void read_integer_bits(int64_t bits, model_config *config) {
 static void read_block(const json_t *block, model_config *config) {
     if (json_array_size(block) != 2)
         return;
-    config->group_rows = count_of(json_array_get(block, 0));
-    config->group = count_of(json_array_get(block, 1));
+    config->scheme.encoding.group_rows = count_of(json_array_get(block, 0));
+    config->scheme.encoding.group = count_of(json_array_get(block, 1));
 }
 
 typedef struct named_format {
@@ -51,7 +51,7 @@ static void read_format(const json_t *settings, const char *key, const named_for
     const char *name = text_at(settings, key);
     while (known->name && strcasecmp(known->name, name) != 0)
         known++;
-    config->format = known->format;
+    config->scheme.encoding.format = known->format;
     if (!known->name && name[0])
         refuse(config, key, name);
 }
@@ -77,14 +77,16 @@ static void read_compressed_tensors(const json_t *settings, model_config *config
     /* Several schemes choose their layers by class and pattern; the tensors then tell which. */
     json_t *schemes = json_object_get(settings, "config_groups");
     if (json_object_size(schemes) != 1) {
-        config->format = NIB_FORMAT_NONE;
+        config->scheme.encoding.format = NIB_FORMAT_NONE;
         return;
     }
     const json_t *weights =
         json_object_get(json_object_iter_value(json_object_iter(schemes)), "weights");
-    config->group = count_at(weights, "group_size");
-    config->asymmetric = json_is_false(json_object_get(weights, "symmetric"));
-    config->act_order = !strcmp(text_at(weights, "actorder"), "group");
+    config->scheme.encoding.group = count_at(weights, "group_size");
+    if (json_is_false(json_object_get(weights, "symmetric")))
+        config->scheme.encoding.flags |= NIB_HAS_ZERO_POINTS;
+    if (!strcmp(text_at(weights, "actorder"), "group"))
+        config->scheme.encoding.flags |= NIB_HAS_COLUMN_ORDER;
     read_block(json_object_get(weights, "block_structure"), config);
     if (!strcmp(text_at(settings, "format"), "pack-quantized"))
         read_integer_bits(count_at(weights, "num_bits"), config);
@@ -113,10 +115,11 @@ static void read_gptq(const json_t *settings, model_config *config) {
     if (json_object_size(json_object_get(settings, "dynamic")) > 0) /* settings per layer */
         return;
     read_integer_bits(count_at(settings, "bits"), config);
-    config->group = count_at(settings, "group_size");
+    config->scheme.encoding.group = count_at(settings, "group_size");
     config->symmetric = json_is_true(json_object_get(settings, "sym"));
-    config->act_order = json_is_true(json_object_get(settings, "desc_act")) &&
-                        !json_is_true(json_object_get(settings, "static_groups"));
+    if (json_is_true(json_object_get(settings, "desc_act")) &&
+        !json_is_true(json_object_get(settings, "static_groups")))
+        config->scheme.encoding.flags |= NIB_HAS_COLUMN_ORDER;
 }
 
 static void read_awq(const json_t *settings, model_config *config) {
@@ -124,7 +127,7 @@ static void read_awq(const json_t *settings, model_config *config) {
     read_format(settings, key, (const named_format[]){{.name = "gemm"}, {0}}, config);
     bool old_keys = json_object_get(settings, "w_bit") != NULL;
     read_integer_bits(count_at(settings, old_keys ? "w_bit" : "bits"), config);
-    config->group = count_at(settings, old_keys ? "q_group_size" : "group_size");
+    config->scheme.encoding.group = count_at(settings, old_keys ? "q_group_size" : "group_size");
 }
 
 static void read_fp8(const json_t *settings, model_config *config) {

@@ -58,7 +58,7 @@ const tensor *model_tensor(const nib_model *model, const char *name) {
     return bsearch(&key, model->tensors, (size_t)model->tensor_count, sizeof key, compare_names);
 }
 
-static nib_status sort_tensors(nib_model *model) {
+nib_status model_sort_tensors(nib_model *model) {
     qsort(model->tensors, (size_t)model->tensor_count, sizeof(tensor), compare_names);
     for (int64_t i = 1; i < model->tensor_count; i++)
         if (!compare_names(&model->tensors[i - 1], &model->tensors[i]))
@@ -91,7 +91,7 @@ static nib_status read_mapped_shards(nib_model *model, const char *index_path, j
             return FILE_ERROR(index_path, "tensor %s: its shard %s is missing", name, shard);
         NIB_TRY(add_file(model, path));
     }
-    NIB_TRY(sort_tensors(model));
+    NIB_TRY(model_sort_tensors(model));
     json_object_foreach(map, name, value) {
         NIB_TRY(path_join(path, model->path, json_string_value(value)));
         const tensor *t = model_tensor(model, name);
@@ -143,7 +143,7 @@ static nib_status read_listed_shards(nib_model *model, struct dirent **entries, 
         NIB_TRY(path_join(path, model->path, entries[i]->d_name));
         NIB_TRY(add_file(model, path));
     }
-    return sort_tensors(model);
+    return model_sort_tensors(model);
 }
 
 static nib_status read_every_shard(nib_model *model) {
@@ -165,7 +165,7 @@ static nib_status read_folder(nib_model *model) {
     NIB_TRY(path_join(path, model->path, "model.safetensors"));
     if (path_exists(path)) {
         NIB_TRY(add_file(model, path));
-        return sort_tensors(model);
+        return model_sort_tensors(model);
     }
     NIB_TRY(path_join(path, model->path, "model.safetensors.index.json"));
     return path_exists(path) ? read_index(model, path) : read_every_shard(model);
@@ -178,7 +178,7 @@ nib_status model_read_files(nib_model *model) {
     NIB_TRY(model_map_file(model, model->path));
     model->is_gguf = file_is_gguf(model->files) || !fnmatch("*.gguf", model->path, 0);
     NIB_TRY(model->is_gguf ? gguf_read(model) : safetensors_read(model, model->files));
-    NIB_TRY(sort_tensors(model));
+    NIB_TRY(model_sort_tensors(model));
 
     /* A file taken from a model folder is still described by that folder's config. */
     const char *slash = strrchr(model->path, '/');

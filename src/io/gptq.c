@@ -19,7 +19,7 @@ static nib_status describe_gptq(const nib_model *model, layer *l, int64_t n) {
     l->encoding.flags = config->symmetric ? 0 : NIB_HAS_ZERO_POINTS;
     l->group_index = layer_part(model, l, ".g_idx");
 
-    int64_t words = l->codes->shape[0], bits = integer_bits(config->format);
+    int64_t words = l->codes->shape[0], bits = integer_bits(l->scheme.encoding.format);
     if (!bits && l->group_index)
         bits = words * 32 / max_i64(l->group_index->count, 1);
     if (!bits)
@@ -62,5 +62,5 @@ nib_status describe_qweight(const nib_model *model, layer *l) {
     }
     l->offset_binary = true;
     l->grid.transposed = true;
-    return layer_set_grid(model, l, n, groups, !awq);
+    return layer_set_grid(l, n, groups, awq ? GROUPS_WHOLE : GROUPS_RAGGED);
 }

@@ -20,7 +20,7 @@ typedef enum code_order {
 } code_order;
 
 typedef enum zero_order {
-    ZEROS_SIGNED,           /* I8, shaped like the scales */
+    ZEROS_SIGNED,           /* I8 or I16, shaped like the scales */
     ZEROS_PACKED_BY_COLUMN, /* [words, groups]: each column is a stream of N codes */
     ZEROS_PACKED_BY_ROW,    /* [groups, words]: each row is */
     ZEROS_AWQ,              /* likewise, shuffled */
@@ -36,6 +36,7 @@ typedef struct layer {
     char *name;
     char *unsupported;
     const char *convention;
+    scheme scheme;
     nib_encoding encoding;
     int32_t experts; /* stacked along the first dimension of every part */
     int64_t n, k, bytes;
@@ -55,6 +56,7 @@ typedef struct layer {
     const tensor *group_index;                /* [K], where groups are not runs of columns */
     const tensor *tensor_scale, *input_scale; /* one float, or one for each expert */
     bool scales_divide;                       /* those two hold reciprocals */
+    const tensor *row_scales;                 /* [N], in place of the tensor scale */
     const tensor *bias;
 
     /* A gathered layer has experts in place of parts, and a joined one copies its halves. */
@@ -77,11 +79,12 @@ nib_status layer_set_shape(layer *l, int64_t n, int64_t k);
 /* Takes the optional tensor of one float. */
 nib_status layer_scalar(const nib_model *model, layer *l, const char *suffix, const tensor **part);
 
+/* Whether a convention's last group may be a partial one. This matters where no size is stated. */
+typedef enum group_ends { GROUPS_WHOLE, GROUPS_RAGGED, GROUPS_EITHER } group_ends;
+
 /* Fills the grid and the encoding's groups from l->scales, which is [rows, cols] once any
- * transposition is undone, and from l->group_index, which it drops if that is in order.
- * `ragged` says that the convention's last group may be a partial one. */
-nib_status layer_set_grid(const nib_model *model, layer *l, int64_t rows, int64_t cols,
-                          bool ragged);
+ * transposition is undone, and from l->group_index, which it drops if that is in order. */
+nib_status layer_set_grid(layer *l, int64_t rows, int64_t cols, group_ends ends);
 
 /* A stored group becomes several of the largest size that divides it, each with the same scale.
  * 0 if no size does. */
@@ -96,6 +99,16 @@ static inline unsigned code_at(const uint8_t *stream, int64_t word_stride, int b
     if (shift + bits > 8)
         window |= (unsigned)stream[(byte + 1) / 4 * word_stride + (byte + 1) % 4] << 8;
     return window >> shift & ((1U << bits) - 1);
+}
+
+/* The inverse, into a stream of zeros. */
+static inline void code_put(uint8_t *stream, int64_t word_stride, int bits, int64_t index,
+                            unsigned code) {
+    int64_t byte = index * bits / 8;
+    unsigned window = code << (index * bits % 8);
+    stream[byte / 4 * word_stride + byte % 4] |= (uint8_t)window;
+    if (window >> 8)
+        stream[(byte + 1) / 4 * word_stride + (byte + 1) % 4] |= (uint8_t)(window >> 8);
 }
 
 /* Keeps the message of NIB_ERROR_UNSUPPORTED in the layer, and later gives it as an error. */

@@ -86,10 +86,12 @@ static nib_status describe(const nib_model *model, const anchor *kind, layer *l)
     bool quantised = !tensor_is(l->codes, DTYPES_FLOAT);
     if (quantised && config->unsupported[0])
         return UNSUPPORTED("%s", config->unsupported);
+    l->scheme = config->scheme;
     NIB_TRY(kind->describe(model, l));
-    if (quantised && config->format && config->format != l->encoding.format)
+    nib_format stated = l->scheme.encoding.format;
+    if (quantised && stated && stated != l->encoding.format)
         return TENSOR_ERROR(l->codes, "the layer's tensors are %s, but the config says %s",
-                            nib_format_name(l->encoding.format), nib_format_name(config->format));
+                            nib_format_name(l->encoding.format), nib_format_name(stated));
     if (layer_part(model, l, ".pre_quant_scale"))
         return UNSUPPORTED("pre_quant_scale is not supported");
     if (kind->describe == describe_gpt_oss)

@@ -9,7 +9,7 @@ typedef struct loaded_layer {
     nib_layer layer; /* first, so that the caller's pointer is this one */
     nib_matrix matrix;
     float tensor_scales[2];
-    void *owned[8];
+    void *owned[10];
     int owned_count;
 } loaded_layer;
 
@@ -23,7 +23,8 @@ static nib_status borrow(loaded_layer *out, const layer *l, const tensor *t, int
                          void **array) {
     size_t bytes = t->bytes / (size_t)l->experts;
     const uint8_t *data = t->data + (size_t)expert * bytes;
-    uintptr_t alignment = t->type->block ? 2 : (uintptr_t)ceil_div(t->type->bits, 8);
+    bool gguf_blocks = t->type->block || (t == l->codes && !l->scales && tensor_is(t, DTYPE_U8));
+    uintptr_t alignment = gguf_blocks ? 2 : (uintptr_t)ceil_div(t->type->bits, 8);
     if ((uintptr_t)data % alignment == 0) {
         *array = (void *)data;
         return NIB_OK;
@@ -62,7 +63,7 @@ static void unshuffle_awq(const layer *l, uint8_t *to, int64_t stride) {
 static nib_status sort_columns(loaded_layer *out, const layer *l) {
     nib_matrix *matrix = &out->matrix;
     int32_t *order = own(out, l->k * 4), *filled = own(out, l->grid.cols * 4);
-    uint8_t *row = own(out, matrix->data_stride + 1);
+    uint8_t *row = own(out, matrix->data_stride);
     if (!order || !filled || !row)
         return OUT_OF_MEMORY();
     for (int32_t k = 0; k < l->k; k++) {
@@ -73,11 +74,8 @@ static nib_status sort_columns(loaded_layer *out, const layer *l) {
     for (int64_t n = 0; n < l->n; n++) {
         uint8_t *stored = (uint8_t *)matrix->data + n * matrix->data_stride;
         memset(row, 0, (size_t)matrix->data_stride);
-        for (int64_t k = 0; k < l->k; k++) {
-            unsigned window = code_at(stored, 4, bits, order[k]) << (k * bits % 8);
-            row[k * bits / 8] |= (uint8_t)window;
-            row[k * bits / 8 + 1] |= (uint8_t)(window >> 8);
-        }
+        for (int64_t k = 0; k < l->k; k++)
+            code_put(row, 4, bits, k, code_at(stored, 4, bits, order[k]));
         memcpy(stored, row, (size_t)matrix->data_stride);
     }
     matrix->column_order = order;
@@ -128,12 +126,13 @@ static int64_t grid_index(const scale_grid *grid, int64_t n, int64_t k) {
     return grid->transposed ? col * grid->rows + row : row * grid->cols + col;
 }
 
-static nib_status load_row_scales(loaded_layer *out, const layer *l) {
+static nib_status load_row_scales(loaded_layer *out, const layer *l, const tensor *t,
+                                  int64_t height) {
     float *scales = out->matrix.row_scales = own(out, l->n * 4);
     if (!scales)
         return OUT_OF_MEMORY();
     for (int64_t n = 0; n < l->n; n++)
-        scales[n] = tensor_float(l->scales, grid_index(&l->grid, n, 0));
+        scales[n] = tensor_float(t, n / height);
     return NIB_OK;
 }
 
@@ -142,9 +141,9 @@ static nib_status load_group_scales(loaded_layer *out, const layer *l) {
     int64_t height = max_i64(l->encoding.group_rows, 1), width = l->encoding.group;
     int64_t rows = ceil_div(l->n, height), cols = ceil_div(l->k, width);
     int64_t size = l->encoding.scale_type == NIB_F32 ? 4 : 2;
-    bool exponents = tensor_is(l->scales, DTYPES_EXPONENT);
+    bool widens = l->scales->type->bits != 8 * size;
     matrix->scale_stride = cols * size;
-    if (!l->grid.transposed && !exponents && l->grid.height == height && l->grid.width == width)
+    if (!l->grid.transposed && !widens && l->grid.height == height && l->grid.width == width)
         return borrow(out, l, l->scales, 0, &matrix->scales);
 
     uint8_t *to = matrix->scales = own(out, rows * cols * size);
@@ -152,7 +151,7 @@ static nib_status load_group_scales(loaded_layer *out, const layer *l) {
         return OUT_OF_MEMORY();
     for (int64_t i = 0; i < rows * cols; i++) {
         int64_t from = grid_index(&l->grid, i / cols * height, i % cols * width);
-        if (exponents)
+        if (widens)
             ((float *)matrix->scales)[i] = tensor_float(l->scales, from);
         else
             memcpy(to + i * size, l->scales->data + from * size, (size_t)size);
@@ -175,10 +174,10 @@ static nib_status load_tensor_scale(loaded_layer *out, const tensor *t, int32_t 
 }
 
 static nib_status load_scales(loaded_layer *out, const layer *l, int32_t expert) {
-    if (l->grid.cols > 1)
+    if (l->encoding.group)
         return load_group_scales(out, l);
     if (l->grid.rows > 1)
-        return load_row_scales(out, l);
+        return load_row_scales(out, l, l->scales, l->grid.height);
     if (l->grid.rows == 1)
         return load_tensor_scale(out, l->scales, expert, false);
     out->matrix.scale_stride = l->scales->shape[l->scales->rank - 1];
@@ -189,7 +188,7 @@ static nib_status load_scales(loaded_layer *out, const layer *l, int32_t expert)
 static int signed_zero_at(const layer *l, int bits, int64_t n, int64_t k) {
     const uint8_t *zeros = l->zeros->data;
     if (l->zero_order == ZEROS_SIGNED)
-        return (int8_t)zeros[grid_index(&l->grid, n, k)];
+        return (int)tensor_integer(l->zeros, grid_index(&l->grid, n, k));
     int64_t group = k / l->grid.width, row_bytes = 4 * l->zeros->shape[1];
     unsigned code = l->zero_order == ZEROS_PACKED_BY_COLUMN
                         ? code_at(zeros + 4 * group, row_bytes, bits, n)
@@ -249,6 +248,8 @@ static nib_status load_parts(loaded_layer *out, const layer *l, int32_t expert) 
         NIB_TRY(load_scales(out, l, expert));
     if (l->tensor_scale)
         NIB_TRY(load_tensor_scale(out, l->tensor_scale, expert, l->scales_divide));
+    if (l->row_scales)
+        NIB_TRY(load_row_scales(out, l, l->row_scales, 1));
     if (l->zeros)
         NIB_TRY(load_zeros(out, l));
     if (l->input_scale)
@@ -275,7 +276,7 @@ static void *stack(loaded_layer *out, const void *top, const void *bottom, int64
     return both;
 }
 
-/* The halves are stored alike, so they have the same arrays and strides. */
+/* The halves are stored alike, so they have the same strides, and all but the same arrays. */
 static nib_status join(loaded_layer *out, const nib_layer *gate, const nib_layer *up) {
     const nib_matrix *a = gate->weights, *b = up->weights;
     nib_matrix *both = &out->matrix;
@@ -286,7 +287,14 @@ static nib_status join(loaded_layer *out, const nib_layer *gate, const nib_layer
     both->data = stack(out, a->data, b->data, rows, a->data_stride, &failed);
     both->scales = stack(out, a->scales, b->scales, scale_rows, a->scale_stride, &failed);
     both->zero_points = stack(out, a->zero_points, b->zero_points, rows, a->zero_stride, &failed);
-    both->row_scales = stack(out, a->row_scales, b->row_scales, rows, sizeof(float), &failed);
+    if (a->row_scales || b->row_scales) {
+        both->row_scales = own(out, 2 * rows * 4);
+        failed |= !both->row_scales;
+        for (int64_t n = 0; !failed && n < 2 * rows; n++) {
+            const float *scales = n < rows ? a->row_scales : b->row_scales;
+            both->row_scales[n] = scales ? scales[n % rows] : 1;
+        }
+    }
     both->column_order = stack(out, a->column_order, b->column_order, a->cols, 4, &failed);
     if (a->tensor_scales || b->tensor_scales) {
         out->tensor_scales[0] = a->tensor_scales ? a->tensor_scales[0] : 1;

@@ -3,7 +3,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "layer.h"
+#include "store.h"
 
 #define REQUIRE(pointer)                                                                           \
     do {                                                                                           \
@@ -40,30 +40,95 @@ static nib_status copy_fields(void *to, const void *from) {
     return NIB_OK;
 }
 
+static nib_status new_model(const char *path, nib_model **model) {
+    *model = calloc(1, sizeof **model);
+    if (*model)
+        (*model)->path = strdup(path);
+    return *model && (*model)->path ? NIB_OK : OUT_OF_MEMORY();
+}
+
+static nib_status keep_if_ok(nib_status status, nib_model **model) {
+    if (status != NIB_OK) {
+        nib_model_close(*model);
+        *model = NULL;
+    }
+    return status;
+}
+
+static nib_status open_model(const char *path, nib_model **model) {
+    NIB_TRY(new_model(path, model));
+    NIB_TRY(model_read_files(*model));
+    return layers_discover(*model);
+}
+
 nib_status nib_model_open(const char *path, nib_model **model) {
     REQUIRE(model);
     *model = NULL;
     REQUIRE(path);
-    nib_model *opened = calloc(1, sizeof *opened);
-    if (!opened)
+    return keep_if_ok(open_model(path, model), model);
+}
+
+static nib_status add_given_tensor(nib_model *model, const nib_tensor *given) {
+    if (!given->name || !given->dtype || (!given->data && given->bytes))
+        return nib_set_error(NIB_ERROR_ARGUMENT,
+                             "tensors[%" PRId64 "] lacks its name, dtype or data",
+                             model->tensor_count);
+    tensor *t = &model->tensors[model->tensor_count++];
+    *t = (tensor){.name = strdup(given->name),
+                  .file = model->path,
+                  .type = dtype_find(given->dtype),
+                  .rank = given->rank,
+                  .data = given->data,
+                  .bytes = given->bytes};
+    if (!t->name)
         return OUT_OF_MEMORY();
-    opened->path = strdup(path);
-    nib_status status = opened->path ? model_read_files(opened) : OUT_OF_MEMORY();
-    if (status == NIB_OK)
-        status = layers_discover(opened);
-    if (status == NIB_OK)
-        *model = opened;
-    else
-        nib_model_close(opened);
-    return status;
+    if (strlen(t->name) > MAX_NAME_BYTES)
+        return TENSOR_ERROR(t, "its name is over the limit of %d bytes", MAX_NAME_BYTES);
+    if (!t->type)
+        return TENSOR_ERROR(t, "unknown dtype \"%s\"", given->dtype);
+    NIB_TRY(check_index("a tensor's rank", t->rank, NIB_MAX_RANK + 1));
+    for (int32_t i = 0; i < t->rank; i++)
+        NIB_TRY(check_index("a tensor's dimension", t->shape[i] = given->shape[i], INT64_MAX));
+    NIB_TRY(tensor_count_elements(t));
+    if (t->bytes != (size_t)ceil_div(t->count * t->type->bits, 8))
+        return TENSOR_ERROR(t, "its shape and type do not make %zu bytes", t->bytes);
+    return NIB_OK;
+}
+
+static nib_status create_model(const char *label, const nib_tensor *tensors, int64_t count,
+                               const nib_encoding *encoding, nib_model **model) {
+    NIB_TRY(new_model(label, model));
+    if (encoding) {
+        NIB_TRY(nib_matrix_bytes(&(nib_matrix){sizeof(nib_matrix), *encoding}, NULL, NULL));
+        (*model)->config.scheme = (scheme){*encoding, .exact = true};
+    }
+    NIB_TRY(model_reserve_tensors(*model, count));
+    for (int64_t i = 0; i < count; i++)
+        NIB_TRY(
+            add_given_tensor(*model, (const void *)((const char *)tensors + i * tensors->size)));
+    NIB_TRY(model_sort_tensors(*model));
+    return layers_discover(*model);
+}
+
+nib_status nib_model_create(const char *label, const nib_tensor *tensors, int64_t count,
+                            const nib_encoding *encoding, nib_model **model) {
+    REQUIRE(model);
+    *model = NULL;
+    REQUIRE(label);
+    REQUIRE(tensors);
+    NIB_TRY(check_index("count", count, INT32_MAX));
+    NIB_TRY(count ? check_size("nib_tensor", tensors->size, FIRST_TENSOR) : NIB_OK);
+    return keep_if_ok(create_model(label, tensors, count, encoding, model), model);
 }
 
 void nib_model_close(nib_model *model) {
     if (!model)
         return;
     layers_free(model);
-    for (int64_t i = 0; i < model->tensor_count; i++)
+    for (int64_t i = 0; i < model->tensor_count; i++) {
         free(model->tensors[i].name);
+        free(model->tensors[i].owned);
+    }
     for (int64_t i = 0; i < model->file_count; i++)
         file_unmap(&model->files[i]);
     free(model->tensors);
@@ -113,6 +178,8 @@ nib_status nib_tensor_find(const nib_model *model, const char *name, int64_t *in
 nib_status nib_tensor_evict(const nib_model *model, int64_t index) {
     REQUIRE(model);
     NIB_TRY(check_index("the tensor index", index, model->tensor_count));
+    if (!model->file_count) /* the memory is not a file's, so it could not be read again */
+        return NIB_OK;
     const tensor *t = &model->tensors[index];
     const mapped_file *file = model->files;
     while (file->path != t->file)
@@ -195,4 +262,58 @@ nib_status nib_layer_load(const nib_model *model, int64_t index, int32_t expert,
     NIB_TRY(layer_check_supported(model, l));
     NIB_TRY(check_index("the expert", expert, l->experts));
     return layer_load(l, expert, loaded);
+}
+
+static nib_status check_storage(nib_storage storage) {
+    return check_index("storage", storage, NIB_STORE_COMPRESSED_TENSORS + 1);
+}
+
+/* Fills in the strides. Without `data`, only the shape and the outer scales count. */
+static nib_status check_stored(nib_matrix *m) {
+    size_t data, scales;
+    NIB_TRY(nib_matrix_bytes(m, &data, &scales));
+    if (!m->rows || !m->cols || m->scale_layout || m->slices > 1)
+        return UNSUPPORTED("weights must have rows, columns, row-major scales and one slice");
+    bool has_zeros = m->encoding.flags & NIB_HAS_ZERO_POINTS,
+         has_order = m->encoding.flags & NIB_HAS_COLUMN_ORDER;
+    if ((m->data && scales && !m->scales) || has_zeros != !!m->zero_points ||
+        has_order != !!m->column_order)
+        return nib_set_error(NIB_ERROR_ARGUMENT,
+                             "weights has other arrays than its encoding needs");
+    m->data_stride = (int64_t)data / m->rows;
+    m->scale_stride = (int64_t)scales / ceil_div(m->rows, max_i64(m->encoding.group_rows, 1));
+    return NIB_OK;
+}
+
+static nib_status store_model(const nib_matrix *m, bool reciprocal, nib_model **model) {
+    NIB_TRY(new_model("the stored matrix", model));
+    (*model)->layers = calloc(1, sizeof(layer));
+    return (*model)->layers ? store_matrix(*model, m, reciprocal) : OUT_OF_MEMORY();
+}
+
+nib_status nib_matrix_store(const nib_matrix *weights, nib_storage storage, nib_model **tensors) {
+    REQUIRE(tensors);
+    *tensors = NULL;
+    NIB_TRY(check_storage(storage));
+    NIB_TRY(nib_matrix_bytes(weights, NULL, NULL));
+    nib_matrix m = {.size = sizeof m};
+    copy_fields(&m, weights);
+    NIB_TRY(check_stored(&m));
+    return keep_if_ok(store_model(&m, storage == NIB_STORE_COMPRESSED_TENSORS, tensors), tensors);
+}
+
+nib_status nib_config_store(const char *const *names, const nib_encoding *encodings, int64_t count,
+                            nib_storage storage, char *text, size_t capacity, size_t *length) {
+    REQUIRE(names);
+    REQUIRE(encodings);
+    REQUIRE(length);
+    NIB_TRY(check_storage(storage));
+    json_t *config = store_config(names, encodings, count, storage == NIB_STORE_COMPRESSED_TENSORS);
+    *length = config ? json_dumpb(config, text, text ? capacity : 0, JSON_INDENT(2)) : 0;
+    json_decref(config);
+    if (!*length)
+        return nib_set_error(NIB_ERROR_MEMORY, "out of memory, or a name is not UTF-8 text");
+    if (text && *length < capacity)
+        text[*length] = '\0';
+    return NIB_OK;
 }

@@ -8,6 +8,7 @@
 
 #include <inttypes.h>
 #include <jansson.h>
+#include <string.h>
 
 #include "base/base.h"
 #include "nibble_io.h"
@@ -20,6 +21,21 @@ enum { MAX_JSON_BYTES = 64 << 20, MAX_NAME_BYTES = 1024 };
     FILE_ERROR((t)->file, "tensor %s: " format, (t)->name, ##__VA_ARGS__)
 #define OUT_OF_MEMORY()                                                                            \
     (nib_set_error(NIB_ERROR_MEMORY, "out of memory while reading a model"), NIB_ERROR_MEMORY)
+
+/* What follows the last dot, or all of the name. */
+static inline const char *last_word(const char *name) {
+    const char *dot = strrchr(name, '.');
+    return dot ? dot + 1 : name;
+}
+
+/* Whether `word` is one of `words`, which have a space between each two. */
+static inline bool is_listed(const char *words, const char *word) {
+    size_t length = strlen(word);
+    for (size_t own; *words; words += own + (words[own] == ' '))
+        if ((own = strcspn(words, " ")) == length && !memcmp(words, word, length))
+            return true;
+    return false;
+}
 
 /* ---- Files ---- */
 
@@ -61,6 +77,7 @@ typedef enum dtype {
     DTYPE_I8 = 1 << 7,
     DTYPE_I32 = 1 << 8,
     DTYPE_I64 = 1 << 9,
+    DTYPE_I16 = 1 << 10,
 } dtype;
 
 enum {
@@ -86,6 +103,7 @@ typedef struct tensor {
     uint64_t offset; /* from the start of its file's data */
     const uint8_t *data;
     size_t bytes;
+    uint8_t *owned; /* its data, if that is freed with it */
 } tensor;
 
 /* NULL for an unknown name. */
@@ -101,7 +119,7 @@ void tensors_sort_by_offset(tensor *tensors, int64_t count);
 
 static inline bool tensor_is(const tensor *t, unsigned types) { return (t->type->id & types) != 0; }
 
-/* Element `index` of a float or exponent tensor, and of an I32 or I64 one. */
+/* Element `index` of a float or exponent tensor, and of a signed integer one. */
 float tensor_float(const tensor *t, int64_t index);
 int64_t tensor_integer(const tensor *t, int64_t index);
 
@@ -122,14 +140,20 @@ typedef enum quant_method {
     METHOD_MXFP4,
 } quant_method;
 
+/* What is stated of a layer's encoding. Zero leaves a field to the tensors, and a group of -1 is a
+ * whole row. A flag demands the tensor that goes with it. */
+typedef struct scheme {
+    nib_encoding encoding;
+    bool exact; /* zero means zero, and the layer keeps this encoding though a simpler one fits */
+} scheme;
+
 /* What the config files say of every quantised layer. Zero where they leave it to the tensors. */
 typedef struct model_config {
     char *text;            /* of config.json */
     char unsupported[160]; /* why no quantised layer can be read */
     quant_method method;
-    nib_format format;
-    int64_t group, group_rows; /* a group of -1 is a whole row */
-    bool gptq_v2, symmetric, asymmetric, act_order;
+    scheme scheme;
+    bool gptq_v2, symmetric;
     bool uncompressed; /* weights are still floats, with their calibrated scales beside them */
     bool conv1d;       /* c_attn, c_fc and c_proj are stored as [K, N] */
 } model_config;
@@ -158,6 +182,9 @@ nib_status model_map_file(nib_model *model, const char *path);
 
 /* Makes room for `count` more. */
 nib_status model_reserve_tensors(nib_model *model, int64_t count);
+
+/* Once all are there. Refuses a name that is there twice. */
+nib_status model_sort_tensors(nib_model *model);
 
 /* Appends the tensors of one file. */
 nib_status safetensors_read(nib_model *model, const mapped_file *file);

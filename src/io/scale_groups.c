@@ -4,41 +4,54 @@
 
 #include "layer.h"
 
-/* The size of each of `count` groups over `extent`; 0 if none fits. */
-static int64_t infer_group(int64_t extent, int64_t count, bool ragged) {
+/* The size of each of `count` groups over `extent`; 0 if none fits, and -1 if two do. */
+static int64_t infer_group(int64_t extent, int64_t count, group_ends ends) {
     if (count == extent)
         return 1;
     if (count == 1)
         return round_up(extent, 128);
-    int64_t exact = extent % count == 0 ? extent / count : 0;
-    for (int64_t size = 16; size < extent && (ragged || !exact); size *= 2)
-        if (ceil_div(extent, size) == count)
-            return size;
-    return exact;
+    int64_t whole = extent % count == 0 ? extent / count : 0, size = 16;
+    while (ceil_div(extent, size) > count)
+        size *= 2;
+    if (ceil_div(extent, size) != count || size == whole || (whole && ends == GROUPS_WHOLE))
+        return whole;
+    if (!whole || ends == GROUPS_RAGGED)
+        return size;
+    /* Nibble's own partial groups have 32 to 128 columns, and other writers' are whole. */
+    return size < 32 || size > 128 ? whole : kernel_group(whole) ? -1 : size;
 }
 
 static nib_status fit_group(const layer *l, const char *axis, int64_t extent, int64_t count,
-                            int64_t stated, bool ragged, int64_t *size) {
-    *size = stated > 0 ? stated : stated < 0 ? extent : infer_group(extent, count, ragged);
-    if (*size && ceil_div(extent, *size) == count)
+                            int64_t stated, group_ends ends, int64_t *size) {
+    *size = stated > 0   ? stated
+            : stated < 0 ? round_up(extent, 128)
+                         : infer_group(extent, count, ends);
+    if (*size > 0 && ceil_div(extent, *size) == count)
         return NIB_OK;
     if (!stated)
         return TENSOR_ERROR(l->scales,
-                            "its shape has %" PRId64 " scales along %s = %" PRId64
-                            ", which no group size gives",
-                            count, axis, extent);
+                            "its shape has %" PRId64 " scales along %s = %" PRId64 ", %s", count,
+                            axis, extent,
+                            *size ? "which two group sizes give, and no config says which"
+                                  : "which no group size gives");
     return TENSOR_ERROR(l->scales,
                         "its shape has %" PRId64 " scales along %s = %" PRId64
                         ", but the config's group size of %" PRId64 " needs %" PRId64,
                         count, axis, extent, stated, ceil_div(extent, *size));
 }
 
+/* The size of the index's first group, if `count` groups of that size make a row; else 0. */
+static int64_t indexed_group(const layer *l, int64_t count) {
+    int64_t size = 0;
+    for (int64_t k = 0; k < l->k; k++)
+        size += tensor_integer(l->group_index, k) == 0;
+    return count > 1 && size && ceil_div(l->k, size) == count ? size : 0;
+}
+
 /* Every group but the last must be full, so that sorting columns by group gives the standard form.
  */
 static nib_status check_group_index(layer *l) {
     const tensor *index = l->group_index;
-    NIB_TRY(tensor_expect_type(index, DTYPE_I32 | DTYPE_I64));
-    NIB_TRY(tensor_expect_shape(index, 1, &l->k));
     bool in_order = true, unset = true;
     for (int64_t k = 0; k < l->k; k++) {
         in_order &= tensor_integer(index, k) == k / l->grid.width;
@@ -74,9 +87,22 @@ int32_t kernel_group(int64_t stored) {
     return 0;
 }
 
-nib_status layer_set_grid(const nib_model *model, layer *l, int64_t rows, int64_t cols,
-                          bool ragged) {
-    const model_config *config = &model->config;
+/* The encoding's groups and the type of their scales. */
+static nib_status set_groups(layer *l) {
+    const nib_encoding *stated = &l->scheme.encoding;
+    nib_encoding *encoding = &l->encoding;
+    encoding->group = kernel_group(l->grid.width);
+    if (!encoding->group)
+        return UNSUPPORTED("its group size %" PRId64 " is not a multiple of 32", l->grid.width);
+    encoding->group_rows = encoding->format == NIB_FP8 ? kernel_group(l->grid.height) : 0;
+    bool widened = !tensor_is(l->scales, DTYPES_FLOAT) ||
+                   (l->scheme.exact && (!stated->scale_type || stated->scale_type == NIB_F32));
+    encoding->scale_type = widened ? NIB_F32 : l->scales->type->format;
+    return NIB_OK;
+}
+
+nib_status layer_set_grid(layer *l, int64_t rows, int64_t cols, group_ends ends) {
+    const nib_encoding *stated = &l->scheme.encoding;
     scale_grid *grid = &l->grid;
     bool blocks = l->encoding.format == NIB_FP8;
     if (rows < 1 || cols < 1 || rows > l->n || cols > l->k ||
@@ -87,23 +113,26 @@ nib_status layer_set_grid(const nib_model *model, layer *l, int64_t rows, int64_
                             rows, cols, l->n, l->k);
     grid->rows = rows;
     grid->cols = cols;
-    NIB_TRY(fit_group(l, "N", l->n, rows, blocks ? config->group_rows : 0, true, &grid->height));
-    NIB_TRY(fit_group(l, "K", l->k, cols, config->group, ragged, &grid->width));
+    int64_t height = blocks ? stated->group_rows : 0, width = stated->group;
+    if (l->group_index) {
+        NIB_TRY(tensor_expect_type(l->group_index, DTYPE_I32 | DTYPE_I64));
+        NIB_TRY(tensor_expect_shape(l->group_index, 1, &l->k));
+        width = width ? width : indexed_group(l, cols);
+    }
+    NIB_TRY(fit_group(l, "N", l->n, rows, height, GROUPS_RAGGED, &grid->height));
+    NIB_TRY(fit_group(l, "K", l->k, cols, width, ends, &grid->width));
     /* Channel scales of the wrong length must not pass for blocks. */
-    if (rows > 1 && grid->height > 1 && !config->group_rows && !kernel_group(grid->height))
+    if (rows > 1 && grid->height > 1 && !height && !kernel_group(grid->height))
         return tensor_expect_shape(l->scales, 2, (const int64_t[]){l->n, cols});
+    bool ordered = stated->flags & NIB_HAS_COLUMN_ORDER;
     if (l->group_index)
         NIB_TRY(check_group_index(l));
-    else if (config->act_order && cols > 1)
+    else if (ordered && cols > 1)
         return TENSOR_ERROR(l->codes, "the config says that its columns are in activation order, "
                                       "but its g_idx tensor is missing");
-    if (cols == 1)
-        return NIB_OK;
-
-    l->encoding.group = kernel_group(grid->width);
-    if (!l->encoding.group)
-        return UNSUPPORTED("its group size %" PRId64 " is not a multiple of 32", grid->width);
-    l->encoding.group_rows = blocks ? kernel_group(grid->height) : 0;
-    l->encoding.scale_type = tensor_is(l->scales, DTYPES_FLOAT) ? l->scales->type->format : NIB_F32;
-    return NIB_OK;
+    if (l->scheme.exact && ordered)
+        l->encoding.flags |= NIB_HAS_COLUMN_ORDER;
+    /* One group is a row scale, unless there is an outer scale too: their product would round. */
+    bool keeps_group = l->tensor_scale || l->row_scales || (l->scheme.exact && stated->group);
+    return cols > 1 || keeps_group ? set_groups(l) : NIB_OK;
 }

@@ -1,7 +1,7 @@
 /* Layers stored row by row: unquantised, ModelOpt, compressed-tensors, DeepSeek and GPT-OSS. */
 #include <string.h>
 
-#include "layer.h"
+#include "store.h"
 
 enum { MX_BLOCK = 32, NVFP4_BLOCK = 16 };
 
@@ -17,12 +17,34 @@ static nib_status check_is_matrix(const tensor *codes) {
 }
 
 static bool is_conv1d(const nib_model *model, const layer *l) {
-    static const char *const names[] = {"c_attn", "q_attn", "c_fc", "c_proj"};
-    const char *dot = strrchr(l->name, '.');
-    for (int i = 0; i < NIB_COUNT(names); i++)
-        if (!strcmp(dot ? dot + 1 : l->name, names[i]))
-            return model->config.conv1d;
-    return false;
+    return model->config.conv1d && !l->scheme.exact &&
+           is_listed("c_attn q_attn c_fc c_proj", last_word(l->name));
+}
+
+/* ModelOpt's tensor scale, which Nibble stores beside any format, and for each row if need be. */
+static nib_status find_outer_scale(const nib_model *model, layer *l) {
+    const tensor *t = layer_part(model, l, ".weight_scale_2");
+    if (!t)
+        return NIB_OK;
+    NIB_TRY(tensor_expect_type(t, DTYPES_FLOAT));
+    bool per_row = t->count > 1 && t->count == l->n && t->shape[0] == l->n;
+    *(per_row ? &l->row_scales : &l->tensor_scale) = t;
+    return per_row || t->count == 1 ? NIB_OK : tensor_expect_shape(t, 1, (const int64_t[]){1});
+}
+
+/* Nibble's own record of the encoding outranks the config. */
+static nib_status find_encoding(const nib_model *model, layer *l) {
+    const tensor *t = layer_part(model, l, ".weight_encoding");
+    if (!t)
+        return NIB_OK;
+    NIB_TRY(tensor_expect_type(t, DTYPE_I32));
+    NIB_TRY(tensor_expect_shape(t, 1, (const int64_t[]){sizeof(nib_encoding) / 4}));
+    nib_matrix probe = {.size = sizeof probe};
+    memcpy(&probe.encoding, t->data, sizeof probe.encoding);
+    if (nib_matrix_bytes(&probe, NULL, NULL) != NIB_OK)
+        return TENSOR_ERROR(t, "%s", nib_last_error());
+    l->scheme = (scheme){probe.encoding, .exact = true};
+    return NIB_OK;
 }
 
 static nib_status describe_plain(const nib_model *model, layer *l) {
@@ -34,7 +56,28 @@ static nib_status describe_plain(const nib_model *model, layer *l) {
     l->convention = transposed ? "conv1d" : "plain";
     l->code_order = transposed ? CODES_TRANSPOSED : CODES_BY_ROW;
     l->encoding.format = l->codes->type->format;
-    return layer_set_shape(l, l->codes->shape[transposed], l->codes->shape[!transposed]);
+    NIB_TRY(layer_set_shape(l, l->codes->shape[transposed], l->codes->shape[!transposed]));
+    NIB_TRY(find_outer_scale(model, l));
+    if (l->tensor_scale || l->row_scales)
+        l->convention = "nibble";
+    return NIB_OK;
+}
+
+/* Rows of ggml's blocks, as bytes. Only the scheme tells their type. */
+static nib_status describe_gguf_rows(const nib_model *model, layer *l) {
+    enum { COLS = 256 }; /* whole blocks of any type */
+    nib_matrix row = {sizeof row, {l->scheme.encoding.format}, .rows = 1, .cols = COLS};
+    size_t bytes;
+    l->convention = "nibble";
+    l->encoding = row.encoding;
+    NIB_TRY(tensor_expect_type(l->codes, DTYPE_U8));
+    NIB_TRY(nib_matrix_bytes(&row, &bytes, NULL));
+    row.cols = min_i64(l->codes->shape[1], INT64_MAX / COLS) * COLS / (int64_t)bytes;
+    NIB_TRY(layer_set_shape(l, l->codes->shape[0], row.cols));
+    if (nib_matrix_bytes(&row, &bytes, NULL) != NIB_OK || (int64_t)bytes != l->codes->shape[1])
+        return TENSOR_ERROR(l->codes, "its rows of %" PRId64 " bytes are not whole %s blocks",
+                            l->codes->shape[1], nib_format_name(row.encoding.format));
+    return find_outer_scale(model, l);
 }
 
 static nib_status describe_blocks(layer *l, nib_format format) {
@@ -51,11 +94,14 @@ static nib_status describe_blocks(layer *l, nib_format format) {
 static nib_status describe_fp4(const nib_model *model, layer *l, bool reciprocals) {
     const char *scale_name = reciprocals ? ".weight_global_scale" : ".weight_scale_2";
     NIB_TRY(layer_set_shape(l, l->codes->shape[0], l->codes->shape[1] * l->codes->type->bits / 4));
-    NIB_TRY(layer_scalar(model, l, scale_name, &l->tensor_scale));
-    if (!l->tensor_scale && tensor_is(l->scales, DTYPES_EXPONENT))
-        return describe_blocks(l, NIB_MXFP4);
+    if (tensor_is(l->scales, DTYPES_EXPONENT) && l->scales->shape[1] * NVFP4_BLOCK != l->k) {
+        NIB_TRY(describe_blocks(l, NIB_MXFP4));
+        return find_outer_scale(model, l);
+    }
     NIB_TRY(describe_blocks(l, NIB_NVFP4));
-    if (!l->tensor_scale)
+    NIB_TRY(reciprocals ? layer_scalar(model, l, scale_name, &l->tensor_scale)
+                        : find_outer_scale(model, l));
+    if (!l->tensor_scale && !l->row_scales)
         return layer_required_part(model, l, scale_name, &l->tensor_scale);
     l->scales_divide = reciprocals;
     return layer_scalar(model, l, reciprocals ? ".input_global_scale" : ".input_scale",
@@ -72,21 +118,26 @@ static nib_status describe_float_scales(const nib_model *model, layer *l) {
     int64_t rows = scales->rank > 0 ? scales->shape[0] : 1;
     int64_t cols = scales->rank > 1 ? scales->shape[1] : 1;
     l->group_index = integers ? layer_part(model, l, ".weight_g_idx") : NULL;
-    NIB_TRY(layer_set_grid(model, l, rows, cols, !integers && rows != l->n));
+    NIB_TRY(find_outer_scale(model, l));
+    /* Blocks of several rows end where they must. Groups are whole, unless Nibble wrote them: only
+     * it has an outer scale beside them, or puts them under ModelOpt's name. */
+    bool ragged = (!integers && rows != l->n) || l->tensor_scale || l->row_scales ||
+                  model->config.method == METHOD_MODELOPT;
+    NIB_TRY(layer_set_grid(l, rows, cols, ragged ? GROUPS_RAGGED : GROUPS_EITHER));
     NIB_TRY(layer_scalar(model, l, ".input_scale", &l->input_scale));
     if (!integers)
         return NIB_OK;
 
     if (layer_part(model, l, ".input_zero_point")) /* Nibble's activations are symmetric */
         l->input_scale = NULL;
-    if (model->config.asymmetric)
+    if (l->scheme.encoding.flags & NIB_HAS_ZERO_POINTS)
         NIB_TRY(layer_required_part(model, l, ".weight_zero_point", &l->zeros));
     else
         l->zeros = layer_part(model, l, ".weight_zero_point");
     if (!l->zeros)
         return NIB_OK;
     l->encoding.flags |= NIB_HAS_ZERO_POINTS;
-    if (tensor_is(l->zeros, DTYPE_I8))
+    if (tensor_is(l->zeros, DTYPE_I8 | DTYPE_I16))
         return tensor_expect_shape(l->zeros, scales->rank, scales->shape);
     l->zero_order = ZEROS_PACKED_BY_COLUMN;
     return tensor_expect_matrix(l->zeros, DTYPE_I32,
@@ -103,7 +154,7 @@ static nib_status find_scales(const nib_model *model, layer *l) {
         return NIB_OK;
     }
     quant_method method = model->config.method;
-    bool blocks = method == METHOD_FP8 && model->config.group;
+    bool blocks = method == METHOD_FP8 && l->scheme.encoding.group;
     NIB_TRY(
         layer_required_part(model, l, blocks ? ".weight_scale_inv" : ".weight_scale", &l->scales));
     bool like_modelopt = l->scales->rank == 0 || tensor_is(l->codes, DTYPE_U8 | DTYPE_F4);
@@ -119,6 +170,10 @@ nib_status describe_weight(const nib_model *model, layer *l) {
     NIB_TRY(check_is_matrix(codes));
     if (tensor_is(codes, DTYPES_FLOAT))
         return describe_plain(model, l);
+    NIB_TRY(find_encoding(model, l));
+    nib_format stated = l->scheme.encoding.format;
+    if (l->scheme.exact && !stored_format_of(stated) && !float_dtype(stated))
+        return describe_gguf_rows(model, l);
     if (!tensor_is(codes, DTYPE_E4M3 | DTYPE_U8 | DTYPE_I8 | DTYPE_F4))
         return UNSUPPORTED("weights of type %s are not supported", codes->type->name);
     NIB_TRY(find_scales(model, l));
@@ -129,8 +184,10 @@ nib_status describe_weight(const nib_model *model, layer *l) {
     NIB_TRY(layer_set_shape(l, codes->shape[0], codes->shape[1]));
     /* DeepSeek has exponents for blocks of many rows too. */
     bool per_row = l->scales->shape[0] == l->n && l->scales->shape[1] * MX_BLOCK == l->k;
-    if (exponents && (per_row || strcmp(l->convention, "deepseek") != 0))
-        return describe_blocks(l, NIB_MXFP8);
+    if (exponents && (per_row || strcmp(l->convention, "deepseek") != 0)) {
+        NIB_TRY(describe_blocks(l, NIB_MXFP8));
+        return find_outer_scale(model, l);
+    }
     l->encoding.format = tensor_is(codes, DTYPE_I8) ? NIB_INT8 : NIB_FP8;
     return describe_float_scales(model, l);
 }
@@ -142,7 +199,7 @@ static nib_status describe_packed_integers(const nib_model *model, layer *l) {
     NIB_TRY(tensor_expect_shape(shape, 1, (const int64_t[]){2}));
     NIB_TRY(layer_set_shape(l, tensor_integer(shape, 0), tensor_integer(shape, 1)));
 
-    int64_t bits = integer_bits(model->config.format);
+    int64_t bits = integer_bits(l->scheme.encoding.format);
     if (!bits)
         bits = max_i64(1, min_i64(8, l->codes->shape[1] * 32 / l->k));
     NIB_TRY(tensor_expect_matrix(l->codes, DTYPE_I32, l->n, ceil_div(l->k * bits, 32)));
@@ -158,6 +215,7 @@ nib_status describe_packed_weight(const nib_model *model, layer *l) {
     NIB_TRY(check_is_matrix(l->codes));
     NIB_TRY(tensor_expect_type(l->codes, DTYPE_U8 | DTYPE_I32));
     NIB_TRY(layer_required_part(model, l, ".weight_scale", &l->scales));
+    NIB_TRY(find_encoding(model, l));
     return tensor_is(l->codes, DTYPE_U8) ? describe_fp4(model, l, true)
                                          : describe_packed_integers(model, l);
 }

@@ -23,7 +23,7 @@ static const dtype_info dtypes[] = {
     {.name = "F8_E5M2", .bits = 8},
     {.name = "F8_E4M3FNUZ", .bits = 8},
     {.name = "F8_E5M2FNUZ", .bits = 8},
-    {.name = "I16", .bits = 16},
+    {"I16", 16, DTYPE_I16, NIB_FORMAT_NONE},
     {.name = "U16", .bits = 16},
     {.name = "U32", .bits = 32},
     {.name = "U64", .bits = 64},
@@ -76,14 +76,10 @@ float tensor_float(const tensor *t, int64_t index) {
 }
 
 int64_t tensor_integer(const tensor *t, int64_t index) {
-    if (tensor_is(t, DTYPE_I32)) {
-        int32_t narrow;
-        memcpy(&narrow, t->data + 4 * index, sizeof narrow);
-        return narrow;
-    }
-    int64_t wide;
-    memcpy(&wide, t->data + 8 * index, sizeof wide);
-    return wide;
+    int bits = t->type->bits;
+    uint64_t stored = 0;
+    memcpy(&stored, t->data + index * (bits / 8), (size_t)bits / 8);
+    return (int64_t)(stored << (64 - bits)) >> (64 - bits);
 }
 
 nib_status tensor_expect_type(const tensor *t, unsigned types) {

@@ -146,10 +146,9 @@ def test_a_state_dict_is_a_checkpoint(device, tmp_path, encoding):
     second.load_state_dict(load_file(path))
     (x,) = inputs(on, first.up)
     assert_same_bits(second.up(x), first.up(x))
-    if encoding != "q4_0":  # only GGUF files hold it
-        stored = nibble.load_layer(path, "up", device)
-        assert torch.equal(decode(stored.weights), decode(first.up.op.weights.unpack()))
-        assert_same_bits(stored.bias, first.up.bias)
+    stored = nibble.load_layer(path, "up", device)
+    assert torch.equal(decode(stored.weights), decode(first.up.op.weights.unpack()))
+    assert_same_bits(stored.bias, first.up.bias)
 
 
 @pytest.mark.parametrize(
@@ -185,7 +184,7 @@ def test_a_wrong_state_dict_is_named_and_changes_nothing():
     for message, wrong in {
         "weight_scale is missing": {k: v for k, v in state.items() if k != "weight_scale"},
         r"bias has shape \(8,\)": state | {"bias": state["bias"][:8]},
-        "weight_scale is torch.float32": state | {"weight_scale": state["weight_scale"].float()},
+        "weight_scale: its type is F32": state | {"weight_scale": state["weight_scale"].float()},
     }.items():
         with pytest.raises(RuntimeError, match=message):
             layer.load_state_dict(wrong, strict=False)

@@ -1,13 +1,16 @@
 """nibble_io.h in ctypes."""
 
 import ctypes
-from ctypes import POINTER, c_char_p
+from ctypes import POINTER, c_char_p, c_float, c_size_t
 from ctypes import c_int32 as i32
 from ctypes import c_int64 as i64
 from ctypes import c_void_p as pointer
 
 from . import abi
 from .library import load
+
+STORE_EXACT = 0
+STORE_COMPRESSED_TENSORS = 1
 
 
 class Tensor(abi.Descriptor):
@@ -16,7 +19,7 @@ class Tensor(abi.Descriptor):
         *abi.fields(i32, "format rank"),
         ("shape", i64 * 8),
         ("data", pointer),
-        ("bytes", ctypes.c_size_t),
+        ("bytes", c_size_t),
     ]
 
 
@@ -40,7 +43,7 @@ class Layer(abi.Descriptor):
         ("weights", POINTER(abi.Matrix)),
         ("bias", pointer),
         ("bias_type", i32),
-        ("input_scale", ctypes.c_float),
+        ("input_scale", c_float),
         ("input_format", i32),
     ]
 
@@ -58,3 +61,21 @@ abi.declare(lib.nib_layer_find, pointer, c_char_p, POINTER(i64))
 abi.declare(lib.nib_experts_find, pointer, c_char_p, POINTER(ExpertsInfo))
 abi.declare(lib.nib_layer_load, pointer, i64, i32, POINTER(POINTER(Layer)))
 abi.declare(lib.nib_layer_free, POINTER(Layer), result=None)
+abi.declare(
+    lib.nib_model_create, c_char_p, POINTER(Tensor), i64, POINTER(abi.Encoding), POINTER(pointer)
+)
+abi.declare(lib.nib_matrix_store, POINTER(abi.Matrix), i32, POINTER(pointer))
+abi.declare(
+    lib.nib_config_store,
+    POINTER(c_char_p),
+    POINTER(abi.Encoding),
+    i64,
+    i32,
+    c_char_p,
+    c_size_t,
+    POINTER(c_size_t),
+)
+abi.declare(lib.nib_recipe_quantizes, c_char_p, result=ctypes.c_bool)
+abi.declare(lib.nib_recipe_fused, c_char_p, result=c_char_p)
+abi.declare(lib.nib_recipe_tensor_scale, c_float, result=c_float)
+abi.declare(lib.nib_recipe_group, POINTER(i64), i64, result=i32)

@@ -25,7 +25,12 @@ from .shards import ALL, joined, stack, take
 from .tensors import FLOAT_TYPES, Device, Tensor, empty, resolve, target_of, view_of
 from .weights import Weights
 
-_STORED_TYPES = {"BOOL": "bool", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn"} | {
+STORED_TYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E8M0": "float8_e8m0fnu",
+} | {
     f"{letter}{bits}": f"{kind}{bits}"
     for letter, kind in (("F", "float"), ("I", "int"), ("U", "uint"))
     for bits in (8, 16, 32, 64)
@@ -177,7 +182,7 @@ class Model:
             raise Error(f"expert is {expert}, which is out of range")
         check(_io.nib_layer_load(self._handle, index, expert, ctypes.byref(loaded)))
         try:
-            yield _view_layer(loaded.contents)
+            yield view_layer(loaded.contents)
         finally:
             _io.nib_layer_free(loaded)
 
@@ -199,9 +204,9 @@ class Model:
     def _mapped_tensor(self, name: str) -> Tensor:
         """Read-only, and valid until the model is closed."""
         info = self._tensor(self._tensors[name])
-        if (dtype := info.dtype.decode()) not in _STORED_TYPES:
+        if (dtype := info.dtype.decode()) not in STORED_TYPES:
             raise Error(f"{self.path}: tensor {name} is {dtype}", Status.UNSUPPORTED)
-        return view_of(info.data, _STORED_TYPES[dtype], tuple(info.shape[: info.rank]))
+        return view_of(info.data, STORED_TYPES[dtype], tuple(info.shape[: info.rank]))
 
     def _evict(self, name: str) -> None:
         """Gives back the pages of a tensor, of a layer, or of all the experts of its block."""
@@ -300,7 +305,7 @@ def pack_share(
     return PackedLayer(weights, joined(biases, device) if biases else None, scale, input_format)
 
 
-def _view_layer(layer: abi_io.Layer) -> Layer:
+def view_layer(layer: abi_io.Layer) -> Layer:
     weights = _view_matrix(layer.weights.contents)
     bias = None
     if layer.bias:

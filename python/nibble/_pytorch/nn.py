@@ -15,9 +15,10 @@ from .._binding.matrix import Matrix
 from .._binding.op import prepare
 from .._binding.planning import Options, Problem
 from .._binding.shards import stack, take
+from .._binding.storage import to_tensors
 from .._binding.tensors import FLOAT_TYPES, dtype_named, float_format, resolve, target_of
 from .._binding.weights import Weights, pack
-from .saved import Reader, from_tensors, quantize_weights, to_tensors
+from .saved import Reader, quantize_weights
 
 __all__ = ["Linear", "MoE"]
 
@@ -187,7 +188,7 @@ def _repacking(weights: Weights, matrix: Matrix, expert: int) -> Callable[[], ob
 
 def _read_matrix(source: Reader, weights: Weights, rows: int) -> Matrix:
     problem = weights.problem
-    return from_tensors(source, Encoding.of(problem.weights), rows, problem.k, weights.device)
+    return source.matrix(Encoding.of(problem.weights), rows, problem.k, weights.device)
 
 
 def _scale_steps(scale: Tensor | None, sources: list[Reader]) -> Iterator[Callable[[], object]]:
@@ -378,8 +379,7 @@ class MoE(_Packed):
                     if (scale := self.constants[part]) is not None:
                         tensors["input_scale"] = scale[0].clone()
                     for key, tensor in tensors.items():
-                        own = tensor.clone(memory_format=torch.contiguous_format)
-                        yield f"{expert}.{name}.{key}", own
+                        yield f"{expert}.{name}.{key}", tensor
 
     def _read(self, source: Reader) -> Iterator[Callable[[], object]]:
         for part, weights, bias, names in self._parts():

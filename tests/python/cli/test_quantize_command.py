@@ -64,6 +64,7 @@ def test_large_layers_are_written_in_pieces_and_shards(tmp_path):
 
 def test_everything_else_is_carried_over(tmp_path):
     kept = "model.embed_tokens", "lm_head", "mlp.gate", "skipped.proj"
+    kept += "a.mlp.gate.wg", "a.router.layer", "router.mlp.fc1", "indexer.weights_proj"
     tensors = {f"{name}.weight": torch.randn(8, 64) for name in kept}
     tensors |= {"odd.weight": torch.randn(8, 40), "norm.weight": torch.randn(7).half()}
     tensors |= {"steps": torch.tensor(3), "none": torch.ones(0), "a.bias": torch.randn(8)}

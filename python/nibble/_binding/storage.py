@@ -1,0 +1,88 @@
+"""A matrix as the tensors of a checkpoint, and back. The layouts are nibble_io's."""
+
+import contextlib
+import ctypes
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from ctypes import POINTER, c_char_p, c_size_t
+from typing import Any
+
+from . import abi, abi_io
+from .abi_io import lib
+from .checkpoint import STORED_TYPES, view_layer
+from .encoding import Encoding
+from .library import Error, check
+from .matrix import Matrix
+from .shards import joined
+from .tensors import Device, Tensor, pointer_to, resolve, type_name, view_of
+
+_SPELLINGS = {name: spelling for spelling, name in STORED_TYPES.items()}
+
+
+@contextlib.contextmanager
+def _model(make: Any, *arguments: object) -> Iterator[ctypes.c_void_p]:
+    handle = ctypes.c_void_p()
+    check(make(*arguments, handle))
+    try:
+        yield handle
+    finally:
+        lib.nib_model_close(handle)
+
+
+def to_tensors(matrix: Matrix) -> dict[str, Tensor]:
+    """New tensors on the matrix's device, by the name that follows the layer's."""
+    on_host, tensors, info = matrix.to("cpu"), {}, abi_io.Tensor()
+    with _model(lib.nib_matrix_store, on_host.struct, abi_io.STORE_EXACT) as model:
+        for index in range(lib.nib_tensor_count(model)):
+            check(lib.nib_tensor_get(model, index, info))
+            dtype, shape = STORED_TYPES[info.dtype.decode()], tuple(info.shape[: info.rank])
+            flat = joined([view_of(info.data, dtype, (math.prod(shape),))], matrix.device)
+            tensors[info.name.decode()] = flat.reshape(shape)
+    return tensors
+
+
+def _described(name: str, tensor: Tensor) -> abi_io.Tensor:
+    if type_name(tensor.dtype) not in _SPELLINGS or tensor.ndim > 8:
+        raise Error(f"{name} is {tensor.dtype} in {tensor.ndim} dimensions, which no layer holds")
+    return abi_io.Tensor(
+        name=name.encode(),
+        dtype=_SPELLINGS[type_name(tensor.dtype)].encode(),
+        rank=tensor.ndim,
+        shape=tuple(tensor.shape),
+        data=pointer_to(tensor),
+        bytes=tensor.nbytes,
+    )
+
+
+def from_tensors(
+    layer: str, tensors: Mapping[str, Tensor], encoding: Encoding | None, device: Device | str
+) -> Matrix:
+    """A copy of the matrix that contiguous host tensors hold, in any convention.
+
+    Their names follow `layer`'s, as from to_tensors. `encoding` takes the place of a config.
+    """
+    described = [_described(f"{layer}.{name}", tensor) for name, tensor in tensors.items()]
+    array = (abi_io.Tensor * len(described))(*described)
+    stated, index, loaded = encoding and encoding.struct, ctypes.c_int64(), POINTER(abi_io.Layer)()
+    with _model(lib.nib_model_create, b"the state dict", array, len(array), stated) as model:
+        check(lib.nib_layer_find(model, layer.encode(), index))
+        check(lib.nib_layer_load(model, index, 0, ctypes.byref(loaded)))
+        try:
+            matrix, device = view_layer(loaded.contents).weights, resolve(device)
+            return matrix.replace(**{n: joined([a], device) for n, a in matrix.tensors.items()})
+        finally:
+            lib.nib_layer_free(loaded)
+
+
+def config_of(targets: Sequence[tuple[str, Encoding | None]]) -> dict[str, Any]:
+    """The quantization_config for these targets. None or a float type lists one as left alone."""
+    count, length = len(targets), c_size_t()
+    names = (c_char_p * count)(*(name.encode() for name, _ in targets))
+    structs = [encoding.struct if encoding else abi.Encoding() for _, encoding in targets]
+    arguments = names, (abi.Encoding * count)(*structs), count, abi_io.STORE_EXACT
+    check(lib.nib_config_store(*arguments, None, 0, length))
+    text = ctypes.create_string_buffer(length.value + 1)
+    check(lib.nib_config_store(*arguments, text, len(text), length))
+    config: dict[str, Any] = json.loads(text.value)
+    return config

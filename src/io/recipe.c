@@ -1,0 +1,56 @@
+/* The choices that quantising a whole model takes, made once for the program and for Python. */
+#include <float.h>
+#include <fnmatch.h>
+#include <string.h>
+
+#include "layer.h"
+
+/* Embeddings are looked up, not multiplied. Output heads lose too much in few bits, and so do
+ * routers, the layers inside them, and the scores by which sparse attention picks its tokens. */
+bool nib_recipe_quantizes(const char *name) {
+    static const char *const kept[] = {"*embed*",
+                                       "*_emb",
+                                       "wte",
+                                       "wpe",
+                                       "shared",
+                                       "relative_attention_bias",
+                                       "lm_head",
+                                       "output",
+                                       "classifier",
+                                       "score",
+                                       "gate",
+                                       "router",
+                                       "shared_expert_gate",
+                                       "weights_proj"};
+    if (!name)
+        return false;
+    const char *word = last_word(name);
+    for (int i = 0; i < NIB_COUNT(kept); i++)
+        if (!fnmatch(kept[i], word, 0))
+            return false;
+    return fnmatch("?(*.)@(gate|router).*", name, FNM_EXTMATCH) != 0;
+}
+
+const char *nib_recipe_fused(const char *name) {
+    static const char *const families[] = {"q_proj k_proj v_proj", "gate_proj up_proj", "w1 w3",
+                                           "q_a_proj kv_a_proj_with_mqa"};
+    for (int i = 0; name && i < NIB_COUNT(families); i++)
+        if (is_listed(families[i], last_word(name)))
+            return families[i];
+    return NULL;
+}
+
+/* compressed-tensors stores the reciprocal, so this is a number that survives being inverted. */
+float nib_recipe_tensor_scale(float largest) {
+    float reciprocal = 6 * 448 / largest;
+    return reciprocal > 0 && reciprocal < 1 / FLT_MIN ? 1 / reciprocal : 1;
+}
+
+/* compressed-tensors allows no partial group. */
+int32_t nib_recipe_group(const int64_t *k, int64_t count) {
+    int32_t group = 128;
+    for (int64_t i = 0; k && i < count; i++)
+        while (k[i] % 32 == 0 && k[i] % group != 0)
+            group /= 2;
+    return group;
+}

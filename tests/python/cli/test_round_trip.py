@@ -1,0 +1,88 @@
+"""Whatever Nibble saves, it reads back to the same values."""
+
+import random
+
+import pytest
+import torch
+from writers import save_model
+
+import nibble
+from nibble import Encoding, nn
+from nibble._binding import storage
+from nibble.checkpoint import Model
+from nibble.testing.reference import decode
+from nibble.testing.samples import GGUF_WEIGHTS, Sampler
+
+INTEGERS = "int2", "int3", "int4", "int8"
+FORMATS = "bf16", "f16", "mxfp4", "nvfp4", "mxfp8", "fp8", *INTEGERS, *GGUF_WEIGHTS
+OUTER_SCALES = "none", "tensor", "rows", "slices", "both"
+
+
+def random_matrix(format, outer, choose):
+    encoding, k = Encoding(format), 256 if format in GGUF_WEIGHTS else choose.choice([32, 96, 192])
+    if format == "fp8" or format in INTEGERS:
+        group, flags = choose.choice([0, 32, 64, 128, 128]), [choose.random() < 0.4 for _ in "zo"]
+        height = choose.choice([1, 1, 32, 128]) if group and format == "fp8" else 1
+        scale_type = choose.choice(["f32", "bf16", "f16"]) if group else "f32"
+        encoding = Encoding(format, group, height, scale_type, *flags * (format != "fp8"))
+        k = choose.choice([k, 8, 20, 40, 100, 128, 160, 192, 192, 288])
+    n = choose.choice([1, 6, 40, 192])
+    sample = Sampler("cpu", choose.getrandbits(32))
+    matrix = sample.weights(encoding, n, k)
+    if encoding.zero_points and choose.random() < 0.3:
+        matrix.zero_points[0] += 2**encoding.bits // 2
+    slices = {"tensor": 1, "both": 1, "slices": min(n, 2)}.get(outer)
+    return matrix.replace(
+        tensor_scales=slices and sample.scales(slices),
+        row_scales=sample.scales(n) if outer in ("rows", "both") else None,
+    )
+
+
+def module_of(matrix):
+    return nn.Linear(nibble.pack(matrix, "f16" if matrix.encoding.format == "f16" else "bf16"))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_encoding_with_every_outer_scale(tmp_path, format):
+    choose = random.Random(format)
+    for outer in OUTER_SCALES * (8 if format == "fp8" or format in INTEGERS else 1):
+        matrix = random_matrix(format, outer, choose)
+        case = f"{matrix.encoding}, {matrix.rows} x {matrix.cols}, outer scales: {outer}"
+        module = module_of(matrix)
+        want, state = decode(module.op.weights.unpack()), module.state_dict(prefix="a.")
+        torch.testing.assert_close(want, decode(matrix), rtol=2**-23, atol=0)
+
+        others = [(name, Encoding(name, 64)) for name in ("fp8", "int3", "int4")]
+        for targets in ([], [("a", matrix.encoding)], [("a", matrix.encoding), *others]):
+            (tmp_path / "config.json").unlink(missing_ok=True)
+            save_model(tmp_path, state, targets and storage.config_of(targets))
+            assert torch.equal(decode(nibble.load_layer(tmp_path, "a").weights), want), case
+
+        blank = module_of(matrix.replace(data=torch.zeros_like(matrix.data), row_scales=None))
+        torch.nn.ModuleDict({"a": blank}).load_state_dict(state)
+        assert torch.equal(decode(blank.op.weights.unpack()), want), case
+
+
+def test_a_partial_group_that_nothing_records_is_never_guessed(tmp_path):
+    """The first release wrote no weight_encoding, and 192 columns are 128 + 64 or 96 + 96."""
+    matrix = Sampler("cpu").weights("int4_g128", 8, 192)
+    state = module_of(matrix).state_dict(prefix="a.")
+    del state["a.weight_encoding"]
+    with pytest.raises(nibble.Error, match="two group sizes"):
+        nibble.load_layer(save_model(tmp_path, state), "a")
+
+    blank = module_of(matrix.replace(data=torch.zeros_like(matrix.data)))
+    torch.nn.ModuleDict({"a": blank}).load_state_dict(state)
+    assert torch.equal(decode(blank.op.weights.unpack()), decode(matrix))
+    for other in ("nvfp4",):
+        settings = storage.config_of([("re:a", matrix.encoding), ("b", Encoding.of(other))])
+        with Model(save_model(tmp_path, state, settings)) as model:
+            assert torch.equal(decode(model.load("a").weights), decode(matrix))
+
+
+def test_a_state_dict_in_another_encoding_is_refused():
+    sample = Sampler("cpu")
+    for own, other in [("int4_g32", "int4_g32_zeros"), ("bf16", "q4_0"), ("q4_k", "q4_0")]:
+        module, source = (module_of(sample.weights(name, 8, 256)) for name in (own, other))
+        with pytest.raises(RuntimeError, match=f"{other}; expected {own}"):
+            module.load_state_dict(source.state_dict())
