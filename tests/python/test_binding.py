@@ -60,7 +60,7 @@ def test_unknown_names_are_refused():
     problem = nibble.Problem("cpu", "mxfp4", "bf16", 64, 64)
     with pytest.raises(nibble.Error, match="mxfp5"):
         nibble.supports("cpu", "mxfp5", "bf16")
-    with pytest.raises(nibble.Error, match="activation is 'tanh'; allowed: .*silu"):
+    with pytest.raises(nibble.Error, match='activation is "tanh"; it must be one of .*silu'):
         nibble.plan(problem, 1, activation="tanh")
     with pytest.raises(nibble.Error, match="no option 'split'"):
         nibble.plan(problem, 1, split=2)

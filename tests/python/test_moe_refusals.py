@@ -8,8 +8,8 @@ import torch
 import nibble
 from layers import Backend, assert_equal
 from nibble._binding import abi
+from nibble._binding.addresses import float_matrix
 from nibble._binding.library import check, lib
-from nibble._binding.tensors import float_matrix
 
 CPU = Backend("cpu")
 

@@ -21,10 +21,17 @@ def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 def require_fit(struct: ctypes.Structure, values: Mapping[str, object]) -> None:
-    """ctypes wraps an integer that is too wide for its field."""
+    """ctypes wraps an integer that is too wide for its field, and rounds a tiny float to zero."""
     for name, value in values.items():
-        if isinstance(value, int) and (getattr(struct, name) or 0) != value:  # NULL reads as None
+        stored = getattr(struct, name) or 0  # NULL reads as None
+        if isinstance(value, int | float) and isinstance(stored, int) and stored != value:
             raise Error(f"{name} is {value}, which is out of range")
+
+
+def assign(struct: ctypes.Structure, **values: object) -> None:
+    for name, value in values.items():
+        setattr(struct, name, value)
+    require_fit(struct, values)
 
 
 class Descriptor(ctypes.Structure):
@@ -86,6 +93,8 @@ class Options(Descriptor):
         ("vmad", c_bool),
         *fields(i32, "cpu_level cpu_threads"),
         *fields(pointer, "parallel_for parallel_context"),
+        *fields(c_float, "activation_alpha activation_limit"),
+        ("adds_residual", c_bool),
     ]
 
 
@@ -117,7 +126,8 @@ class RunArgs(Descriptor):
         ("expected_m", i64),
         ("workspace", pointer),
         ("workspace_bytes", c_size_t),
-        ("stream", pointer),
+        *fields(pointer, "stream residual"),
+        ("residual_stride", i64),
     ]
 
 
@@ -143,7 +153,8 @@ class MoeArgs(Descriptor):
         ("bias_type", i32),
         *fields(pointer, "down_tensor_scale workspace"),
         ("workspace_bytes", c_size_t),
-        ("stream", pointer),
+        *fields(pointer, "stream residual"),
+        ("residual_stride", i64),
     ]
 
 
@@ -155,7 +166,8 @@ class QuantizerDesc(Descriptor):
         ("precise", c_bool),
         ("rotation", i32),
         *fields(pointer, "consumer layer"),
-        ("mmq", i32),
+        *fields(i32, "mmq padding"),
+        *fields(c_float, "activation_alpha activation_limit"),
     ]
 
 
@@ -229,7 +241,7 @@ _matrix, _desc, _options, _plan = map(POINTER, (Matrix, WeightsDesc, Options, Pl
 _size_out, _i32_out, _handle_out = map(POINTER, (c_size_t, i32, pointer))
 
 declare(lib.nib_version, result=c_char_p)
-for _kind in ("format", "target", "layout", "kernel", "cpu_level"):
+for _kind in ("format", "target", "layout", "kernel", "cpu_level", "activation"):
     declare(getattr(lib, f"nib_{_kind}_name"), i32, result=c_char_p)
     declare(getattr(lib, f"nib_{_kind}_parse"), c_char_p, _i32_out)
 for _kind in ("weights", "op", "moe", "quantizer", "norm", "sinkhorn"):
@@ -271,7 +283,6 @@ declare(lib.nib_sinkhorn_run, pointer, POINTER(SinkhornArgs))
 
 # Enums that the library has no names for, in the order of their values.
 _NAMES: dict[str, tuple[str | None, ...]] = {
-    "activation": (None, "silu", "gelu", "relu2", "swiglu", "swiglu_clamped"),
     "gate": (None, "sigmoid", "silu"),
     "halves": (None, "split", "interleaved"),
     "mixing": (None, "add", "post", "post_combined", "pre", "pre_elementwise"),

@@ -6,18 +6,18 @@ import ctypes
 import functools
 import os
 import re
-import weakref
 from collections.abc import Callable, Iterator
 from ctypes import POINTER
 from ctypes import c_int32 as i32
 from ctypes import c_int64 as i64
 from ctypes import c_void_p as pointer
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from . import abi, abi_io
 from .abi_io import lib as _io
 from .encoding import Encoding
+from .handles import Handle
 from .library import Error, Status, check
 from .matrix import STRIDE_FIELDS, Matrix, block_arrays
 from .planning import Problem
@@ -83,16 +83,21 @@ class Experts:
 
 
 class Model:
-    """A safetensors file, a model folder or a GGUF file. What is loaded from it outlives it."""
+    """A safetensors file, a model folder or a GGUF file. What is loaded from it outlives it.
+
+    Its files stay mapped after `close` for as long as another thread's call, or a view, uses them.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = path
-        self._opened = pointer()
+        self._opened: Handle | None = Handle(_io.nib_model_close)
         check(_io.nib_model_open(os.fsencode(path), self._opened))
-        self._closer = weakref.finalize(self, _io.nib_model_close, self._opened)
 
     def close(self) -> None:
-        self._closer()
+        self._opened = None
+
+    def __reduce__(self) -> Any:
+        raise Error(f"{self.path} is an open file: open it again, rather than copy or pickle it")
 
     def __enter__(self) -> Self:
         return self
@@ -176,15 +181,16 @@ class Model:
 
     @contextlib.contextmanager
     def _mapped(self, name: str, expert: int = 0) -> Iterator[Layer]:
-        """Its arrays are read-only, and last only as long as the context."""
+        """Its arrays are read-only."""
         index, loaded = self._find(name), POINTER(abi_io.Layer)()
         if i32(expert).value != expert:
             raise Error(f"expert is {expert}, which is out of range")
-        check(_io.nib_layer_load(self._handle, index, expert, ctypes.byref(loaded)))
-        try:
-            yield view_layer(loaded.contents)
-        finally:
-            _io.nib_layer_free(loaded)
+        model = self._handle
+        check(_io.nib_layer_load(model, index, expert, ctypes.byref(loaded)))
+        layer = loaded.contents
+        layer.owners = model, (freer := Handle(lambda _: _io.nib_layer_free(loaded)))
+        freer.value = ctypes.addressof(layer)
+        yield view_layer(layer)
 
     @functools.cached_property
     def _tensors(self) -> dict[str, int]:
@@ -198,15 +204,16 @@ class Model:
 
     def _tensor(self, index: int) -> abi_io.Tensor:
         info = abi_io.Tensor()
-        check(_io.nib_tensor_get(self._handle, index, info))
+        info.model = self._handle  # which owns what it points to
+        check(_io.nib_tensor_get(info.model, index, info))
         return info
 
     def _mapped_tensor(self, name: str) -> Tensor:
-        """Read-only, and valid until the model is closed."""
+        """Read-only."""
         info = self._tensor(self._tensors[name])
         if (dtype := info.dtype.decode()) not in STORED_TYPES:
             raise Error(f"{self.path}: tensor {name} is {dtype}", Status.UNSUPPORTED)
-        return view_of(info.data, STORED_TYPES[dtype], tuple(info.shape[: info.rank]))
+        return view_of(info.data, STORED_TYPES[dtype], tuple(info.shape[: info.rank]), 0, info)
 
     def _evict(self, name: str) -> None:
         """Gives back the pages of a tensor, of a layer, or of all the experts of its block."""
@@ -218,9 +225,9 @@ class Model:
 
     @property
     def _handle(self) -> pointer:
-        if not self._closer.alive:
+        if (handle := self._opened) is None:
             raise Error(f"{self.path} is closed")
-        return self._opened
+        return handle
 
     def _find(self, name: str) -> int:
         index = i64()
@@ -229,7 +236,8 @@ class Model:
 
     def _info(self, index: int) -> LayerInfo:
         info = abi_io.LayerInfo()
-        check(_io.nib_layer_get(self._handle, index, info))
+        info.model = self._handle  # which owns its strings
+        check(_io.nib_layer_get(info.model, index, info))
         return LayerInfo(
             info.name.decode(),
             info.convention.decode(),
@@ -288,8 +296,6 @@ def pack_share(
         with source(expert) as layer:
             matrix, bias = _share(layer, halves, rows, cols)
             matrix = convert(matrix).to(device)
-            if matrix.column_order is not None:  # the packed weights keep it
-                matrix = matrix.replace(column_order=joined([matrix.column_order], device))
             if local == 0:
                 shape = matrix.rows, matrix.cols, len(experts)
                 problem = Problem(target_of(device), matrix.encoding, acts, *shape, halves)
@@ -300,17 +306,17 @@ def pack_share(
             if layer.input_scale is not None:
                 input_scales.append(layer.input_scale)
                 input_format = layer.input_format
-            del matrix
+            del matrix, layer
     scale = joined([max(input_scales, key=lambda s: s.item())], device) if input_scales else None
     return PackedLayer(weights, joined(biases, device) if biases else None, scale, input_format)
 
 
 def view_layer(layer: abi_io.Layer) -> Layer:
-    weights = _view_matrix(layer.weights.contents)
+    weights = _view_matrix(layer.weights.contents, layer)
     bias = None
     if layer.bias:
         dtype = FLOAT_TYPES[abi.name_of("format", layer.bias_type)]
-        bias = view_of(layer.bias, dtype, (weights.rows,))
+        bias = view_of(layer.bias, dtype, (weights.rows,), owner=layer)
     if not layer.input_format:
         return Layer(weights, bias, None, None)
     input_scale = empty((1,), "float32", weights.device)
@@ -318,7 +324,7 @@ def view_layer(layer: abi_io.Layer) -> Layer:
     return Layer(weights, bias, input_scale, abi.name_of("format", layer.input_format))
 
 
-def _view_matrix(source: abi.Matrix) -> Matrix:
+def _view_matrix(source: abi.Matrix, owner: object) -> Matrix:
     encoding = Encoding.from_struct(source.encoding)
     arrays = {
         name: view_of(
@@ -326,12 +332,13 @@ def _view_matrix(source: abi.Matrix) -> Matrix:
             array.dtypes[0],
             array.shape,
             getattr(source, STRIDE_FIELDS[name]),
+            owner,
         )
         for name, array in block_arrays(encoding, source.rows, source.cols, "row_major").items()
     }
 
     def vector(address: int | None, dtype: str, length: int) -> Tensor | None:
-        return view_of(address, dtype, (length,)) if address else None
+        return view_of(address, dtype, (length,), owner=owner) if address else None
 
     return Matrix(
         encoding,

@@ -38,7 +38,7 @@ class Encoding:
         name = abi.name_of("format", struct.format)
         return Encoding(
             name,
-            0 if name in ("mxfp4", "mxfp8", "nvfp4") else struct.group,
+            struct.group if _NAME.fullmatch(name) else 0,  # other formats imply theirs
             struct.group_rows or 1,
             abi.name_of("format", struct.scale_type) if struct.scale_type else "f32",
             bool(struct.flags & abi.HAS_ZERO_POINTS),
@@ -59,13 +59,18 @@ class Encoding:
 
     @functools.cached_property
     def struct(self) -> abi.Encoding:
-        return abi.Encoding(
+        struct = abi.Encoding(
             abi.parse("format", self.format),
             self.group,
             self.group_rows if self.group_rows != 1 else 0,
             abi.parse("format", self.scale_type) if self.scale_type != "f32" else 0,
             abi.HAS_ZERO_POINTS * self.zero_points | abi.HAS_COLUMN_ORDER * self.column_order,
         )
+        abi.require_fit(struct, {"group": self.group})
+        return struct
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "struct"}
 
     @property
     def needs_outer_scale(self) -> bool:

@@ -18,11 +18,17 @@ class Status(enum.IntEnum):
     FILE = 7
 
 
+def printable(text: str) -> str:
+    """Names come from files, and a terminal would obey their control characters."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 class Error(Exception):
     """A refusal by the library or by this package's checks of tensors."""
 
     def __init__(self, message: str, status: Status = Status.ARGUMENT) -> None:
-        super().__init__(message)
+        lines = str(message).split("\n") if status == Status.COMPILE else [str(message)]
+        super().__init__("\n".join(map(printable, lines)))
         self.status = status
 
 

@@ -3,11 +3,12 @@
 import ctypes
 import dataclasses
 import functools
-from collections.abc import Callable
+import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import abi
+from .addresses import Held, address, strided_rows
 from .encoding import Encoding
 from .library import Error, check, lib
 from .tensors import (
@@ -18,9 +19,6 @@ from .tensors import (
     INT32,
     Device,
     Tensor,
-    address,
-    allocator,
-    element_count,
     empty,
     float_format,
     is_array,
@@ -28,8 +26,7 @@ from .tensors import (
     matrix_shape,
     moved,
     pointer_to,
-    row_stride,
-    type_name,
+    zeros,
 )
 
 # The first type of each is the one that this package allocates. Other elements are plain bytes.
@@ -55,23 +52,63 @@ class _Array:
     shape: tuple[int, ...]
 
 
-@functools.lru_cache(maxsize=1024)
+class _Field(NamedTuple):
+    """An array of a Matrix, which has one row for every `height` of the matrix's."""
+
+    name: str
+    dtypes: tuple[str, ...]
+    height: int
+    width: int
+    is_tiled: bool = False
+
+    def shape(self, rows: int) -> tuple[int, int]:
+        if self.is_tiled:
+            return -(-rows // 128) * 128, -(-self.width // 4) * 4
+        return (rows if self.height == 1 else -(-rows // self.height)), self.width
+
+
+class Form:
+    """All that describes a matrix, but for its number of rows and its arrays."""
+
+    def __init__(self, encoding: Encoding, cols: int, scale_layout: str) -> None:
+        self.values = {"encoding": encoding, "cols": cols, "scale_layout": scale_layout}
+        data_bytes, scale_bytes = encoding.bytes(1, cols)
+        dtypes = _ELEMENT_TYPES.get(encoding.format, BYTES)
+        self.fields = [_Field("data", dtypes, 1, data_bytes // TYPE_BYTES[dtypes[0]])]
+        groups = 1
+        if scale_bytes:
+            dtypes = _SCALE_TYPES.get(encoding.format) or (FLOAT_TYPES[encoding.scale_type],)
+            groups, height = scale_bytes // TYPE_BYTES[dtypes[0]], max(encoding.group_rows, 1)
+            self.fields.append(_Field("scales", dtypes, height, groups, scale_layout == "128x4"))
+        if encoding.zero_points:
+            self.fields.append(_Field("zero_points", ("int16",), 1, groups))
+        layout = abi.parse("scale_layout", scale_layout)
+        self.struct = bytes(abi.Matrix(encoding=encoding.struct, scale_layout=layout, cols=cols))
+
+    def empty(
+        self, rows: int, device: Device, row_scales: bool, like: object
+    ) -> "tuple[Matrix, abi.Matrix]":
+        """A new matrix and its struct, with no time spent on checks."""
+        matrix, struct = object.__new__(Matrix), abi.Matrix.from_buffer_copy(self.struct)
+        struct.rows, values = rows, vars(matrix)
+        values.update(self.values, _form=self)
+        for field in self.fields:
+            make = zeros if field.is_tiled else empty  # other readers need zero padding
+            values[field.name] = array = make(field.shape(rows), field.dtypes[0], device, like)
+            setattr(struct, field.name, pointer_to(array))
+        if row_scales:
+            values["row_scales"] = array = empty((rows,), "float32", device, like)
+            struct.row_scales = pointer_to(array)
+        return matrix, struct
+
+
+form_of = functools.lru_cache(maxsize=1024)(Form)
+
+
 def block_arrays(encoding: Encoding, rows: int, cols: int, scale_layout: str) -> dict[str, _Array]:
-    """The arrays that an encoding requires, by field of Matrix."""
-    data_bytes, scale_bytes = encoding.bytes(1, cols)
-    dtypes = _ELEMENT_TYPES.get(encoding.format, BYTES)
-    arrays = {"data": _Array(dtypes, (rows, data_bytes // TYPE_BYTES[dtypes[0]]))}
-    groups = 1
-    if scale_bytes:
-        dtypes = _SCALE_TYPES.get(encoding.format) or (FLOAT_TYPES[encoding.scale_type],)
-        groups = scale_bytes // TYPE_BYTES[dtypes[0]]
-        shape = -(-rows // max(encoding.group_rows, 1)), groups
-        if scale_layout == "128x4":
-            shape = -(-rows // 128) * 128, -(-groups // 4) * 4
-        arrays["scales"] = _Array(dtypes, shape)
-    if encoding.zero_points:
-        arrays["zero_points"] = _Array(("int16",), (rows, groups))
-    return arrays
+    """The arrays that an encoding requires, by field of Matrix. `rows` may be symbolic."""
+    fields = form_of(encoding, cols, scale_layout).fields
+    return {field.name: _Array(field.dtypes, field.shape(rows)) for field in fields}
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +131,7 @@ class Matrix:
     tensor_scales: Tensor | None = None
     slice_rows: tuple[int, ...] | None = None
     scale_layout: str = "row_major"
+    requires_grad: bool = False  # as the tensor that was quantised did: a backward pass raises
 
     def __post_init__(self) -> None:
         if is_compiling():  # a custom op's result, whose tensors have no addresses yet
@@ -101,58 +139,53 @@ class Matrix:
         object.__setattr__(self, "encoding", Encoding.of(self.encoding))
         width = matrix_shape("data", self.data)[1] * self.data.itemsize
         object.__setattr__(self, "cols", self.cols or self.encoding.cols_in(width))
-        _ = self.struct  # checks the arrays
+        required = {field.name for field in self._form.fields}
+        for name in STRIDE_FIELDS:
+            if (getattr(self, name) is not None) != (name in required):
+                fault = "is required by" if name in required else "has no place in"
+                raise Error(f"{name} {fault} {self.encoding}")
+        self._checked()
 
     @functools.cached_property
-    def struct(self) -> abi.Matrix:
-        struct = abi.Matrix(
-            encoding=self.encoding.struct,
-            scale_layout=abi.parse("scale_layout", self.scale_layout),
-            rows=self.rows,
-            cols=self.cols,
-        )
-        self._point_at_blocks(struct)
-        self._point_at_vectors(struct)
-        return struct
+    def _form(self) -> Form:
+        return form_of(self.encoding, self.cols, self.scale_layout)
 
     def __getstate__(self) -> dict[str, object]:
-        """A copy's arrays lie at other addresses."""
-        return {name: value for name, value in vars(self).items() if name != "struct"}
+        return {name: value for name, value in vars(self).items() if name != "_form"}
 
-    def _point_at_blocks(self, struct: abi.Matrix) -> None:
-        arrays = block_arrays(self.encoding, self.rows, self.cols, self.scale_layout)
-        for name, stride_name in STRIDE_FIELDS.items():
-            tensor = getattr(self, name)
-            if (tensor is not None) != (name in arrays):
-                fault = "is required by" if tensor is None else "has no place in"
-                raise Error(f"{name} {fault} {self.encoding}")
-            if tensor is None:
-                continue
-            shape = arrays[name].shape
-            tiled = name == "scales" and self.scale_layout == "128x4"
-            if tiled:
-                shape = shape[0], max(shape[1], matrix_shape(name, tensor)[1])
-            pointer = address(name, tensor, self.device, arrays[name].dtypes, shape, not tiled)
+    @property
+    def struct(self) -> abi.Matrix:
+        """For one call, since the arrays may have moved or changed since the last."""
+        return self._checked()
+
+    def _checked(self, written: bool = False) -> abi.Matrix:
+        form, device = self._form, self.data.device
+        struct = abi.Matrix.from_buffer_copy(form.struct)
+        struct.rows = rows = matrix_shape("data", self.data)[0]
+        held: Held = []
+        struct.held = held
+        for field in form.fields:
+            name, shape = field.name, field.shape(rows)
+            array = getattr(self, name)
+            if field.is_tiled:
+                shape = shape[0], (stride := max(shape[1], matrix_shape(name, array)[1]))
+                pointer = address(held, name, array, device, field.dtypes, shape, written)
+            else:
+                place = strided_rows(held, name, array, device, field.dtypes, shape, written)
+                pointer, stride = place
             setattr(struct, name, pointer)
-            setattr(struct, stride_name, shape[1] if tiled else row_stride(tensor))
-
-    def _point_at_vectors(self, struct: abi.Matrix) -> None:
-        if self.column_order is not None:
-            struct.column_order = address(
-                "column_order", self.column_order, self.device, INT32, (self.cols,)
-            )
-        if self.row_scales is not None:
-            struct.row_scales = address(
-                "row_scales", self.row_scales, self.device, F32, (self.rows,)
-            )
+            setattr(struct, STRIDE_FIELDS[name], stride)
+        if (order := self.column_order) is not None:
+            struct.column_order = address(held, "column_order", order, device, INT32, (self.cols,))
+        if (scales := self.row_scales) is not None:
+            struct.row_scales = address(held, "row_scales", scales, device, F32, (rows,), written)
         if self.slice_rows is not None:
             struct.slices = len(self.slice_rows)
             struct.slice_rows = (ctypes.c_int64 * struct.slices)(*self.slice_rows)
-        if self.tensor_scales is not None:
-            struct.slices = struct.slices or max(element_count(self.tensor_scales), 1)
-            struct.tensor_scales = address(
-                "tensor_scales", self.tensor_scales, self.device, F32, (struct.slices,)
-            )
+        if (scales := self.tensor_scales) is not None:
+            struct.slices = count = struct.slices or max(math.prod(scales.shape), 1)
+            struct.tensor_scales = address(held, "tensor_scales", scales, device, F32, (count,))
+        return struct
 
     @property
     def rows(self) -> int:
@@ -166,42 +199,11 @@ class Matrix:
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if is_array(value)}
 
-    @property
-    def form(self) -> object:
-        """What a call checks, beside `data`. The library checks the rest."""
-        return (self.cols,)
-
-    def point(self, args: Any) -> None:
-        args.x = ctypes.pointer(self.struct)
-
-    def maker(self) -> "Callable[[Tensor | None], Matrix]":
-        """From tensor scales like this one's to an empty matrix like this one, with no checks."""
-        tiled = "scales" if self.scale_layout == "128x4" else None
-        allocators = [
-            (name, allocator(array.shape, type_name(array.dtype), self.device, None, name == tiled))
-            for name, array in self.tensors.items()
-            if name != "tensor_scales"
-        ]
-        template = self.struct
-        fields = {name: value for name, value in vars(self).items() if not is_array(value)}
-
-        def make(tensor_scales: Tensor | None) -> Matrix:
-            matrix, struct = object.__new__(Matrix), abi.Matrix.from_buffer_copy(template)
-            values = vars(matrix)
-            values.update(fields, struct=struct, tensor_scales=tensor_scales)
-            for name, allocate in allocators:
-                values[name] = array = allocate()
-                setattr(struct, name, array.data_ptr())
-            if tensor_scales is not None:
-                struct.tensor_scales = tensor_scales.data_ptr()
-            return matrix
-
-        return make
-
     def replace(self, **changes: Any) -> "Matrix":
         return dataclasses.replace(self, **changes)
 
     def to(self, device: Device | str) -> "Matrix":
+        self._checked()  # PyTorch's own copy would read past a storage that has shrunk
         return self.replace(
             **{name: moved(tensor, device) for name, tensor in self.tensors.items()}
         )
@@ -211,8 +213,8 @@ class Matrix:
         """A floating-point tensor stands for the unquantised matrix."""
         if isinstance(matrix, Matrix):
             return matrix
-        matrix_shape("matrix", matrix)
-        address("matrix", matrix, matrix.device, FLOATS, strided_rows=True)
+        shape = matrix_shape("matrix", matrix)
+        strided_rows([], "matrix", matrix, matrix.device, FLOATS, shape)
         return Matrix(Encoding(float_format("matrix", matrix.dtype)), matrix)
 
     @staticmethod
@@ -229,28 +231,15 @@ class Matrix:
         like: object = None,
     ) -> "Matrix":
         """Room for the library to write into: NumPy arrays if `like` is one."""
-        zeroed = "scales" if scale_layout == "128x4" else None  # other readers need zero padding
-        arrays = {
-            name: allocator(array.shape, array.dtypes[0], device, like, name == zeroed)()
-            for name, array in block_arrays(encoding, rows, cols, scale_layout).items()
-        }
-        row_array = empty((rows,), "float32", device, like) if row_scales else None
-        return Matrix(
-            encoding,
-            arrays["data"],
-            arrays.get("scales"),
-            cols=cols,
-            zero_points=arrays.get("zero_points"),
-            column_order=column_order,
-            row_scales=row_array,
-            tensor_scales=tensor_scales,
-            scale_layout=scale_layout,
-        )
+        form = form_of(Encoding.of(encoding), cols, scale_layout)
+        matrix, _ = form.empty(rows, device, row_scales, like)
+        return matrix.replace(tensor_scales=tensor_scales, column_order=column_order)
 
 
 def dequantize(matrix: Matrix) -> Tensor:
     """Every value in FP32, on the matrix's device. The decoding itself runs on the CPU."""
     on_host = matrix.to("cpu")
-    values = empty((matrix.rows, matrix.cols), "float32", on_host.device, like=matrix.data)
-    check(lib.nib_dequantize(on_host.struct, pointer_to(values)))
+    struct = on_host.struct
+    values = empty((struct.rows, struct.cols), "float32", on_host.device, like=matrix.data)
+    check(lib.nib_dequantize(struct, pointer_to(values)))
     return moved(values, matrix.device)

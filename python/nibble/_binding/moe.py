@@ -1,14 +1,13 @@
 """A whole mixture-of-experts layer in one call."""
 
-import ctypes
-import weakref
 from typing import Any, Unpack
 
 from . import abi
-from .calls import Call, Runnable, refuse_when_compiling, register, traced
+from .addresses import FORMAT_VALUES, Held, address, counted, float_matrix
+from .calls import Runnable, refuse_when_compiling, register, traced
 from .library import Error, check, lib
 from .matrix import Matrix
-from .op import Prepared, first_array, set_input
+from .op import Prepared, matrix_pointer, set_input
 from .planning import Options, Plan, moe_struct, options_struct
 from .tensors import (
     F32,
@@ -17,17 +16,17 @@ from .tensors import (
     INT32,
     DType,
     Tensor,
-    address,
     dtype_named,
-    element_count,
     float_format,
-    float_matrix,
     is_compiling,
+    is_differentiated,
     out_type_of,
     type_name,
     using,
 )
 from .weights import Weights
+
+_NO_ARGUMENTS = bytes(abi.MoeArgs())
 
 
 class MoE(Runnable):
@@ -52,15 +51,20 @@ class MoE(Runnable):
             raise Error(f"down is on {down.device}; expected gate_up's device, {gate_up.device}")
         if out_dtype is not None:
             options["out_type"] = float_format("out_dtype", out_dtype)
-        super().__init__(gate_up.device, lib.nib_moe_run)
+        sizes = lib.nib_moe_workspace_size, lib.nib_moe_prepared_size
+        super().__init__(gate_up.device, lib.nib_moe_destroy, lib.nib_moe_run, *sizes)
+        gate_up._require_in_place()
+        down._require_in_place()
         self.gate_up, self.down, self.top_k = gate_up, down, top_k
         settings = moe_struct(top_k, scoring, weights_on_input), options_struct(options)
         with using(self.device):
             check(lib.nib_moe_create(gate_up.handle, down.handle, *settings, self.handle))
-        weakref.finalize(self, lib.nib_moe_destroy, self.handle)
         self._out_type = out_type_of(options.get("out_type"), gate_up.problem.acts)
         self.out_cols = down.problem.n
-        self.key = register(self, self.out_cols, self._out_type, memory=gate_up.memory)
+        self._bias_shapes = [(part.problem.experts, part.problem.n) for part in (gate_up, down)]
+        self.key = register(self, self.out_cols, self._out_type, memory=gate_up._memory)
+        routing = {"top_k": top_k, "scoring": scoring, "weights_on_input": weights_on_input}
+        self._made_from(gate_up=gate_up, down=down, **routing, **options)
 
     @property
     def out_dtype(self) -> DType:
@@ -75,14 +79,10 @@ class MoE(Runnable):
 
     def workspace_size(self, tokens: int) -> int:
         """Bytes that are enough for every run of up to `tokens`."""
-        size = ctypes.c_size_t()
-        check(lib.nib_moe_workspace_size(self.handle, tokens, size))
-        return size.value
+        return self._workspace_sizes[tokens]
 
     def prepared_size(self, tokens: int) -> int:
-        size = ctypes.c_size_t()
-        check(lib.nib_moe_prepared_size(self.handle, tokens, size))
-        return size.value
+        return self._prepared_sizes[tokens]
 
     def m_of(self, rows: int, top_k: int = 1) -> int:
         """As a quantiser's consumer, a layer counts tokens: it has its own `top_k`."""
@@ -101,76 +101,83 @@ class MoE(Runnable):
         tensor_scale: Tensor | None = None,
         down_tensor_scale: Tensor | None = None,
         expected_m: int = 0,
+        residual: Tensor | None = None,
         out: Tensor | None = None,
         workspace: Tensor | None = None,
     ) -> Tensor:
         """Y, on the current stream.
 
         Give `ids` and `router_weights`, both [tokens, top_k], or else `logits` [tokens, ids].
-        The tensor scales are those against which x and down's input are quantised.
+        The tensor scales are those against which x and down's input are quantised. `residual`
+        has Y's type and shape, and may be `out`.
         """
-        inputs = ids, router_weights, logits, expert_map, gate_up_bias, down_bias, down_tensor_scale
+        routing = ids, router_weights, logits, expert_map
+        arrays = x, tensor_scale, *routing, gate_up_bias, down_bias, down_tensor_scale
         if is_compiling():
             refuse_when_compiling(out=out, workspace=workspace)
-            return traced.moe(self, x, tensor_scale, *inputs, expected_m)
-        return self._run((x, tensor_scale, *inputs, out, workspace), expected_m)
+            y = traced.moe(self, *arrays, expected_m, residual)
+        else:
+            y = self._run(*arrays, expected_m, residual, out, workspace)
+            if not is_differentiated(*arrays, residual) and not getattr(x, "requires_grad", False):
+                return y
+        return traced.without_gradient("nibble.MoE", y, *arrays, residual)
 
-    def _check(self, *arguments: Any) -> Call:
-        x, tensor_scale, ids, router_weights, logits, expert_map = arguments[:6]
-        gate_up_bias, down_bias, down_tensor_scale, out, workspace, expected_m = arguments[6:]
-        device = self.device
-        args = abi.MoeArgs(expected_m=expected_m)
-        tokens, matrix = set_input(self, args, x, tensor_scale)
-        if matrix is None:
-            args.tokens = tokens
-        scores = self._set_routing(args, tokens, ids, router_weights, logits)
-        self._set_biases(args, gate_up_bias, down_bias)
-        if expert_map is not None:
-            args.expert_map = address("expert_map", expert_map, device, INT32)
-            args.expert_map_size = element_count(expert_map)
-        if down_tensor_scale is not None:
-            args.down_tensor_scale = address(
-                "down_tensor_scale", down_tensor_scale, device, F32, (1,)
-            )
-        places = [
-            *((matrix, field) for field in ("data", "tensor_scales")),
-            *((args, field) for field in ("ids", "router_weights")),
-            (scores, "data"),
-            *((args, f) for f in ("expert_map", "gate_up_bias", "down_bias", "down_tensor_scale")),
-        ]
-        call, shape = Call(args, places), (tokens, self.out_cols)
-        like = first_array(x)
-        return self._check_outputs(call, tokens, shape, self._out_type, out, workspace, like)
-
-    def _set_routing(
+    def _run(
         self,
-        args: abi.MoeArgs,
-        tokens: int,
+        x: Any,
+        tensor_scale: Tensor | None,
         ids: Tensor | None,
         router_weights: Tensor | None,
         logits: Tensor | None,
-    ) -> abi.Matrix | None:
-        """Returns the struct of the logits."""
-        shape = tokens, self.top_k
+        expert_map: Tensor | None,
+        gate_up_bias: Tensor | None,
+        down_bias: Tensor | None,
+        down_tensor_scale: Tensor | None,
+        expected_m: int,
+        residual: Tensor | None = None,
+        out: Tensor | None = None,
+        workspace: Tensor | None = None,
+    ) -> Tensor:
+        device = self.device
+        held: Held = []
+        self.gate_up._require_in_place()
+        self.down._require_in_place()
+        args = abi.MoeArgs.from_buffer_copy(_NO_ARGUMENTS)
+        if expected_m:
+            abi.assign(args, expected_m=expected_m)
+        tokens, array = set_input(self, args, held, x, tensor_scale)
+        if array is not x and isinstance(x, Prepared):
+            if x.m != tokens:
+                raise Error(f"x was prepared for {x.m} tokens; it has {tokens} rows")
+            args.tokens = tokens
+        slots = tokens, self.top_k
         if ids is not None:
-            args.ids = address("ids", ids, self.device, INDEX_TYPES, shape)
+            args.ids = address(held, "ids", ids, device, INDEX_TYPES, slots)
             args.ids_int64 = type_name(ids.dtype) == "int64"
         if router_weights is not None:
-            args.router_weights = address("router_weights", router_weights, self.device, F32, shape)
-        if logits is None:
-            return None
-        scores = float_matrix(logits, self.device, name="logits")
-        args.logits = ctypes.pointer(scores)
-        return scores
+            args.router_weights = address(
+                held, "router_weights", router_weights, device, F32, slots
+            )
+        if logits is not None:
+            args.logits = matrix_pointer(float_matrix(logits, device, None, "logits"))
+        if expert_map is not None:
+            place = counted(held, "expert_map", expert_map, device, INT32)
+            args.expert_map, args.expert_map_size = place
+        if gate_up_bias is not None or down_bias is not None:
+            self._set_biases(args, held, gate_up_bias, down_bias)
+        if (scale := down_tensor_scale) is not None:
+            args.down_tensor_scale = address(held, "down_tensor_scale", scale, device, F32, (1,))
+        return self._launch(
+            args, held, tokens, (tokens, self.out_cols), residual, out, workspace, array
+        )
 
-    def _set_biases(self, args: abi.MoeArgs, gate_up: Tensor | None, down: Tensor | None) -> None:
-        dtypes = FLOATS
-        for name, bias, problem in (
-            ("gate_up_bias", gate_up, self.gate_up.problem),
-            ("down_bias", down, self.down.problem),
-        ):
-            if bias is not None:
-                shape = problem.experts, problem.n
-                setattr(args, name, address(name, bias, self.device, dtypes, shape))
-                args.bias_type = abi.parse("format", float_format(name, bias.dtype))
-                dtypes = (type_name(bias.dtype),)  # the two share a type
+    def _set_biases(self, args: abi.MoeArgs, held: Held, gate_up: Any, down: Any) -> None:
+        """The two share a type."""
+        first, second = self._bias_shapes
+        dtype = type_name(getattr(down if gate_up is None else gate_up, "dtype", None))
+        dtypes = (dtype,) if dtype in FLOATS else FLOATS
+        if gate_up is not None:
+            args.gate_up_bias = address(held, "gate_up_bias", gate_up, self.device, dtypes, first)
+        if down is not None:
+            args.down_bias = address(held, "down_bias", down, self.device, dtypes, second)
+        args.bias_type = FORMAT_VALUES[dtype]

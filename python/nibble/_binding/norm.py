@@ -1,18 +1,17 @@
 """Mixing, RMS normalisation and quantisation in one pass."""
 
 import ctypes
-import functools
 import math
-import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from . import abi
-from .calls import keep, launch, refuse_when_compiling, register, signature, traced
+from .addresses import Held, address, counted, plain_address, strided_view
+from .calls import launch, refuse_when_compiling, register, traced
+from .handles import Handle, Owner
 from .library import Error, check, lib
 from .matrix import Matrix
-from .op import Prepared
+from .op import Prepared, matrix_pointer
 from .quantizer import Quantizer
 from .tensors import (
     BYTES,
@@ -22,22 +21,19 @@ from .tensors import (
     Device,
     DType,
     Tensor,
-    address,
-    allocator,
     current_stream,
-    element_count,
     empty,
     float_format,
     is_compiling,
-    is_numpy,
+    is_differentiated,
+    mark_written,
     pointer_to,
-    require_array,
     require_device,
     resolve,
-    strided_view,
+    shape_of,
     target_of,
+    type_name,
     using,
-    with_forward_strides,
 )
 
 Affine = tuple[float, float]  # scale * value + bias
@@ -60,7 +56,7 @@ class NormPlan(NamedTuple):
 
 
 class _Inputs(NamedTuple):
-    """By their names in nib_norm_args. The first _VIEWS may have any strides."""
+    """By their names in nib_norm_args. The first four may have any strides."""
 
     residual: Any
     x: Any = None
@@ -72,8 +68,8 @@ class _Inputs(NamedTuple):
     weight: Any = None
 
 
-_VIEWS = 4
-_TENSOR_SCALE = _Inputs._fields.index("tensor_scale")
+_NO_ARGUMENTS = bytes(abi.NormArgs())
+_PLACES = {name: place for place, name in enumerate(Normed._fields)}
 
 
 class _Request(NamedTuple):
@@ -84,30 +80,19 @@ class _Request(NamedTuple):
     workspace: Tensor | None = None
 
 
-@dataclass(slots=True)
-class _Call:
-    """Checked arguments. An index is into _Inputs, or for a float output into Normed."""
+class _View(NamedTuple):
+    """What a nib_view's array is like, after its leading axes."""
 
-    args: abi.NormArgs
-    inputs: list[tuple[int, ctypes.Structure, str]]  # with the struct and field for the address
-    outputs: list[tuple[int, abi.View, Callable[[], Tensor]]]
-    make_image: Callable[[Any], Any] | None = None  # takes the tensor scale
-    aligned_workspace_bytes: int | None = None
+    dtypes: tuple[str, ...]
+    axes: tuple[int | None, ...]  # the streams and the columns, with None for one that it lacks
+    shape: tuple[int, ...]
 
 
 def _affine(pair: Affine | None) -> Any:
     return pair and ctypes.pointer(abi.Affine(*pair))
 
 
-def _count_of(name: str, array: Tensor, device: Device, dtypes: Sequence[str]) -> int:
-    """Of an array that repeats. An empty one's address would pass for no array."""
-    address(name, array, device, dtypes)
-    if not array.nbytes:
-        raise Error(f"{name} is empty")
-    return element_count(array)
-
-
-class Norm:
+class Norm(Owner):
     """Mixes a residual into V, and normalises each `group` consecutive values of V.
 
     The residual is [tokens, width], or with `streams` [tokens, streams, width], and may have bank
@@ -134,8 +119,9 @@ class Norm:
         image_cols: int = 0,
         pdl: bool = False,
     ) -> None:
+        arguments = {name: value for name, value in locals().items() if name != "self"}
         self.device = resolve(device)
-        self.width, self.mixing, self.weight, self.quantizer = width, mixing, weight, quantizer
+        self.width, self.mixing, self.quantizer = width, mixing, quantizer
         own = float_format("dtype", dtype)
         other = own if x_dtype is None else float_format("x_dtype", x_dtype)
         if streams is not None and streams < 1:
@@ -156,25 +142,43 @@ class Norm:
             image_cols=image_cols,
             pdl=pdl,
         )
+        self._weight_form = None
         if weight is not None:
-            desc.weight_count = _count_of("weight", weight, self.device, FLOATS)
+            abi.assign(desc, weight_count=counted([], "weight", weight, self.device, FLOATS)[1])
+            self._weight_form = (type_name(weight.dtype),), weight.shape
             desc.weight_type = abi.parse("format", float_format("weight", weight.dtype))
         if quantizer:
             require_device("quantizer", quantizer.device, self.device)
             desc.quantizer = quantizer.handle
-        self.handle = ctypes.c_void_p()
+        self.handle = Handle(lib.nib_norm_destroy)
         with using(self.device):
             check(lib.nib_norm_create(desc, self.handle))
-        weakref.finalize(self, lib.nib_norm_destroy, self.handle)
 
         self.image_cols = image_cols or (quantizer and quantizer.consumer_cols) or group or width
         self.types = FLOAT_TYPES | {"mixed": FLOAT_TYPES[own], "x": FLOAT_TYPES[other]}
-        self._stream_axis = (streams,) if streams else ()
-        self._mixed_shape = (width,) if str(mixing).startswith("pre") else self._token_shape()
+        self._token_shape = (streams, width) if streams else (width,)
+        self._mixed_shape = (width,) if str(mixing).startswith("pre") else self._token_shape
         self._usual_outputs = ("mixed",) * (mixing is not None) + ("image" if quantizer else own,)
-        self._calls: dict[object, _Call] = {}
+        gates = ("x", width) if mixing == "pre_elementwise" else ("f32", None)
+        mixed = (None, *self._mixed_shape)[-2:]
+        views = {
+            "residual": ("mixed", streams, width),
+            "x": ("x", None, width),
+            "gates": (gates[0], streams, gates[1]),
+            "combination": ("f32", streams, streams),
+        } | {name: (name, *mixed) for name in Normed._fields[:-1]}
+        self._views = {
+            name: _View((self.types[kind],), tuple(axes), tuple(filter(None, axes)))
+            for name, (kind, *axes) in views.items()
+        }
         traits = own, streams, self._mixed_shape, self.image_cols, quantizer and quantizer.key
         self.key = register(self, *traits)
+        self._made_from(**arguments | {"device": self.device, "weight": None})
+        self.weight = weight  # which may be replaced by another of its shape and type
+        self._needs_workspace = False  # at the latest call
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"weight": self.weight}
 
     def __call__(
         self,
@@ -211,200 +215,160 @@ class Norm:
             refuse_when_compiling(out=out, workspace=workspace)
             names = self._usual_outputs if outputs is None else outputs
             normed: Normed = traced.norm(self, _Inputs(*inputs), names, scale_layout, top_k)
-            return normed
-        return self._run(inputs, (outputs, scale_layout, top_k, out, workspace))
+        else:
+            normed = self._run(inputs, (outputs, scale_layout, top_k, out, workspace))
+            if not is_differentiated(*inputs):
+                return normed
+        return Normed(*[traced.without_gradient("nibble.Norm", y, *inputs) for y in normed])
 
     def plan(self, residual: Tensor, x: Tensor | None = None, **arguments: Any) -> NormPlan:
         """Of a call with these arguments."""
         request = _Request(**{k: arguments.pop(k) for k in _Request._fields if k in arguments})
-        inputs = self._readable(_Inputs(residual, x, **arguments, weight=self.weight))
-        call = self._check(inputs, request)
-        _alive = self._point(call, inputs, pointer_to)
-        plan = self._plan_of(call)
+        held: Held = []
+        inputs = _Inputs(residual, x, **arguments, weight=self.weight)
+        args, _results = self._check(held, inputs, request)
+        plan = self._plan_of(args)
         return NormPlan(plan.fused, plan.reason.decode(), plan.workspace_bytes)
 
     def mixed_shape(self, residual: Tensor) -> tuple[int, ...]:
         """Of V, and of the normalised values."""
-        return *residual.shape[: residual.ndim - len(self._token_shape())], *self._mixed_shape
+        return *residual.shape[: residual.ndim - len(self._token_shape)], *self._mixed_shape
 
     def image_rows(self, residual: Tensor) -> int:
         return math.prod(self.mixed_shape(residual)) // self.image_cols
 
-    def _token_shape(self) -> tuple[int, ...]:
-        return *self._stream_axis, self.width
-
     def _run(self, inputs: tuple[Any, ...], request: tuple[Any, ...]) -> Normed:
-        """Takes the fields of _Inputs and _Request, which are slow to make. As with a Runnable, a
-        call like an earlier one skips the checks.
-        """
-        outputs, scale_layout, top_k, out, workspace = request
-        key = None
-        if out is None and workspace is None:
-            key = signature(
-                inputs, None if outputs is None else tuple(outputs), scale_layout, top_k
-            )
-        call = self._calls.pop(key, None)
-        if call is None:
-            given, inputs = inputs, self._readable(_Inputs(*inputs))
-            key = key if all(a is b for a, b in zip(given, inputs, strict=True)) else None
-            call = self._check(inputs, _Request(*request))
-        args = call.args
-        results, aligned = self._point(call, inputs, Tensor.data_ptr if key else pointer_to)
-        size = call.aligned_workspace_bytes if aligned else None
-        if size is None:
-            size = self._plan_of(call).workspace_bytes
-            call.aligned_workspace_bytes = size if aligned else None
-        if workspace is None and size:
-            workspace = empty((size,), "uint8", self.device, inputs[0])
-        args.workspace = None if workspace is None else pointer_to(workspace)
-        args.workspace_bytes = 0 if workspace is None else workspace.nbytes
-        args.stream = current_stream(self.device)
-        launch(self.device, lib.nib_norm_run, self.handle, args)
-        if key:
-            keep(self._calls, key, call)
+        """Takes the fields of _Inputs and _Request, which are slow to make."""
+        held: Held = []
+        args, results = self._check(held, inputs, request)
+        device, workspace = self.device, request[-1]
+        args.stream = current_stream(device)
+        if workspace is None and not self._needs_workspace:
+            try:  # asking for the plan takes as long as a small kernel, and few calls need to
+                launch(device, lib.nib_norm_run, self.handle, args)
+                return results
+            except Error:
+                if not self._plan_of(args).workspace_bytes:
+                    raise
+        if workspace is None:
+            size = self._plan_of(args).workspace_bytes
+            workspace, self._needs_workspace = empty((size,), "uint8", device), size > 0
+            args.workspace, args.workspace_bytes = pointer_to(workspace), size
+        launch(device, lib.nib_norm_run, self.handle, args)
         return results
 
-    @staticmethod
-    def _readable(inputs: _Inputs) -> _Inputs:
-        """The library has no stride that repeats or reverses an axis."""
-        return _Inputs(*map(with_forward_strides, inputs[:_VIEWS]), *inputs[_VIEWS:])
-
-    def _plan_of(self, call: _Call) -> abi.NormPlan:
+    def _plan_of(self, args: abi.NormArgs) -> abi.NormPlan:
         plan = abi.NormPlan()
-        check(lib.nib_norm_plan_for(self.handle, call.args, plan))
+        check(lib.nib_norm_plan_for(self.handle, args, plan))
         return plan
-
-    @staticmethod
-    def _point(
-        call: _Call, inputs: tuple[Any, ...], address_of: Callable[[Any], int]
-    ) -> tuple[Normed, bool]:
-        """Makes the outputs, and gives the call every array's address. Also tells whether the
-        inputs are all aligned, on which the plan depends.
-        """
-        bits = 0
-        for index, struct, field in call.inputs:
-            pointer = address_of(inputs[index])
-            setattr(struct, field, pointer)
-            bits |= pointer
-        results: list[Any] = [None, None, None, None, None]
-        for index, view, make in call.outputs:
-            results[index] = array = make()
-            view.data = address_of(array)
-        if call.make_image:
-            results[-1] = call.make_image(inputs[_TENSOR_SCALE])
-        return tuple.__new__(Normed, results), bits % 16 == 0
 
     # ---- Checks ----
 
-    def _check(self, inputs: _Inputs, request: _Request) -> _Call:
-        residual, out = inputs.residual, request.out or Normed()
-        args = self._check_inputs(inputs)
-        places = [
-            (index, getattr(args, name), "data") if index < _VIEWS else (index, args, name)
-            for index, name in enumerate(_Inputs._fields)
-            if inputs[index] is not None
-        ]
-        call = _Call(args, places, [])
-        names = request.outputs
+    def _check(
+        self, held: Held, inputs: tuple[Any, ...], request: tuple[Any, ...]
+    ) -> tuple[abi.NormArgs, Normed]:
+        """The arguments of a run, and the arrays that it will write."""
+        residual, device = inputs[0], self.device
+        names, scale_layout, top_k, out, workspace = request
+        args = abi.NormArgs.from_buffer_copy(_NO_ARGUMENTS)
+        leading = self._set_inputs(args, held, *inputs)
         if names is None:
-            names = () if request.out else self._usual_outputs
-        if isinstance(names, str) or not set(names) <= set(Normed._fields):
+            names = () if out else self._usual_outputs
+        elif isinstance(names, str) or not _PLACES.keys() >= set(names):
             raise Error(f"outputs is {names!r}; expected a sequence from {Normed._fields}")
-        shape = self.mixed_shape(residual)
-        leading = shape[: -len(self._mixed_shape)]
-        axes = (None, *self._mixed_shape)[-2:]
-        for index, (name, given) in enumerate(zip(Normed._fields[:-1], out[:-1], strict=True)):
-            if given is not None:
-                view = self._view(f"out.{name}", given, self.types[name], leading, axes, True)
-                setattr(args, name, view)
-                call.outputs.append((index, getattr(args, name), functools.partial(_same, given)))
-            elif name in names:
-                make = allocator(shape, self.types[name], self.device, residual)
-                call.outputs.append((index, getattr(args, name), make))
-        if out.image is not None or "image" in names:
-            call.make_image = self._check_image(args, inputs, request, out.image)
-        elif inputs.tensor_scale is not None:
+        results: list[Any] = [None] * len(_PLACES)
+        for place, name in enumerate(Normed._fields[:-1]) if out else ():
+            if (given := out[place]) is not None:
+                self._set_view(args, held, name, given, leading, True)
+                results[place] = given
+                mark_written(given)
+        shape = leading + self._mixed_shape
+        for name in names:
+            if name != "image" and results[place := _PLACES[name]] is None:
+                results[place] = array = empty(shape, self.types[name], device, residual)
+                getattr(args, name).data = pointer_to(array)
+        image, tensor_scale = out.image if out else None, inputs[-2]
+        if image is not None or "image" in names:
+            settings = math.prod(shape) // self.image_cols, tensor_scale, scale_layout, top_k
+            results[-1] = self._set_image(args, held, image, residual, *settings)
+        elif tensor_scale is not None:
             raise Error("tensor_scale is given, but the call writes no image")
-        if request.workspace is not None:
-            address("workspace", request.workspace, self.device, BYTES, written=True)
-        return call
+        if workspace is not None:
+            args.workspace = address(held, "workspace", workspace, device, BYTES, written=True)
+            args.workspace_bytes = workspace.nbytes
+        return args, tuple.__new__(Normed, results)
 
-    def _view(
+    def _set_view(
         self,
+        args: abi.NormArgs,
+        held: Held,
         name: str,
         array: Any,
-        dtype: str,
         leading: tuple[int, ...],
-        axes: tuple[int | None, ...],
         written: bool = False,
-    ) -> abi.View:
-        """`axes` are the streams and the columns, with None for one that the array lacks."""
-        extents = *(None, None, *leading)[-3:], *axes
-        pointer, strides = strided_view(name, array, self.device, dtype, extents, written)
-        return abi.View(pointer, *strides)
+    ) -> None:
+        dtypes, axes, shape = self._views[name]
+        if pointer := plain_address(held, array, self.device, dtypes, leading + shape):
+            getattr(args, name).data = pointer
+            return
+        label, extents = f"out.{name}" if written else name, (None, None, *leading)[-3:] + axes
+        pointer, strides = strided_view(held, label, array, self.device, dtypes, extents, written)
+        setattr(args, name, abi.View(pointer, *strides))
 
-    def _check_inputs(self, inputs: _Inputs) -> abi.NormArgs:
-        require_array("residual", inputs.residual)
-        shape, token = tuple(inputs.residual.shape), self._token_shape()
+    def _set_inputs(
+        self, args: abi.NormArgs, held: Held, residual: Any, *inputs: Any
+    ) -> tuple[int, ...]:
+        """Returns the residual's leading axes."""
+        x, gates, combination, gate_scales, gate_biases, _, weight = inputs
+        shape, token, device = tuple(shape_of("residual", residual)), self._token_shape, self.device
         leading = shape[: -len(token)]
-        if not 1 <= len(leading) <= 3 or shape[len(leading) :] != token:
+        if not 1 <= len(leading) <= 3 or leading + token != shape:
             raise Error(f"residual has shape {shape}; expected one to three axes and then {token}")
-        samples, banks, tokens = (1, 1, *leading)[-3:]
-        args = abi.NormArgs(tokens=tokens if samples * banks else 0, banks=banks, samples=samples)
-        streams = self._stream_axis[0] if self._stream_axis else None
-        elementwise = self.mixing == "pre_elementwise"
-        views = {
-            "residual": (self.types["mixed"], (streams, self.width)),
-            "x": (self.types["x"], (None, self.width)),
-            "gates": (self.types["x"], (streams, self.width))
-            if elementwise
-            else ("float32", (streams, None)),
-            "combination": ("float32", (streams, streams)),
-        }
-        for (name, (dtype, axes)), array in zip(views.items(), inputs, strict=False):
+        if 0 not in leading:
+            args.tokens = leading[-1]
+            if len(leading) > 1:
+                abi.assign(args, banks=leading[-2], samples=math.prod(leading[:-2]))
+        self._set_view(args, held, "residual", residual, leading)
+        for name, array in ("x", x), ("gates", gates), ("combination", combination):
             if array is not None:
-                setattr(args, name, self._view(name, array, dtype, leading, axes))
-        for name, count in ("gate_scales", "gate_scale_count"), ("gate_biases", "gate_bias_count"):
-            if (array := getattr(inputs, name)) is not None:
-                setattr(args, count, _count_of(name, array, self.device, F32))
-        if inputs.tensor_scale is not None:
-            address("tensor_scale", inputs.tensor_scale, self.device, F32, (1,))
-        return args
+                self._set_view(args, held, name, array, leading)
+        if gate_scales is not None:
+            place = counted(held, "gate_scales", gate_scales, device, F32)
+            args.gate_scales, args.gate_scale_count = place
+        if gate_biases is not None:
+            place = counted(held, "gate_biases", gate_biases, device, F32)
+            args.gate_biases, args.gate_bias_count = place
+        if weight is not None:
+            if self._weight_form is None:
+                raise Error("weight is given, but the norm was made with none")
+            args.weight = address(held, "weight", weight, device, *self._weight_form)
+        return leading
 
-    def _check_image(
-        self, args: abi.NormArgs, inputs: _Inputs, request: _Request, given: Any
-    ) -> Callable[[Any], Any]:
-        quantizer, residual = self.quantizer, inputs.residual
+    def _set_image(
+        self,
+        args: abi.NormArgs,
+        held: Held,
+        given: Any,
+        like: Tensor,
+        rows: int,
+        tensor_scale: Tensor | None,
+        scale_layout: str,
+        top_k: int,
+    ) -> Matrix | Prepared | Tensor:
+        quantizer, cols = self.quantizer, self.image_cols
         if quantizer is None:
             raise Error("an image is asked for, but the norm has no quantizer")
-        rows, cols, consumer = self.image_rows(residual), self.image_cols, quantizer.consumer
+        consumer = quantizer.consumer
         if not consumer and not quantizer.mmq:
-            settings = inputs.tensor_scale, request.scale_layout, given, residual
-            matrix = quantizer.standard_out(rows, cols, *settings)
-            make_matrix = (lambda _: matrix) if given or is_numpy(residual) else matrix.maker()
-
-            def make_standard(tensor_scale: Tensor | None) -> Matrix:
-                image = make_matrix(tensor_scale)
-                args.to, args.tensor_scale = ctypes.pointer(image.struct), None
-                return image
-
-            return make_standard
-        m = args.m = consumer.m_of(rows, request.top_k) if consumer else 0
+            settings = tensor_scale, scale_layout, given, like
+            matrix, struct = quantizer._standard_out(rows, cols, *settings)
+            args.to = matrix_pointer(struct)
+            return matrix
+        if tensor_scale is not None:
+            args.tensor_scale = address(held, "tensor_scale", tensor_scale, self.device, F32, (1,))
+        m = args.m = consumer.m_of(rows, top_k) if consumer else 0
         size = quantizer.prepared_bound(m) if consumer else quantizer.mmq_size(rows, cols)
-        make = allocator((size,), "uint8", self.device, residual)
-        if given is not None:
-            data = given.data if isinstance(given, Prepared) else given
-            address("out.image", data, self.device, BYTES, written=True)
-            make, size = functools.partial(_same, data), data.nbytes
-        args.image_bytes = size
-
-        def make_bytes(_: object) -> Prepared | Tensor:
-            data = make()
-            args.image = pointer_to(data)
-            return Prepared(consumer, data, rows, m) if consumer else data
-
-        return make_bytes
-
-
-def _same(array: Any) -> Any:
-    return array
+        given = given.data if isinstance(given, Prepared) else given
+        place = quantizer._bytes_out(held, "out.image", size, given, like)
+        data, args.image, args.image_bytes = place
+        return Prepared(consumer, data, rows, m) if consumer else data

@@ -42,6 +42,9 @@ class Options(TypedDict, total=False):
     out_type: str | None
     layout: str
     activation: str | None
+    activation_alpha: float
+    activation_limit: float
+    adds_residual: bool
     rounding: str
     range: int
     batch_invariant: bool

@@ -3,26 +3,27 @@
 import ctypes
 import functools
 import operator
-import weakref
-from typing import Any, cast
+from typing import Any
 
 from . import abi
-from .calls import keep, launch, refuse_when_compiling, register, signature, traced
+from .addresses import Held, address, float_matrix
+from .calls import launch, refuse_when_compiling, register, traced
 from .encoding import Encoding
+from .handles import Handle, Owner
 from .library import Error, check, lib
-from .matrix import Matrix
+from .matrix import Matrix, form_of
 from .moe import MoE
 from .op import Op, Prepared
 from .tensors import (
     BYTES,
+    F32,
     Device,
     Tensor,
-    address,
-    allocator,
     constant_when_compiling,
     current_stream,
-    float_matrix,
+    empty,
     is_compiling,
+    is_differentiated,
     pointer_to,
     require_array,
     require_device,
@@ -32,7 +33,7 @@ from .tensors import (
 )
 
 
-class Quantizer:
+class Quantizer(Owner):
     """Compiles when it is made. With a `consumer` it can also write that operation's or layer's
     own form. With `mmq` it writes only that image of ggml's.
     """
@@ -44,12 +45,15 @@ class Quantizer:
         *,
         rounding: str = "ceil",
         activation: str | None = None,
+        activation_alpha: float = 0,
+        activation_limit: float = 0,
         halves: str | None = None,
         precise: bool = False,
         rotation: int = 0,
         consumer: Op | MoE | None = None,
         mmq: str | None = None,
     ) -> None:
+        arguments = {name: value for name, value in locals().items() if name != "self"}
         self.encoding = Encoding.of(to)
         self.device = resolve(device)
         self.halves = halves
@@ -61,6 +65,8 @@ class Quantizer:
             to=self.encoding.struct,
             rounding=abi.parse("rounding", rounding),
             activation=abi.parse("activation", activation),
+            activation_alpha=activation_alpha,
+            activation_limit=activation_limit,
             halves=abi.parse("halves", halves),
             precise=precise,
             rotation=rotation,
@@ -71,13 +77,14 @@ class Quantizer:
             desc.layer, self.consumer_cols = consumer.handle, consumer.gate_up.problem.k
         elif consumer:
             desc.consumer, self.consumer_cols = consumer.handle, consumer.weights.problem.k
-        self.handle = ctypes.c_void_p()
+        self.handle = Handle(lib.nib_quantizer_destroy)
         with using(self.device):
             check(lib.nib_quantizer_create(desc, self.handle))
-        weakref.finalize(self, lib.nib_quantizer_destroy, self.handle)
-        self._calls: dict[object, Any] = {}
+        self._form = functools.lru_cache(64)(functools.partial(form_of, self.encoding))
+        self._has_outer_scale = self.encoding.needs_outer_scale
         self._prepared_row_bytes = consumer.prepared_size(1) if consumer else 0
         self.key = register(self, self.encoding, halves, mmq, self._prepared_row_bytes)
+        self._made_from(**arguments | {"device": self.device})
 
     def cols_of(self, x: Tensor) -> int:
         """Of the result."""
@@ -106,18 +113,12 @@ class Quantizer:
             refuse_when_compiling(out=out)
             settings = self.encoding, self.halves, scale_layout
             return traced.quantize(self.key, x, tensor_scale, *settings)
-        key = signature((x, tensor_scale), scale_layout) if out is None else None
-        if call := self._calls.pop(key, None):
-            source, make = call
-            source.data, result = x.data_ptr(), make(tensor_scale)
-        else:
-            source = float_matrix(x, self.device)
-            result = self.standard_out(len(x), self.cols_of(x), tensor_scale, scale_layout, out, x)
-        stream = current_stream(self.device)
-        launch(self.device, lib.nib_quantize, self.handle, source, result.struct, stream)
-        if key:
-            keep(self._calls, key, call or (source, result.maker()))
-        return cast(Matrix, result)
+        device, source = self.device, float_matrix(x, self.device)
+        cols = source.cols // 2 if self.halves else source.cols
+        result, to = self._standard_out(source.rows, cols, tensor_scale, scale_layout, out, x)
+        launch(device, lib.nib_quantize, self.handle, source, to, current_stream(device))
+        vars(result)["requires_grad"] = is_differentiated(x, tensor_scale)
+        return result
 
     def standard_out(
         self,
@@ -129,23 +130,41 @@ class Quantizer:
         like: Tensor,
     ) -> Matrix:
         """`out`, checked, or else a new matrix to write."""
+        return self._standard_out(rows, cols, tensor_scale, scale_layout, out, like)[0]
+
+    def _standard_out(
+        self,
+        rows: int,
+        cols: int,
+        tensor_scale: Tensor | None,
+        scale_layout: str,
+        out: Matrix | None,
+        like: Tensor,
+    ) -> tuple[Matrix, abi.Matrix]:
         if out is None:
-            return Matrix.empty(
-                self.encoding,
-                rows,
-                cols,
-                self.device,
-                row_scales=self.encoding.needs_outer_scale and tensor_scale is None,
-                tensor_scales=tensor_scale,
-                scale_layout=scale_layout,
-                like=like,
-            )
+            row_scales = self._has_outer_scale and tensor_scale is None
+            out, struct = self._form(cols, scale_layout).empty(rows, self.device, row_scales, like)
+            if tensor_scale is not None:
+                vars(out)["tensor_scales"], struct.held = tensor_scale, []
+                scale = address(struct.held, "tensor_scale", tensor_scale, self.device, F32, (1,))
+                struct.tensor_scales = scale
+            return out, struct
         if not isinstance(out, Matrix):
             raise Error(f"out is a {type(out).__name__}; the standard form needs a Matrix")
         require_device("out", out.device, self.device)
         if tensor_scale is not None:
             raise Error("tensor_scale has no place beside out, whose own tensor_scales are used")
-        return out
+        return out, out._checked(written=True)
+
+    def _bytes_out(
+        self, held: Held, name: str, size: int, out: Any, like: Tensor
+    ) -> tuple[Tensor, int, int]:
+        """`out`, checked, or else new bytes to write, with their address and their number."""
+        if out is None:
+            out = empty((size,), "uint8", self.device, like)
+            return out, pointer_to(out), size
+        pointer = address(held, name, out, self.device, BYTES, written=True)
+        return out, pointer, out.nbytes
 
     def prepared(
         self,
@@ -163,25 +182,14 @@ class Quantizer:
             refuse_when_compiling(out=out)
             rows, m = x.shape[0], consumer.m_of(x.shape[0], top_k)
             data = traced.quantize_prepared(self.key, x, tensor_scale, top_k)
-            return Prepared(consumer, data, rows, m)
-        key = signature((x, tensor_scale, out), top_k)
-        if call := self._calls.pop(key, None):
-            source, m, allocate = call
-            source.data = x.data_ptr()
-            if tensor_scale is not None:
-                source.tensor_scales = tensor_scale.data_ptr()
-        else:
-            source = float_matrix(x, device, tensor_scale)
-            m = consumer.m_of(source.rows, top_k)
-            allocate = allocator((consumer.prepared_size(m),), "uint8", device, like=x)
-            if out is not None:
-                address("out", out, device, BYTES, written=True)
-        data = allocate() if out is None else out
-        arguments = source, m, pointer_to(data), data.nbytes, current_stream(device)
-        launch(device, lib.nib_quantize_prepared, self.handle, *arguments)
-        if key:
-            keep(self._calls, key, (source, m, allocate))
-        return Prepared(consumer, data, source.rows, m)
+            return Prepared(consumer, data, rows, m, traced.is_differentiated(x, tensor_scale))
+        held: Held = []
+        source = float_matrix(x, device, tensor_scale)
+        m = consumer.m_of(rows := source.rows, top_k)
+        data, pointer, size = self._bytes_out(held, "out", consumer._prepared_sizes[m], out, x)
+        stream = current_stream(device)
+        launch(device, lib.nib_quantize_prepared, self.handle, source, m, pointer, size, stream)
+        return Prepared(consumer, data, rows, m, is_differentiated(x, tensor_scale))
 
     def mmq_image(self, x: Tensor, *, banks: int = 1, out: Tensor | None = None) -> Tensor:
         """ggml's image, as bytes. The `banks` have equal shares of the rows of `x`."""
@@ -190,13 +198,12 @@ class Quantizer:
         if is_compiling():
             refuse_when_compiling(out=out)
             return traced.quantize_mmq(self.key, x, banks)
+        held: Held = []
         device, source = self.device, float_matrix(x, self.device)
-        if out is None:
-            out = allocator((self.mmq_size(len(x), self.cols_of(x)),), "uint8", device, like=x)()
-        image = address("out", out, device, BYTES, written=True), out.nbytes
-        launch(
-            device, lib.nib_quantize_mmq, self.handle, source, banks, *image, current_stream(device)
-        )
+        size = self.mmq_size(source.rows, self.cols_of(x))
+        out, pointer, size = self._bytes_out(held, "out", size, out, x)
+        stream = current_stream(device)
+        launch(device, lib.nib_quantize_mmq, self.handle, source, banks, pointer, size, stream)
         return out
 
 
@@ -216,6 +223,8 @@ def quantize(
     *,
     rounding: str = "ceil",
     activation: str | None = None,
+    activation_alpha: float = 0,
+    activation_limit: float = 0,
     halves: str | None = None,
     precise: bool = False,
     rotation: int = 0,
@@ -226,6 +235,8 @@ def quantize(
     settings = {
         "rounding": rounding,
         "activation": activation,
+        "activation_alpha": activation_alpha,
+        "activation_limit": activation_limit,
         "halves": halves,
         "precise": precise,
         "rotation": operator.index(rotation),
@@ -233,6 +244,8 @@ def quantize(
     if is_compiling():
         to = Encoding.of(to)
         group = operator.index(to.group)  # a constant, even if integers are dynamic
+        for name in ("activation_alpha", "activation_limit"):
+            settings[name] = traced.constant(settings[name])
         key = _shared_key(to.format, group, to.scale_type, x.device, **settings)
         return traced.quantize(key, x, tensor_scale, to, halves, scale_layout)
     require_array("x", x)

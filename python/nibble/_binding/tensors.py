@@ -1,4 +1,4 @@
-"""From PyTorch tensors and NumPy arrays to checked pointers, and PyTorch's device and stream.
+"""PyTorch tensors and NumPy arrays as one kind of array, and PyTorch's device and stream.
 
 Element types go by the names that the two share, such as "bfloat16". Only this module imports
 PyTorch for the binding, which works without it.
@@ -8,10 +8,8 @@ import contextlib
 import ctypes
 import functools
 import importlib.util
-import itertools
 import math
-import operator
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from . import abi
@@ -25,18 +23,31 @@ HAS_TORCH = importlib.util.find_spec("torch") is not None
 if TYPE_CHECKING or HAS_TORCH:
     import torch
     from torch import Tensor as Tensor
+    from torch.autograd import forward_ad
     from torch.compiler import is_compiling as is_compiling
-    from torch.nn import Parameter as Parameter
 
     Device: TypeAlias = torch.device
     DType: TypeAlias = torch.dtype
+    PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
+    _any_requires_grad, _is_grad_enabled = (
+        vars(torch._C)["_any_requires_grad"],
+        torch.is_grad_enabled,
+    )
+
+    def is_differentiated(*arrays: object) -> bool:
+        """Whether autograd may want the derivative of a result of these."""
+        return _any_requires_grad(*arrays) and _is_grad_enabled() or forward_ad._current_level >= 0
+
 else:
     from numpy import dtype
     from numpy import ndarray as Tensor
 
-    Device, DType, Parameter = str, dtype, None
+    Device, DType, PLAIN_TENSORS = str, dtype, frozenset()
 
     def is_compiling():
+        return False
+
+    def is_differentiated(*arrays):
         return False
 
 
@@ -53,12 +64,6 @@ def constant_when_compiling(function: _Function) -> _Function:
     """As torch.compiler.assume_constant_result, which would import the whole compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
-
-
-def keep_in_place(memory: Any) -> None:
-    """Or a compiled CUDA graph would copy it. torch._dynamo.mark_static_address does the same."""
-    if HAS_TORCH and isinstance(memory, Tensor):
-        memory._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -78,7 +83,7 @@ def is_numpy(array: object) -> bool:
 
 
 def is_array(value: object) -> bool:
-    return isinstance(value, Tensor) or is_numpy(value)
+    return type(value) in PLAIN_TENSORS or isinstance(value, Tensor) or is_numpy(value)
 
 
 def dtype_named(name: str, numpy: bool = not HAS_TORCH) -> Any:
@@ -89,29 +94,65 @@ def dtype_named(name: str, numpy: bool = not HAS_TORCH) -> Any:
     return importlib.import_module("numpy").dtype(name)
 
 
-def allocator(
-    shape: tuple[int, ...], dtype: str, device: Device, like: object = None, zeros: bool = False
-) -> Callable[[], Tensor]:
-    """Makes NumPy arrays if `like` is one or there is no PyTorch, and otherwise tensors."""
-    if is_numpy(like) or not HAS_TORCH:
-        numpy = importlib.import_module("numpy")
-        make = numpy.zeros if zeros else numpy.empty
-        return functools.partial(make, shape, dtype_named(dtype, numpy=True))
-    if zeros:
-        return functools.partial(torch.zeros, shape, dtype=dtype_named(dtype), device=device)
-    # empty_strided takes half as long as empty.
-    strides = tuple(itertools.accumulate(shape[:0:-1], operator.mul, initial=1))[::-1]
-    return functools.partial(
-        torch.empty_strided, shape, strides, dtype=dtype_named(dtype), device=device
-    )
+@functools.cache
+def _allocator(dtype: str, device: Device) -> Callable[..., Tensor]:
+    """A tensor's own method takes half as long as torch.empty, having no keywords to parse."""
+    with torch._C._DisableTorchDispatch():
+        model = torch.empty(0, dtype=dtype_named(dtype), device=device)
+    if model.device == device:
+        return model.new_empty
+    return functools.partial(torch.empty, dtype=model.dtype, device=device)
 
 
 def empty(shape: tuple[int, ...], dtype: str, device: Device, like: object = None) -> Tensor:
-    return allocator(shape, dtype, device, like)()
+    """A NumPy array if `like` is one or there is no PyTorch, and otherwise a tensor."""
+    if type(like) in PLAIN_TENSORS or (HAS_TORCH and (like is None or not is_numpy(like))):
+        return _allocator(dtype, device)(*shape or [()])
+    array: Tensor = importlib.import_module("numpy").empty(shape, dtype_named(dtype, numpy=True))
+    return array
 
 
-def view_of(pointer: int, dtype: str, shape: tuple[int, ...], stride: int = 0) -> Tensor:
-    """Host memory that stays the caller's. `stride` is the bytes between a matrix's rows."""
+def zeros(shape: tuple[int, ...], dtype: str, device: Device, like: object = None) -> Tensor:
+    array: Any = empty(shape, dtype, device, like)
+    array.zero_() if HAS_TORCH and isinstance(array, Tensor) else array.fill(0)
+    return array  # type: ignore[no-any-return]
+
+
+def copy_of(array: Any) -> Any:
+    return array.copy() if is_numpy(array) else array.detach().clone()
+
+
+def lent(memory: Any) -> Any:
+    """An array over the same bytes that cannot free or move them, as a tensor's `resize_` and
+    `share_memory_` do to its storage. This one has a storage of its own, which holds the first.
+    """
+    if is_numpy(memory):
+        return memory[:]
+    return torch.from_dlpack(torch.utils.dlpack.to_dlpack(memory))
+
+
+def private_alias(memory: Any) -> Any:
+    """Of contiguous bytes. `set_` and `.data` on the original leave it alone."""
+    if is_numpy(memory):
+        return memory.reshape(-1)
+    with torch.inference_mode(False):  # or it could not be saved for a backward pass
+        alias = torch.empty(0, dtype=torch.uint8, device=memory.device)
+        alias.set_(memory.untyped_storage(), memory.storage_offset(), (memory.numel(),))
+    # Or a compiled CUDA graph would copy it. torch._dynamo.mark_static_address does the same.
+    alias._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
+    return alias
+
+
+def mark_written(array: object) -> None:
+    """Autograd then refuses a backward pass that needs what the array held before."""
+    if HAS_TORCH and isinstance(array, Tensor):
+        torch._C._increment_version((array,))
+
+
+def view_of(
+    pointer: int, dtype: str, shape: tuple[int, ...], stride: int = 0, owner: object = None
+) -> Tensor:
+    """Host memory of `owner`, which the view keeps. `stride` is the bytes between rows."""
     native, count = dtype_named(dtype), math.prod(shape)
     step = stride // native.itemsize
     if step:
@@ -119,6 +160,7 @@ def view_of(pointer: int, dtype: str, shape: tuple[int, ...], stride: int = 0) -
     if not count:
         return empty(shape, dtype, resolve("cpu"))
     memory: Any = (ctypes.c_uint8 * (count * native.itemsize)).from_address(pointer)
+    memory.owner = owner
     if pointer % native.itemsize:
         memory = bytearray(memory)
     if not HAS_TORCH:
@@ -145,132 +187,34 @@ def require_device(name: str, device: object, expected: object) -> None:
         raise Error(f"{name} is on {device}; expected {expected}")
 
 
-def _strides(array: Any) -> tuple[float, ...]:
-    """In elements."""
-    if is_numpy(array):
-        size = array.itemsize
-        return tuple(step / size if step % size else step // size for step in array.strides)
-    return tuple(array.stride())
-
-
-def _is_contiguous(array: Any) -> bool:
-    return bool(array.flags.c_contiguous if is_numpy(array) else array.is_contiguous())
-
-
-def _has_whole_rows(array: Tensor) -> bool:
-    if array.ndim != 2:
-        return False
-    (row_step, step), cols = _strides(array), array.shape[1]
-    return (cols == 1 or step == 1) and row_step >= cols
-
-
-def _require_like(
-    name: str, array: Any, device: Device, dtypes: Collection[str], shape: tuple[int, ...] | None
-) -> None:
-    require_array(name, array)
-    require_device(name, array.device, device)
-    if type_name(array.dtype) not in dtypes:
-        raise Error(f"{name} is {array.dtype}; expected {' or '.join(dtypes)}")
-    if shape is not None and array.shape != shape:
-        raise Error(f"{name} has shape {tuple(array.shape)}; expected {shape}")
-
-
-def address(
-    name: str,
-    array: Any,
-    device: Device,
-    dtypes: Collection[str],
-    shape: tuple[int, ...] | None = None,
-    strided_rows: bool = False,
-    written: bool = False,
-) -> int:
-    """The library sees only pointers, so this is the one place that can catch a wrong tensor."""
-    _require_like(name, array, device, dtypes, shape)
-    if not _is_contiguous(array) and not (strided_rows and _has_whole_rows(array)):
-        expected = "rows that are contiguous and distinct" if strided_rows else "it contiguous"
-        raise Error(f"{name} has strides {_strides(array)}; expected {expected}")
-    if written and is_numpy(array) and not array.flags.writeable:
-        raise Error(f"{name} is read-only")
-    return pointer_to(array)
-
-
-def strided_view(
-    name: str,
-    array: Any,
-    device: Device,
-    dtype: str,
-    extents: tuple[int | None, ...],
-    written: bool = False,
-) -> tuple[int, list[int]]:
-    """Its address, and its strides in bytes. An extent is None for an axis that the array lacks."""
-    _require_like(name, array, device, (dtype,), tuple(e for e in extents if e is not None))
-    if written and (_repeats_or_reverses(array) or is_numpy(array) and not array.flags.writeable):
-        raise Error(f"{name} is read-only, or has a stride that is not positive")
-    steps = iter(_strides(array))
-    strides = [0 if e is None else round(next(steps) * array.itemsize) for e in extents]
-    return pointer_to(array), strides
-
-
-def _repeats_or_reverses(array: Any) -> bool:
-    return any(
-        step <= 0 and size > 1 for step, size in zip(_strides(array), array.shape, strict=True)
-    )
-
-
-def with_forward_strides(array: Any) -> Any:
-    """A copy of an expanded or flipped array. Anything else comes back as it is."""
-    if not is_array(array) or not _repeats_or_reverses(array):
-        return array
-    return array.copy() if is_numpy(array) else array.contiguous()
-
-
 def pointer_to(array: Any) -> int:
-    pointer: int = array.data_ptr() if hasattr(array, "data_ptr") else array.ctypes.data
-    return pointer
+    is_tensor = type(array) in PLAIN_TENSORS or not is_numpy(array)
+    return array.data_ptr() if is_tensor else array.ctypes.data  # type: ignore[no-any-return]
 
 
-def row_stride(array: Tensor) -> int:
-    """In bytes, and 0 for adjacent rows: PyTorch gives a single row an arbitrary stride."""
-    return 0 if _is_contiguous(array) else round(_strides(array)[0] * array.itemsize)
-
-
-def element_count(array: Tensor) -> int:
-    return array.nbytes // array.itemsize
+def shape_of(name: str, array: Tensor) -> tuple[int, ...]:
+    if type(array) not in PLAIN_TENSORS:
+        require_array(name, array)
+    try:
+        return array.shape
+    except RuntimeError:
+        raise Error(f"{name} is nested; expected an array with one shape") from None
 
 
 def matrix_shape(name: str, array: Tensor) -> tuple[int, ...]:
-    require_array(name, array)
-    if array.ndim != 2:
-        raise Error(f"{name} has shape {tuple(array.shape)}; expected two dimensions")
-    return array.shape
-
-
-def as_rows(name: str, array: Tensor) -> Tensor:
-    """A view of a contiguous [..., cols] as [rows, cols]."""
-    require_array(name, array)
-    if array.ndim in (0, 2):
-        return array
-    if not _is_contiguous(array):
-        raise Error(f"{name} has strides {_strides(array)}; expected it contiguous")
-    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
-
-
-def float_matrix(
-    x: Tensor, device: Device, tensor_scale: Tensor | None = None, name: str = "x"
-) -> abi.Matrix:
-    matrix = abi.Matrix()
-    matrix.rows, matrix.cols = matrix_shape(name, x)
-    matrix.data = address(name, x, device, FLOATS, strided_rows=True)
-    matrix.data_stride = row_stride(x)
-    matrix.encoding.format = abi.parse("format", float_format(name, x.dtype))
-    if tensor_scale is not None:
-        matrix.tensor_scales = address("tensor_scale", tensor_scale, device, F32, (1,))
-    return matrix
+    if len(shape := shape_of(name, array)) != 2:
+        raise Error(f"{name} has shape {tuple(shape)}; expected two dimensions")
+    return shape
 
 
 def out_type_of(out_type: str | None, acts: Encoding | str) -> str:
     """The name of Y's element type, with the library's default."""
     return FLOAT_TYPES[out_type or ("f16" if Encoding.of(acts).format == "f16" else "bf16")]
+
+
+def sixteen_bit_type(acts: Encoding) -> Any:
+    """One in which an operation with these activations takes its input."""
+    return dtype_named(out_type_of(None, acts))
 
 
 def resolve(device: Device | str) -> Device:
@@ -323,11 +267,6 @@ return_bytes: Callable[[int], None] = _bindings.get(
 def current_stream(device: Device) -> int | None:
     index = gpu_index(device)
     return None if index is None else stream_of_gpu(index)
-
-
-def is_current(device: Device) -> bool:
-    index = gpu_index(device)
-    return index is None or index == current_gpu()
 
 
 @contextlib.contextmanager

@@ -1,10 +1,13 @@
 """Packed weights."""
 
 import ctypes
-import weakref
+import dataclasses
 from collections.abc import Sequence
+from typing import Any, Self
 
+from .addresses import address
 from .encoding import Encoding
+from .handles import Handle, Owner
 from .library import Error, check, lib
 from .matrix import Matrix
 from .planning import Problem, packed_size
@@ -12,9 +15,14 @@ from .tensors import (
     BYTES,
     Device,
     Tensor,
-    address,
+    copy_of,
     current_stream,
     empty,
+    is_numpy,
+    lent,
+    mark_written,
+    pointer_to,
+    private_alias,
     require_device,
     resolve,
     target_of,
@@ -22,25 +30,65 @@ from .tensors import (
 )
 
 
-class Weights:
-    """Room for a problem's experts in the library's private layout. `repack` fills one."""
+class Weights(Owner):
+    """Room for a problem's experts in the library's private layout. `repack` fills one.
+
+    The library keeps the memory's address. Memory that is allocated here cannot be moved through
+    `memory`. The caller's own can, so every use first checks that it has not been.
+    """
 
     def __init__(
-        self, problem: Problem, device: Device | str, memory: Tensor | None = None
+        self,
+        problem: Problem,
+        device: Device | str,
+        memory: Tensor | None = None,
+        *,
+        _like: object = None,
     ) -> None:
         self.problem = problem
         self.device = resolve(device)
         if problem.target != (target := target_of(device)):
             raise Error(f"problem.target is {problem.target}; {self.device} is {target}")
+        self._is_callers = memory is not None
         if memory is None:
-            memory = empty((packed_size(problem),), "uint8", self.device)
-        self.memory = memory
-        self.handle = ctypes.c_void_p()
-        pointer = address("memory", memory, self.device, BYTES, written=True)
-        check(lib.nib_weights_create(problem.struct, pointer, memory.nbytes, self.handle))
-        weakref.finalize(self, lib.nib_weights_destroy, self.handle)
+            memory = empty((packed_size(problem),), "uint8", self.device, _like)
+        pointer = address([], "memory", memory, self.device, BYTES, written=True)
+        self.memory: Tensor = memory if self._is_callers else lent(memory)
+        self._memory: Tensor = private_alias(memory)
+        self._place = self._current_place()
+        self.handle = Handle(lib.nib_weights_destroy)
+        with using(self.device):
+            check(lib.nib_weights_create(problem.struct, pointer, memory.nbytes, self.handle))
         self._ranges: dict[int, int] = {}
         self._column_orders: dict[int, Tensor | None] = {}
+        self._made_from()
+
+    def _current_place(self) -> tuple[int, int]:
+        if is_numpy(self.memory):
+            return pointer_to(self.memory), self.memory.nbytes
+        storage = self._memory.untyped_storage()
+        return storage.data_ptr(), storage.nbytes()
+
+    def _require_in_place(self) -> None:
+        if self._is_callers and self._current_place() != self._place:
+            raise Error("the memory that these weights were packed into has been moved or resized")
+
+    def __copy__(self) -> Self:
+        """Like a tensor's, a shallow copy has the same memory."""
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Packed memory is private to a version and a device, so it travels in standard form."""
+        experts = {expert: self.unpack(expert) for expert in list(self._ranges)}
+        place = empty((0,), "uint8", self.device, self._memory)  # it follows a map_location
+        return {"problem": self.problem, "experts": experts, "place": place}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        place = state["place"]
+        problem = dataclasses.replace(state["problem"], target=target_of(place.device))
+        Weights.__init__(self, problem, place.device, _like=place)
+        for expert, matrix in state["experts"].items():
+            self.repack(matrix, expert)
 
     @property
     def range(self) -> int:
@@ -48,6 +96,7 @@ class Weights:
         return max(self._ranges.values(), default=0)
 
     def _check_expert(self, expert: int) -> None:
+        self._require_in_place()
         if not 0 <= expert < max(self.problem.experts, 1):
             raise Error(f"expert is {expert}; there are {self.problem.experts}")
 
@@ -56,24 +105,29 @@ class Weights:
         matrix = Matrix.of(matrix)
         require_device(f"matrix of expert {expert}", matrix.device, self.device)
         self._check_expert(expert)
+        if matrix.column_order is not None:  # `unpack` needs it, whatever becomes of the caller's
+            matrix._checked()
+            matrix = matrix.replace(column_order=copy_of(matrix.column_order))
         needed = ctypes.c_int32()
         with using(self.device):
             stream = current_stream(self.device)
             check(lib.nib_pack(self.handle, expert, matrix.struct, stream, needed))
-        self._ranges[expert] = needed.value
+        mark_written(self._memory)
         self._column_orders[expert] = matrix.column_order
+        self._ranges[expert] = needed.value
 
     def unpack(self, expert: int = 0) -> Matrix:
         """The same values in standard form, with any tensor scales folded into `row_scales`."""
         self._check_expert(expert)
+        order = self._column_orders.get(expert)
         matrix = Matrix.empty(
             Encoding.of(self.problem.weights),
             self.problem.n,
             self.problem.k,
             self.device,
             row_scales=True,
-            column_order=self._column_orders.get(expert),
-            like=self.memory,
+            column_order=None if order is None else copy_of(order),
+            like=self._memory,
         )
         with using(self.device):
             check(lib.nib_unpack(self.handle, expert, matrix.struct, current_stream(self.device)))
@@ -95,9 +149,7 @@ def pack(
     first = Matrix.of(experts[0])
     target = target_of(first.device)
     problem = Problem(target, first.encoding, acts, first.rows, first.cols, len(experts), halves)
-    if memory is None:
-        memory = empty((packed_size(problem),), "uint8", first.device, like=first.data)
-    weights = Weights(problem, first.device, memory)
+    weights = Weights(problem, first.device, memory, _like=first.data)
     for expert, matrix in enumerate(experts):
         weights.repack(matrix, expert)
     return weights

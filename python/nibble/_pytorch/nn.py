@@ -1,4 +1,4 @@
-"""PyTorch modules over packed weights, for inference: they have no gradients."""
+"""PyTorch modules over packed weights, which are constants."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._binding import moe
+from .._binding.calls import traced
 from .._binding.encoding import Encoding
 from .._binding.library import Error, Status
 from .._binding.matrix import Matrix
@@ -16,8 +17,18 @@ from .._binding.op import prepare
 from .._binding.planning import Options, Problem
 from .._binding.shards import stack, take
 from .._binding.storage import to_tensors
-from .._binding.tensors import FLOAT_TYPES, dtype_named, float_format, resolve, target_of
+from .._binding.tensors import (
+    FLOAT_TYPES,
+    dtype_named,
+    float_format,
+    is_compiling,
+    resolve,
+    sixteen_bit_type,
+    target_of,
+)
 from .._binding.weights import Weights, pack
+from . import custom_ops, gradients
+from .inputs import autocast, is_direct, on_dense
 from .saved import Reader, quantize_weights
 
 __all__ = ["Linear", "MoE"]
@@ -58,10 +69,16 @@ class _Packed(torch.nn.Module):
         dtype = self.dtype if self.group is None else torch.float32
         self._prepare(weights, dtype)
         self.weights = weights
+        first = next(iter(weights.values()))
+        self._device_type, acts = first.device.type, _acts(first.problem)
+        self._input_dtype = sixteen_bit_type(acts) if acts.format in FLOAT_TYPES else self.dtype
         for name, packed in weights.items():
             self.register_buffer(f"packed_{name}", packed.memory, persistent=False)
 
     def _prepare(self, weights: dict[str, Weights], out_dtype: torch.dtype) -> None:
+        raise NotImplementedError
+
+    def _forward(self, x: Any, residual: Any, *routing: Any) -> Tensor:
         raise NotImplementedError
 
     def _entries(self) -> _Entries:
@@ -71,15 +88,26 @@ class _Packed(torch.nn.Module):
         """Checks entries, and gives the steps that store them."""
         raise NotImplementedError
 
-    def _summed(self, y: Tensor) -> Tensor:
+    def _summed(self, y: Tensor, residual: Tensor | None) -> Tensor:
         dist.all_reduce(y, group=self.group)
-        return y.to(self.dtype)
+        return (y if residual is None else y + residual).to(self.dtype)
+
+    def _under_autocast(self, x: Any, residual: Tensor | None, *routing: Any) -> Tensor:
+        """The product is in the module's type, and the result in the autocast's. A residual may
+        then be of a wider one, so PyTorch adds it.
+        """
+        y = self._forward(autocast(x, self._input_dtype), None, *routing)
+        y = y.to(torch.get_autocast_dtype(self._device_type))
+        return y if residual is None else y + residual
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         here = next(iter(self.weights.values())).device
-        probe = fn(torch.empty(0, dtype=self.dtype, device=here))
+        probe = fn(torch.empty(1, dtype=self.dtype, device=here))
         device, dtype = resolve(probe.device), probe.dtype
         if (device, dtype) == (here, self.dtype):
+            if probe.is_cpu and probe.is_shared():
+                for parameter in self.parameters():
+                    parameter.share_memory_()
             return self
         _check_dtype(dtype)
         weights = {name: _converted(old, device, dtype) for name, old in self.weights.items()}
@@ -91,6 +119,8 @@ class _Packed(torch.nn.Module):
             raise
         for parameter in self.parameters():
             parameter.data = fn(parameter.data)
+            if parameter.grad is not None:
+                parameter.grad.data = fn(parameter.grad.data)
         self.constants = {
             name: None if value is None else value.to(device)
             for name, value in self.constants.items()
@@ -103,7 +133,9 @@ class _Packed(torch.nn.Module):
             for name, packed in self.weights.items()
         }
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return state | {"weights": unpacked, "op": None, "_buffers": {}}
+        own = {f"packed_{name}" for name in self.weights}
+        buffers = {name: buffer for name, buffer in self._buffers.items() if name not in own}
+        return state | {"weights": unpacked, "op": None, "_buffers": buffers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -250,10 +282,43 @@ class Linear(_Packed):
     def _prepare(self, weights: dict[str, Weights], out_dtype: torch.dtype) -> None:
         self.op = prepare(weights["weight"], out_dtype, **self.options)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(
+        self,
+        x: Tensor | None = None,
+        *,
+        residual: Tensor | None = None,
+        input: Tensor | None = None,
+    ) -> Tensor:
+        """`residual` is added before y is rounded. `input` is torch.nn.Linear's name for x."""
+        x = input if x is None else x
+        if torch.is_autocast_enabled(self._device_type):
+            return self._under_autocast(x, residual)
+        return self._forward(x, residual)
+
+    def _forward(self, x: Any, residual: Any, *_: Any) -> Tensor:
         bias = self._parameters["bias"] if self.adds_bias else None  # self.bias is far slower
-        y = self.op(x.contiguous(), bias=bias, tensor_scale=self.constants["input_scale"])
-        return y if self.group is None else self._summed(y)
+        scale, fused = self.constants["input_scale"], residual if self.group is None else None
+        if not is_compiling() and is_direct(x, bias, scale, residual):
+            try:
+                y = self.op._run(x.contiguous(), scale, bias, None, None, None, 0, fused)
+            except (Error, RuntimeError):
+                pass  # the slower way takes more, and refuses the rest likewise
+            else:
+                return y if self.group is None else self._summed(y, residual)
+        return on_dense(lambda x, residual: self._dispatched(x, bias, scale, residual), x, residual)
+
+    def _dispatched(self, x: Tensor, bias: Any, scale: Any, residual: Any) -> Tensor:
+        op = self.op
+        if self.group is not None:
+            # This rank's gradient would be right, but nothing sums them in the layers before it.
+            y = custom_ops.dense_matmul(op.key, op.weights._memory, x, bias, scale, None)
+            y, name = self._summed(y, residual), "a Linear with a process group"
+        elif self.options.get("activation") or (scale is not None and scale.requires_grad):
+            y = custom_ops.dense_matmul(op.key, op.weights._memory, x, bias, scale, residual)
+            name = "a Linear with an activation, or with an input_scale to learn,"
+        else:
+            return gradients.linear(op, x, bias, scale, residual)
+        return traced.without_gradient(name, y, x, bias, scale, residual)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
@@ -326,24 +391,52 @@ class MoE(_Packed):
         router_weights: Tensor | None = None,
         *,
         logits: Tensor | None = None,
+        residual: Tensor | None = None,
     ) -> Tensor:
         """Give `ids` and `router_weights`, both [..., top_k], or else `logits` [..., experts]."""
         if router_weights is not None and router_weights.dtype != torch.float32:
             router_weights = router_weights.float()
-        biases, constants, is_flat = self._parameters, self.constants, x.ndim == 2
-        y = self.op.__call__(  # by name, it takes its keywords with no dictionary
-            x.contiguous() if is_flat else _rows(x),
+        if torch.is_autocast_enabled(self._device_type):
+            return self._under_autocast(x, residual, ids, router_weights, logits)
+        return self._forward(x, residual, ids, router_weights, logits)
+
+    def _forward(self, x: Any, residual: Any, *routing: Any) -> Tensor:
+        if not is_compiling() and is_direct(x, residual, *routing, *self._parameters.values()):
+            try:
+                y = self.op._run(*self._arguments(x, residual, *routing))
+            except (Error, RuntimeError):
+                pass  # as in Linear
+            else:
+                return self._finished(y, x, residual)
+        return on_dense(self._dispatched, x, residual, *routing)
+
+    def _dispatched(self, x: Tensor, residual: Any, *routing: Any) -> Tensor:
+        arguments = self._arguments(x, residual, *routing)
+        y = self._finished(custom_ops.moe(self.op, *arguments), x, residual)
+        return traced.without_gradient("nibble.nn.MoE", y, *arguments[:-1], residual)
+
+    def _arguments(
+        self, x: Tensor, residual: Any, ids: Any, router_weights: Any, logits: Any
+    ) -> tuple[Any, ...]:
+        """Of nibble.MoE's `_run`."""
+        biases, constants = self._parameters, self.constants
+        return (
+            _rows(x),
+            constants["gate_up"],
             None if ids is None else _rows(ids),
             None if router_weights is None else _rows(router_weights),
-            logits=None if logits is None else _rows(logits),
-            expert_map=constants["expert_map"],
-            gate_up_bias=biases["gate_up_bias"],
-            down_bias=biases["down_bias"] if self.adds_bias else None,
-            tensor_scale=constants["gate_up"],
-            down_tensor_scale=constants["down"],
+            None if logits is None else _rows(logits),
+            constants["expert_map"],
+            biases["gate_up_bias"],
+            biases["down_bias"] if self.adds_bias else None,
+            constants["down"],
+            0,
+            None if residual is None or self.group is not None else _rows(residual),
         )
-        y = y if self.group is None else self._summed(y)
-        return y if is_flat else y.view(*x.shape[:-1], y.shape[1])
+
+    def _finished(self, y: Tensor, x: Tensor, residual: Tensor | None) -> Tensor:
+        y = y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[1])
+        return y if self.group is None else self._summed(y, residual)
 
     def extra_repr(self) -> str:
         down = self.op.down.problem
@@ -401,7 +494,7 @@ class MoE(_Packed):
 
 
 def _rows(tensor: Tensor) -> Tensor:
-    return (tensor if tensor.ndim == 2 else tensor.flatten(0, -2)).contiguous()
+    return (tensor if tensor.ndim == 2 else tensor[None, None].flatten(0, -2)).contiguous()
 
 
 def _gpt_oss_entries(

@@ -11,7 +11,7 @@ from .._binding.matrix import Matrix
 from .._binding.norm import Norm, Normed, _Inputs, _Request
 from .._binding.op import Prepared
 from .._binding.tensors import dtype_named
-from .custom_ops import define, empty_matrix, matrix_fields
+from .custom_ops import define, empty_matrix, is_differentiated, matrix_fields
 
 # `outputs` are names with spaces between them. The results follow Normed's order, and an image in
 # standard form is several.
@@ -67,7 +67,7 @@ def _fake_mmq(key: str, x: Tensor, banks: int) -> Tensor:
 define(_NORM, _norm, _fake_norm)
 define(
     "sinkhorn(str key, Tensor logits, Tensor? scale, Tensor? bias) -> Tensor",
-    lambda key, *arrays: registered(key)(*arrays),
+    lambda key, *arrays: registered(key)._run(*arrays),
     _fake_sinkhorn,
 )
 define(
@@ -87,9 +87,11 @@ def norm(own: Norm, inputs: _Inputs, names: Sequence[str], layout: str, top_k: i
     if not quantizer or "image" not in names:
         return Normed(**results)
     image: Any = arrays[-1]
+    requires_grad = is_differentiated(*inputs)
     if quantizer.consumer:
         rows = own.image_rows(inputs.residual)
-        image = Prepared(quantizer.consumer, image, rows, quantizer.consumer.m_of(rows, top_k))
+        m = quantizer.consumer.m_of(rows, top_k)
+        image = Prepared(quantizer.consumer, image, rows, m, requires_grad)
     elif not quantizer.mmq:
         fields = matrix_fields(quantizer.key, inputs.tensor_scale is not None)
         image = Matrix(
@@ -97,6 +99,7 @@ def norm(own: Norm, inputs: _Inputs, names: Sequence[str], layout: str, top_k: i
             cols=own.image_cols,
             tensor_scales=inputs.tensor_scale,
             scale_layout=layout,
+            requires_grad=requires_grad,
             **dict(zip(fields, arrays[len(floats) :], strict=True)),
         )
     return Normed(**results, image=image)

@@ -44,6 +44,6 @@ def test_a_repeated_call_skips_the_checks(device):
     """What keeps the budget, on a host of any speed."""
     for name, call in overhead.cases(device).items():
         call()
-        with mock.patch("nibble._binding.tensors._require_like") as check:
+        with mock.patch("nibble._binding.addresses._require_like") as check:
             call()
         assert not check.called, name

@@ -1,0 +1,49 @@
+"""The many kinds of input that a PyTorch module may be given."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._binding.library import Error
+from .._binding.tensors import PLAIN_TENSORS, is_differentiated
+
+_bindings = vars(torch._C)
+_dispatch_modes, _is_jit_tracing = _bindings["_len_torch_dispatch_stack"], _bindings["_is_tracing"]
+
+
+def is_direct(x: Tensor, *others: Tensor | None) -> bool:
+    """Whether an eager call may try the library without the dispatcher, since neither autograd nor
+    a tracer has to see it. The library's own checks refuse the other unusual tensors.
+    """
+    return type(x) in PLAIN_TENSORS and not (
+        is_differentiated(x, *others) or _dispatch_modes() or _is_jit_tracing() or x.is_neg()
+    )
+
+
+def autocast(x: Any, dtype: torch.dtype) -> Any:
+    """Like PyTorch's own, it leaves FP64 and integers alone."""
+    is_eligible = isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
+    return x.to(dtype) if is_eligible else x
+
+
+def on_dense(function: Callable[..., Tensor], x: Tensor, *others: Tensor | None) -> Tensor:
+    """Calls `function` on the values of sparse or nested tensors. `others` have x's rows."""
+    if not isinstance(x, Tensor):
+        raise Error(f"x is a {type(x).__name__}; expected a tensor")
+    if not x.is_nested:
+        return function(*(None if a is None else _dense(a) for a in (x, *others)))
+    if x.layout != torch.jagged:
+        parts = [[None] * x.size(0) if a is None else a.unbind() for a in (x, *others)]
+        results = [on_dense(function, *part) for part in zip(*parts, strict=True)]
+        return torch.nested.as_nested_tensor(results)
+    jagged: Any = x
+    values = on_dense(function, x.values(), *(None if a is None else a.values() for a in others))
+    return torch.nested.nested_tensor_from_jagged(
+        values, jagged.offsets(), jagged.lengths(), jagged._ragged_idx
+    )
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return (tensor if tensor.layout == torch.strided else tensor.to_dense()).contiguous()
