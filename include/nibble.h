@@ -411,10 +411,11 @@ NIB_API nib_status nib_run(const nib_op *op, const nib_run_args *args);
 
 /* ---- A whole mixture-of-experts layer ----
  *
- *     Y[t] = sum over token t's top_k slots of r * down_e(act(gate_up_e(X[t])))
+ *     Y[t] = sum over token t's top_k slots of r * down_e(act(gate_up_e(X[t]))) + residual[t]
  *
  * Each slot has an expert e and a router weight r. The sum is FP32, in slot order. A slot whose
- * id is not a local expert adds nothing, so a token with no local expert gives zeros. */
+ * id is not a local expert adds nothing, so a token with no local expert gives its residual, or
+ * zeros. */
 
 /* How router logits become weights. Ties go to the lower id; NaN and -Inf are never chosen. */
 typedef enum nib_scoring {

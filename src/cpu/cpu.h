@@ -42,9 +42,6 @@ double cpu_microseconds(void);
 
 /* ---- Arithmetic ---- */
 
-/* `up` is read only by the gated kinds. Each of PyTorch's steps is rounded to `step_type`. */
-float cpu_activate(nib_activation activation, float x, float up, nib_format step_type);
-
 /* Where the gate (half 0) or the up value (half 1) of one of `outputs` lies. */
 static inline int64_t half_index(nib_halves halves, int64_t outputs, int64_t output, int half) {
     return halves == NIB_HALVES_INTERLEAVED ? 2 * output + half : output + half * outputs;

@@ -62,11 +62,12 @@ void cpu_write_image_row(const cpu_image *image, const value_source *source, int
 typedef struct image_job {
     const cpu_image *image;
     const nib_matrix *x;
+    const cpu_kernels *kernels;
 } image_job;
 
 static void read_x(const void *context, int64_t row, int64_t col, int count, float *values) {
     const image_job *job = context;
-    cpu_read_activated(job->image->desc, job->x, row, col, count, values);
+    cpu_read_activated(job->kernels, job->image->desc, job->x, row, col, count, values);
 }
 
 static void image_task(void *argument, int64_t index) {
@@ -77,7 +78,7 @@ static void image_task(void *argument, int64_t index) {
 
 void cpu_write_image(const cpu_image *image, const nib_options *threads, const nib_matrix *x) {
     const double work_per_element = 24;
-    cpu_parallel(threads, image_task, &(image_job){image, x},
+    cpu_parallel(threads, image_task, &(image_job){image, x, cpu_kernels_of(threads)},
                  ceil_div(x->rows, image->desc->to.group_rows),
                  work_per_element * (double)(x->rows * x->cols));
 }

@@ -3,31 +3,41 @@
 #include "format/codec.h"
 #include "format/quantize.h"
 
-static float silu(float x) { return x / (1 + expf(-x)); }
-
-static float swiglu_clamped(float gate, float up, nib_format type) {
-    const float limit = 7;
-    gate = gate > limit ? limit : gate;
-    up = up > limit ? limit : up < -limit ? -limit : up;
-    float sigmoid = float_round(1 / (1 + expf(-float_round(1.702F * gate, type))), type);
-    return float_round(up + 1, type) * float_round(gate * sigmoid, type);
+/* x * curve(at), by PyTorch's formulas and the C library's functions. Where the vector forms in
+ * simd/activation.h keep their precision in a tail, these lose it just as PyTorch does. */
+static float pytorch_times_curve(curve_kind curve, float x, float at) {
+    switch (curve) {
+    case CURVE_ONE:
+        break;
+    case CURVE_SIGMOID:
+        return x / (1 + expf(-at));
+    case CURVE_NORMAL:
+        return 0.5F * x * (1 + erff(at * 0.70710678F));
+    case CURVE_NORMAL_TANH:
+        return 0.5F * x * (1 + tanhf(0.79788456F * (at + 0.044715F * (at * at * at))));
+    case CURVE_RELU:
+        return at < 0 ? 0 : x * at;
+    }
+    return x;
 }
 
-float cpu_activate(nib_activation activation, float x, float up, nib_format step_type) {
-    switch (activation) {
-    case NIB_ACT_SILU:
-        return float_round(silu(x), step_type);
-    case NIB_ACT_GELU:
-        return float_round(0.5F * x * (1 + erff(x * 0.70710678F)), step_type);
-    case NIB_ACT_RELU2:
-        return x < 0 ? 0 : float_round(x * x, step_type);
-    case NIB_ACT_SWIGLU:
-        return float_round(float_round(silu(x), step_type) * up, step_type);
-    case NIB_ACT_SWIGLU_CLAMPED:
-        return float_round(swiglu_clamped(x, up, step_type), step_type);
-    default:
-        return x;
+/* The result of each of PyTorch's operations is rounded to `type`. With an alpha of 1, x times its
+ * curve is one operation, such as silu. */
+static float activate_precisely(const activation_params *activation, float x, float up,
+                                nib_format type) {
+    const activation_info *row = &ACTIVATIONS[activation->kind];
+    float limit = float_round(activation->limit, type);
+    x = x > limit ? limit : x;
+    up = up > limit ? limit : up < -limit ? -limit : up;
+    if (activation->alpha == 1) {
+        x = pytorch_times_curve(row->curve, x, x);
+    } else {
+        float at = float_round(activation->alpha * x, type);
+        x *= float_round(pytorch_times_curve(row->curve, 1, at), type);
     }
+    if (row->up_offset != 0)
+        up = float_round(up + row->up_offset, type);
+    return float_round(row->gated ? float_round(x, type) * up : x, type);
 }
 
 typedef struct quantize_job {
@@ -37,8 +47,8 @@ typedef struct quantize_job {
     const cpu_kernels *kernels;
 } quantize_job;
 
-void cpu_read_activated(const nib_quantizer_desc *desc, const nib_matrix *x, int64_t row,
-                        int64_t col, int count, float *values) {
+void cpu_read_activated(const cpu_kernels *kernels, const nib_quantizer_desc *desc,
+                        const nib_matrix *x, int64_t row, int64_t col, int count, float *values) {
     const void *data = matrix_row(x, row);
     nib_format type = x->encoding.format;
     if (!desc->activation) {
@@ -46,20 +56,27 @@ void cpu_read_activated(const nib_quantizer_desc *desc, const nib_matrix *x, int
             values[i] = float_load(data, col + i, type);
         return;
     }
-    for (int i = 0; i < count; i++) {
-        float pair[2] = {0, 0};
+    activation_params activation = ACTIVATION_OF(desc);
+    for (int done = 0; done < count; done += BLOCK) {
+        int length = (int)min_i64(BLOCK, count - done);
+        float halves[2][BLOCK] = {{0}};
         for (int half = 0; half < (desc->halves ? 2 : 1); half++)
-            pair[half] =
-                float_load(data, half_index(desc->halves, x->cols / 2, col + i, half), type);
-        values[i] =
-            cpu_activate(desc->activation, pair[0], pair[1], desc->precise ? type : NIB_F32);
+            for (int i = 0; i < length; i++)
+                halves[half][i] = float_load(
+                    data, half_index(desc->halves, x->cols / 2, col + done + i, half), type);
+        if (desc->precise)
+            for (int i = 0; i < length; i++)
+                halves[0][i] = activate_precisely(&activation, halves[0][i], halves[1][i], type);
+        else
+            kernels->activate(&activation, halves[0], halves[1], length);
+        memcpy(values + done, halves[0], length * sizeof *values);
     }
 }
 
 static void read_activated(const void *context, int64_t row, int64_t col, int count,
                            float *values) {
     const quantize_job *job = context;
-    cpu_read_activated(job->desc, job->x, row, col, count, values);
+    cpu_read_activated(job->kernels, job->desc, job->x, row, col, count, values);
 }
 
 static void quantize_q8_1_row(const quantize_job *job, int64_t row) {
@@ -90,8 +107,7 @@ static void quantize_task(void *argument, int64_t index) {
 void cpu_quantize(const nib_quantizer_desc *desc, const nib_options *threads, const nib_matrix *x,
                   const nib_matrix *to) {
     double work_per_element = to->encoding.format == NIB_Q8_1 && !desc->activation ? 1 : 16;
-    quantize_job job = {desc, x, to, max_i64(to->encoding.group_rows, 4),
-                        cpu_kernels_of(threads ? threads->cpu_level : NIB_CPU_LEVEL_AUTO)};
+    quantize_job job = {desc, x, to, max_i64(to->encoding.group_rows, 4), cpu_kernels_of(threads)};
     matrix_clear_padding(to);
     if (desc->rotation) {
         cpu_write_image(&(cpu_image){desc, *to}, threads, x);

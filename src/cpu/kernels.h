@@ -2,6 +2,7 @@
 #ifndef NIB_CPU_KERNELS_H
 #define NIB_CPU_KERNELS_H
 
+#include "backend/epilogue.h"
 #include "cpu/packing.h"
 
 /* What the multiplier sees. One 32-bit word holds 4, 2 or 1 of these. */
@@ -51,7 +52,7 @@ typedef struct weight_strip {
 typedef struct strip_epilogue {
     const strip_rows *rows;
     float bias[STRIP];
-    nib_activation activation;
+    const epilogue_params *params;
     nib_format out_type;
     int64_t first_col;
     int columns;
@@ -59,7 +60,7 @@ typedef struct strip_epilogue {
 
 typedef struct output_row {
     input_row input;
-    void *y;
+    int64_t y_row;
     float scale, router_weight;
     float largest; /* from `convert` */
 } output_row;
@@ -83,6 +84,11 @@ typedef struct cpu_kernels {
     void (*finish)(const weight_strip *w, const strip_epilogue *epilogue, const output_row *rows,
                    int count, float (*sums)[STRIP]);
 
+    /* In place, on whole vectors: both arrays have room up to a multiple of PANEL. Only the gated
+     * kinds read `ups`. */
+    void (*activate)(const activation_params *activation, float *values, const float *ups,
+                     int count);
+
     /* The bytes of q8_1_encode, from F32, BF16 or F16. */
     void (*quantize_q8_1)(const void *values, nib_format type, int64_t blocks, uint8_t *to);
 
@@ -91,12 +97,14 @@ typedef struct cpu_kernels {
                      uint8_t *to);
 } cpu_kernels;
 
+#define KERNELS                                                                                    \
+    { convert, stream, tiles, finish, activate, quantize_q8_1, sum_rows }
 extern const cpu_kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_vnni_kernels;
 
 /* Replaces AUTO by the best level, and refuses one that this processor lacks. */
 nib_status cpu_choose_level(nib_cpu_level *level);
 
-/* Of a level that the processor has, or AUTO. */
-const cpu_kernels *cpu_kernels_of(nib_cpu_level level);
+/* Of the level in `options`, which the processor has. With none, or NULL, of the best. */
+const cpu_kernels *cpu_kernels_of(const nib_options *options);
 
 #endif

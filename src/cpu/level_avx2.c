@@ -45,5 +45,5 @@ INLINE vint multiply_short(vint a, int32_t b) {
     return (vint)_mm256_madd_epi16((__m256i)a, _mm256_set1_epi32(b));
 }
 
-const cpu_kernels avx2_kernels = {convert, stream, tiles, finish, quantize_q8_1, sum_rows};
+const cpu_kernels avx2_kernels = KERNELS;
 #endif

@@ -10,5 +10,5 @@ INLINE vshort multiply_byte_pairs(vbits w, int32_t x) {
     return (vshort)_mm512_maddubs_epi16((__m512i)w, _mm512_set1_epi32(x));
 }
 
-const cpu_kernels avx512_kernels = {convert, stream, tiles, finish, quantize_q8_1, sum_rows};
+const cpu_kernels avx512_kernels = KERNELS;
 #endif

@@ -24,5 +24,5 @@ INLINE vbits look_up_halves_in_two(vbits first, vbits second, vbits indices) {
     return (vbits)_mm512_permutex2var_epi16((__m512i)first, (__m512i)indices, (__m512i)second);
 }
 
-const cpu_kernels avx512_vnni_kernels = {convert, stream, tiles, finish, quantize_q8_1, sum_rows};
+const cpu_kernels avx512_vnni_kernels = KERNELS;
 #endif

@@ -40,4 +40,4 @@ INLINE vbits look_up_bytes(const uint8_t table[16], vbits indices) {
     return load(bytes);
 }
 
-const cpu_kernels portable_kernels = {convert, stream, tiles, finish, quantize_q8_1, sum_rows};
+const cpu_kernels portable_kernels = KERNELS;

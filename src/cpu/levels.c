@@ -27,8 +27,8 @@ nib_status cpu_choose_level(nib_cpu_level *level) {
     return NIB_OK;
 }
 
-const cpu_kernels *cpu_kernels_of(nib_cpu_level level) {
-    switch (level ? level : best_level()) {
+const cpu_kernels *cpu_kernels_of(const nib_options *options) {
+    switch (options && options->cpu_level ? options->cpu_level : best_level()) {
 #ifdef __x86_64__
     case NIB_CPU_LEVEL_AVX2:
         return &avx2_kernels;

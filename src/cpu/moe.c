@@ -100,13 +100,16 @@ static void in_parallel(const moe_job *job, cpu_task task, int64_t count, int64_
 static void sum_task(void *argument, int64_t token) {
     const moe_job *job = argument;
     const float *weights = moe_router_weights(job, false);
-    weighted_row rows[MAX_TOP_K];
+    weighted_row rows[MAX_TOP_K + 1];
     int count = 0;
     for (int64_t slot = token * job->top_k; slot < (token + 1) * job->top_k; slot++)
         if (job->positions[slot] != NO_EXPERT)
             rows[count++] = (weighted_row){matrix_row(&job->results, job->positions[slot]),
                                            weights ? weights[slot] : 1};
-    const cpu_kernels *kernels = cpu_kernels_of(job->layer->options.cpu_level);
+    const uint8_t *residual = job->args->residual;
+    if (residual)
+        rows[count++] = (weighted_row){residual + token * job->args->residual_stride, 1};
+    const cpu_kernels *kernels = cpu_kernels_of(&job->layer->options);
     kernels->sum_rows(rows, count, job->results.encoding.format, job->results.cols,
                       (uint8_t *)job->args->y + token * job->args->y_stride);
 }

@@ -22,6 +22,7 @@ typedef struct multiply_job {
     const cpu_op *op;
     const nib_matrix *x;
     const nib_run_args *args;
+    epilogue_params epilogue;
     const cpu_kernels *kernels;
     int64_t strips, input_row_bytes;
 
@@ -118,41 +119,40 @@ static const uint8_t *slice_of(const multiply_job *job, const batch *b) {
 
 static void convert_task(void *argument, int64_t index) {
     const multiply_job *job = argument;
-    const nib_run_args *args = job->args;
     const cpu_packing *p = &job->op->packing;
     const batch *b = job->batches;
     while (index >= b->first + b->rows)
         b++;
     int64_t y_row = job->y_rows[index], chunk_bytes = input_chunk_bytes(job->op->route);
-    input_row input = {job->x, y_row / args->top_k};
+    input_row input = {job->x, y_row / job->args->top_k};
     if (job->op->desc.weights.flags & NIB_HAS_COLUMN_ORDER)
         input.order = (const int32_t *)(slice_of(job, b) + p->order_offset);
     uint8_t *to = job->inputs + b->first * job->input_row_bytes + (index - b->first) * chunk_bytes;
     job->outputs[index] = (output_row){
         .input = input,
-        .y = (char *)args->y + y_row * args->y_stride,
+        .y_row = y_row,
         .scale = matrix_outer_scale(job->x, input.row),
-        .router_weight = args->row_weights ? args->row_weights[y_row] : 1,
+        .router_weight = job->epilogue.row_weights ? job->epilogue.row_weights[y_row] : 1,
         .largest = job->kernels->convert(p, job->op->route, &input, to, b->rows * chunk_bytes),
     };
 }
 
-static strip_epilogue epilogue_of(const multiply_job *job, const batch *b, int64_t strip) {
+static strip_epilogue epilogue_for(const multiply_job *job, const batch *b, int64_t strip) {
     const cpu_packing *p = &job->op->packing;
-    const nib_run_args *args = job->args;
+    const epilogue_params *params = &job->epilogue;
     int width = p->halves ? PANEL : STRIP;
     strip_epilogue epilogue = {
         .rows = (const strip_rows *)(slice_of(job, b) + p->strips_offset) + strip,
-        .activation = job->op->options.activation,
+        .params = params,
         .out_type = job->op->options.out_type,
         .first_col = strip * width,
         .columns = (int)min_i64(width, (p->halves ? p->n / 2 : p->n) - strip * width),
     };
-    for (int panel = 0; args->bias && panel < 2; panel++) {
+    for (int panel = 0; params->bias && panel < 2; panel++) {
         row_range rows = packing_rows(p, 2 * strip + panel);
         for (int i = 0; i < rows.count; i++)
             epilogue.bias[panel * PANEL + i] =
-                float_load(args->bias, b->expert * p->n + rows.first + i, args->bias_type);
+                float_load(params->bias, b->expert * p->n + rows.first + i, params->bias_type);
     }
     return epilogue;
 }
@@ -163,7 +163,7 @@ static void multiply_strip(const multiply_job *job, const batch *b, int64_t stri
     const uint8_t *panel = slice_of(job, b) + 2 * strip * p->panel_bytes;
     const uint8_t *x = job->inputs + b->first * job->input_row_bytes;
     weight_strip w = {p, {panel, panel + (2 * strip + 1 < p->panels ? p->panel_bytes : 0)}};
-    strip_epilogue epilogue = epilogue_of(job, b, strip);
+    strip_epilogue epilogue = epilogue_for(job, b, strip);
     __builtin_prefetch(epilogue.rows);
     __builtin_prefetch(epilogue.rows->scales + PANEL);
     __builtin_prefetch(&epilogue.rows->nonzero);
@@ -215,7 +215,8 @@ void cpu_multiply(const cpu_op *op, const nib_matrix *x, const nib_run_args *arg
         .op = op,
         .x = x,
         .args = args,
-        .kernels = cpu_kernels_of(op->options.cpu_level),
+        .epilogue = epilogue_of(&op->options, args),
+        .kernels = cpu_kernels_of(&op->options),
         .input_row_bytes = input_row_bytes(op),
         .strips = ceil_div(op->packing.panels, 2),
         .y_rows = y_rows,

@@ -19,8 +19,8 @@ static inline const nib_options *quantizer_threads(const cpu_quantizer *quantize
 nib_matrix cpu_prepared_matrix(const cpu_op *op, int64_t m, const void *prepared);
 
 /* `col` counts columns of the activation's result. */
-void cpu_read_activated(const nib_quantizer_desc *desc, const nib_matrix *x, int64_t row,
-                        int64_t col, int count, float *values);
+void cpu_read_activated(const cpu_kernels *kernels, const nib_quantizer_desc *desc,
+                        const nib_matrix *x, int64_t row, int64_t col, int count, float *values);
 
 /* Where a quantiser writes: to `mmq` if it has one, and otherwise to `matrix`. */
 typedef struct cpu_image {

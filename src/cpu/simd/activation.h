@@ -24,33 +24,43 @@ INLINE vfloat exponential(vfloat x) {
     return polynomial(rest, series, NIB_COUNT(series)) * (vfloat)(biased << 23);
 }
 
-/* x * sigmoid(slope * x) */
-INLINE vfloat swish(vfloat x, float slope) { return x / (1 + exponential(-slope * x)); }
-
-/* With erfc as in Abramowitz and Stegun, 7.1.26. */
-INLINE vfloat gelu(vfloat x) {
+/* The normal distribution's curve, with erfc as in Abramowitz and Stegun, 7.1.26. */
+INLINE vfloat normal_curve(vfloat x) {
     static const float terms[] = {1.061405429F,  -1.453152027F, 1.421413741F,
                                   -0.284496736F, 0.254829592F,  0};
     vfloat z = greater(-x, x) * 0.70710678F, t = 1 / (1 + 0.3275911F * z);
     vfloat tail = 0.5F * polynomial(t, terms, NIB_COUNT(terms)) * exponential(-z * z);
-    return x * choose(x < 0, tail, 1 - tail);
+    return choose(x < 0, tail, 1 - tail);
 }
 
-/* `up` is read only by the gated kinds. NaN passes every clamp. */
-INLINE vfloat activate(nib_activation activation, vfloat x, vfloat up) {
-    switch (activation) {
-    case NIB_ACT_SILU:
-        return swish(x, 1);
-    case NIB_ACT_GELU:
-        return gelu(x);
-    case NIB_ACT_RELU2:
-        return choose(x < 0, splat(0), x * x);
-    case NIB_ACT_SWIGLU:
-        return swish(x, 1) * up;
-    case NIB_ACT_SWIGLU_CLAMPED:
-        return swish(lesser(splat(7), x), 1.702F) * (greater(splat(-7), lesser(splat(7), up)) + 1);
-    default:
-        return x;
+/* x * curve(at) */
+INLINE vfloat times_curve(curve_kind curve, vfloat x, vfloat at) {
+    switch (curve) {
+    case CURVE_ONE:
+        break;
+    case CURVE_SIGMOID:
+        return x / (1 + exponential(-at));
+    case CURVE_NORMAL:
+        return x * normal_curve(at);
+    case CURVE_NORMAL_TANH: /* (1 + tanh(u)) / 2 is the sigmoid of 2u */
+        return x / (1 + exponential(-1.59576912F * at * (1 + 0.044715F * at * at)));
+    case CURVE_RELU:
+        return choose(at < 0, splat(0), x * at);
+    }
+    return x;
+}
+
+/* NaN passes every clamp. */
+INLINE void activate(const activation_params *activation, float *values, const float *ups,
+                     int count) {
+    const activation_info row = ACTIVATIONS[activation->kind];
+    vfloat limit = splat(activation->limit), alpha = splat(activation->alpha);
+    ROLLED (int i = 0; i < count; i += LANES) {
+        vfloat x = lesser(limit, (vfloat)load(values + i));
+        x = times_curve(row.curve, x, alpha * x);
+        if (row.gated)
+            x *= greater(-limit, lesser(limit, (vfloat)load(ups + i))) + row.up_offset;
+        store(values + i, x);
     }
 }
 

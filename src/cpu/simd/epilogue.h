@@ -52,6 +52,18 @@ INLINE bool is_in_doubt(uint32_t nonzero, float least, const float sums[STRIP]) 
     return any_bits(doubt) && !isnan(least);
 }
 
+/* Leaves the values past `count` as they were. */
+INLINE void load_strip(const uint8_t *from, nib_format type, float values[STRIP], int count) {
+    if (count == STRIP)
+        load_block(from, 0, type, values);
+    else if (count == PANEL)
+        UNROLLED (int i = 0; i < PANEL; i += LANES)
+            store(values + i, load_floats(from, i, type));
+    else
+        for (int i = 0; i < count; i++)
+            values[i] = float_load(from, i, type);
+}
+
 INLINE void store_floats(uint8_t *to, nib_format type, const float values[STRIP], int count) {
     uint8_t bytes[4 * STRIP];
     if (type == NIB_F32)
@@ -72,7 +84,8 @@ INLINE void store_floats(uint8_t *to, nib_format type, const float values[STRIP]
 }
 
 /* In place. A gated activation leaves PANEL values. */
-INLINE void activate_strip(nib_activation activation, nib_halves halves, float values[STRIP]) {
+INLINE void activate_strip(const activation_params *activation, nib_halves halves,
+                           float values[STRIP]) {
     if (halves == NIB_HALVES_INTERLEAVED) {
         float split[STRIP];
         for (int i = 0; i < PANEL; i++) {
@@ -81,10 +94,7 @@ INLINE void activate_strip(nib_activation activation, nib_halves halves, float v
         }
         memcpy(values, split, sizeof split);
     }
-    int ups = halves ? PANEL : 0;
-    for (int i = 0; i < STRIP - ups; i += LANES)
-        store(values + i,
-              activate(activation, (vfloat)load(values + i), (vfloat)load(values + ups + i)));
+    activate(activation, values, values + PANEL, halves ? PANEL : STRIP);
 }
 
 /* Every row of Y is a miss in the caches. */
@@ -97,11 +107,16 @@ static TARGET void finish(const weight_strip *w, const strip_epilogue *epilogue,
         scales[i] = packing_unit(w->packing) * epilogue->rows->scales[i];
         bias[i] = epilogue->bias[i];
     }
+    const epilogue_params *params = epilogue->params;
     int64_t offset = epilogue->first_col * (epilogue->out_type == NIB_F32 ? 4 : 2);
     for (const output_row *row = rows; row < rows + count; row++, sums++) {
         if (row + ROWS_AHEAD < rows + count)
-            UNROLLED (int i = 0; i < 2; i++)
-                __builtin_prefetch((uint8_t *)row[ROWS_AHEAD].y + offset + i * LINE, 1);
+            UNROLLED (int i = 0; i < 2; i++) {
+                int64_t ahead = row[ROWS_AHEAD].y_row, at = offset + i * LINE;
+                __builtin_prefetch(params->y + ahead * params->y_stride + at, 1);
+                if (params->residual)
+                    __builtin_prefetch(params->residual + ahead * params->residual_stride + at);
+            }
         double wide[STRIP];
         for (int i = 0; i < STRIP; i++)
             wide[i] = (*sums)[i];
@@ -111,11 +126,19 @@ static TARGET void finish(const weight_strip *w, const strip_epilogue *epilogue,
         float values[STRIP];
         for (int i = 0; i < STRIP; i++)
             values[i] = (float)(row->scale * scales[i] * wide[i] + bias[i]);
-        if (epilogue->activation)
-            activate_strip(epilogue->activation, w->packing->halves, values);
+        if (params->activation.kind)
+            activate_strip(&params->activation, w->packing->halves, values);
         for (int i = 0; i < STRIP; i++)
             values[i] *= row->router_weight;
-        store_floats((uint8_t *)row->y + offset, epilogue->out_type, values, epilogue->columns);
+        if (params->residual) {
+            float residual[STRIP] = {0};
+            load_strip(params->residual + row->y_row * params->residual_stride + offset,
+                       epilogue->out_type, residual, epilogue->columns);
+            for (int i = 0; i < STRIP; i++)
+                values[i] += residual[i];
+        }
+        store_floats(params->y + row->y_row * params->y_stride + offset, epilogue->out_type, values,
+                     epilogue->columns);
     }
 }
 
@@ -123,16 +146,14 @@ static TARGET void sum_rows(const weighted_row *rows, int count, nib_format type
                             uint8_t *to) {
     for (int64_t col = 0; col < cols; col += STRIP) {
         int width = (int)min_i64(STRIP, cols - col);
+        int64_t offset = col * (type == NIB_F32 ? 4 : 2);
         float sums[STRIP] = {0}, values[STRIP] = {0};
         for (const weighted_row *row = rows; row < rows + count; row++) {
-            if (width == STRIP)
-                load_block(row->values, col / STRIP, type, values);
-            for (int i = 0; width < STRIP && i < width; i++)
-                values[i] = float_load(row->values, col + i, type);
+            load_strip(row->values + offset, type, values, width);
             for (int i = 0; i < STRIP; i++)
                 sums[i] = fmaf(row->weight, values[i], sums[i]);
         }
-        store_floats(to + col * (type == NIB_F32 ? 4 : 2), type, sums, width);
+        store_floats(to + offset, type, sums, width);
     }
 }
 
