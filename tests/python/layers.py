@@ -106,7 +106,8 @@ class Backend:
             held = max(weights.range, options.get("range", 0))
             wanted = options | {"range": held, "max_m": m}
             options |= self.plans(problem, m, **wanted)[0].constraints
-        return Layer(nibble.prepare(weights, **options), experts, options.get("activation"))
+        op = nibble.prepare(weights, **options)
+        return Layer(op, experts, options.get("activation"), reference.constants_in(options))
 
     def plans(self, problem, m, **options):
         try:
@@ -206,10 +207,14 @@ class Layer:
     op: nibble.Op
     experts: list[Matrix]
     activation: str | None
+    constants: dict[str, float] = dataclasses.field(default_factory=dict)
     plan: nibble.Plan | None = None  # of the latest run
 
-    def run(self, x, *, out_padding=0, out_offset=GUARD_BYTES, **arguments):
-        """Y, in which rows that were not written are 0xFF bytes."""
+    def run(self, x, *, out_padding=0, out_offset=GUARD_BYTES, in_place=False, **arguments):
+        """Y, in which rows that were not written are 0xFF bytes.
+
+        With `in_place`, Y starts as a copy of the residual, and is given as that.
+        """
         __tracebackhide__ = True
         op = self.op
         x_rows = len(x) if isinstance(x, torch.Tensor) else x.rows
@@ -224,6 +229,8 @@ class Layer:
         out = (
             memory[out_offset:-GUARD_BYTES].view(op.out_dtype).view(rows, stride)[:, : op.out_cols]
         )
+        if in_place:
+            arguments["residual"] = out.copy_(arguments["residual"])
         workspace = poisoned(op.workspace_size(m) + GUARD_BYTES, op.device)
         try:
             y = op(x, out=out, workspace=workspace[:-GUARD_BYTES], **arguments).clone()
@@ -242,7 +249,7 @@ class Layer:
         self.verify(y, x, **arguments)
         return y
 
-    def verify(self, y, x, *, bias=None, row_weights=None, routing=None, expert_map=None, **_):
+    def verify(self, y, x, *, bias=None, row_weights=None, routing=None, expert_map=None, **more):
         __tracebackhide__ = True
         problem = self.op.weights.problem
         values = reference.decode(x)
@@ -256,11 +263,16 @@ class Layer:
             part = Expected.product(values, reference.decode(self.experts[expert]), eps)
             if bias is not None:
                 part = part.plus(bias.view(problem.experts, -1)[expert])
-            part = part.activated(self.activation, problem.halves)
+            part = part.activated(self.activation, problem.halves, **self.constants)
             if row_weights is not None:
                 part = part.times(row_weights)
+            if "residual" in more:
+                part = part.plus(more["residual"])
             want = torch.where(owner == expert, part.values, want)
             slack = torch.where(owner == expert, part.slack, slack)
         context = f"{self.plan} k={problem.k}"
-        Expected(want, slack).check(y, context)
-        require_all((owner >= 0) | (bits_of(y) == -1), y, want, f"{context}, rows with no expert")
+        before = bits_of(more["residual"]) if more.get("in_place") else -1
+        require_all(
+            (owner >= 0) | (bits_of(y) == before), y, want, f"{context}, rows with no expert"
+        )
+        Expected(want, slack).check(torch.where(owner >= 0, y, torch.nan), context)

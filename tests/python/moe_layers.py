@@ -5,6 +5,7 @@ import torch
 import nibble
 from layers import GUARD_BYTES, bits_of, poisoned
 from nibble.testing.experts import Experts
+from nibble.testing.reference import GATED
 
 
 def shared_tile(backend, experts):
@@ -14,7 +15,7 @@ def shared_tile(backend, experts):
     tiles = []
     for matrices, halves, changes in (
         (experts.gate_up, experts.halves, {"out_type": None}),
-        (experts.down, None, {"activation": None}),
+        (experts.down, None, {"activation": None, "activation_alpha": 0, "activation_limit": 0}),
     ):
         first = matrices[0]
         shape = first.rows, first.cols, len(matrices), halves
@@ -31,7 +32,7 @@ class Moe:
     """A layer for up to `tokens`. With `planned`, it takes the plans that a user would get."""
 
     def __init__(self, backend, weights, acts, top_k, tokens, *, planned=False, **options):
-        gated = options.setdefault("activation", "swiglu_clamped") in ("swiglu", "swiglu_clamped")
+        gated = options.setdefault("activation", "swiglu_clamped") in GATED
         settings = {"halves": "interleaved" if gated else None}
         for name in options.keys() & {"halves", "scoring", "weights_on_input"}:
             settings[name] = options.pop(name)
@@ -42,7 +43,7 @@ class Moe:
         self.layer = self.experts.layer()
         self.context = ""
 
-    def run(self, x, *, out_padding=0, out_offset=GUARD_BYTES, **arguments):
+    def run(self, x, *, out_padding=0, out_offset=GUARD_BYTES, in_place=False, **arguments):
         __tracebackhide__ = True
         layer, tokens = self.layer, len(x) if torch.is_tensor(x) else x.rows
         plans = layer.plans(tokens, arguments.get("expected_m", 0))
@@ -52,6 +53,8 @@ class Moe:
         memory = poisoned(out_offset + size + GUARD_BYTES, layer.device)
         wide = memory[out_offset:-GUARD_BYTES].view(layer.out_dtype)
         out = wide.view(tokens, cols + out_padding)[:, :cols]
+        if in_place:
+            arguments["residual"] = out.copy_(arguments["residual"])
         workspace = poisoned(layer.workspace_size(tokens) + GUARD_BYTES, layer.device)
         y = layer(x, out=out, workspace=workspace[:-GUARD_BYTES], **arguments).clone()
         bits_of(out).fill_(-1)

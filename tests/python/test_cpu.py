@@ -176,12 +176,12 @@ def test_rows_of_zeros(cpu, level, acts):
     assert f32_layer(cpu, matrix, acts, level).check(x)[:, 70].all()
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu", "relu2", "swiglu", "swiglu_clamped"])
+@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
 def test_activations_over_their_whole_range(cpu, level, activation):
     """The bias is the whole argument, so the sum's error bound hides nothing."""
     ends = cpu.tensor([0, -1e-30, 1e-30, -88.3, 88.3, -1e15, 1e15, torch.nan])
     z = torch.cat([cpu.sample.normal(2000) * 3, torch.linspace(-120, 120, 2000), ends])
-    halves = "split" if activation.startswith("swiglu") else None
+    halves = "split" if activation in reference.GATED else None
     bias = torch.cat([z, z.flip(0)]) if halves else z
     options = {"halves": halves, "activation": activation}
     layer = f32_layer(cpu, cpu.constant(len(bias), 32), "bf16", level, **options)
@@ -233,14 +233,15 @@ def test_every_float_code(cpu, level, name):
 def test_experts_and_epilogues(cpu, level, layout, weights, acts, halves, activation, n):
     experts = [cpu.sample.weights(weights, n, 256) for _ in range(4)]
     routing, x_rows = cpu.routing(layout, 4, 21)
-    layer = cpu.layer(
-        experts, acts, 21, halves=halves, layout=layout, activation=activation, cpu_level=level
-    )
+    options = {"layout": layout, "activation": activation, "adds_residual": True}
+    layer = cpu.layer(experts, acts, 21, halves=halves, cpu_level=level, **options)
+    rows = x_rows if layout == "masked" else 21
     layer.check(
         cpu.sample.matrix(acts, x_rows, 256),
         routing=routing,
         bias=cpu.sample.normal(4, n) * 8,
-        row_weights=cpu.sample.normal(x_rows if layout == "masked" else 21),
+        row_weights=cpu.sample.normal(rows),
+        residual=cpu.sample.floats(rows, layer.op.out_cols, layer.op.out_dtype),
     )
     assert torch.equal(reference.decode(layer.op.weights.unpack(3)), reference.decode(experts[3]))
 
@@ -255,7 +256,7 @@ def test_a_whole_layer(cpu, level, weights, acts, hidden):
     for tokens in (1, 9):
         x = cpu.sample.floats(tokens, hidden, torch.float16 if acts == "f16" else torch.bfloat16)
         ids = cpu.sample.integers(-1, 4, tokens, 3)
-        moe.check(x, ids=ids, router_weights=cpu.sample.scales(tokens, 3))
+        moe.check(x, ids=ids, router_weights=cpu.sample.scales(tokens, 3), residual=x)
 
 
 @pytest.mark.parametrize(("experts", "m"), [(2, 1700), (150, 300)])

@@ -21,7 +21,6 @@ from test_cpu import LEVELS
 ALL_PAIRS = PAIRS + GGUF_PAIRS
 MOST_CASES_PER_TEST = 20
 FLOATS = tuple(reference.FLOATS)
-GATED = ("swiglu", "swiglu_clamped")
 CPU_LEVELS = ("auto", *LEVELS)
 KERNEL_ODDS = {
     "general": 1,
@@ -95,7 +94,7 @@ class Operation:
 
     def draw_plan(self, dice):
         """A problem, its M, and one of its legal plans."""
-        layout, gated = self.options["layout"], self.options["activation"] in GATED
+        layout, gated = self.options["layout"], self.options["activation"] in reference.GATED
         experts = 1 if layout == "dense" else dice.choice((1, 2, 3, 5))
         n = dice.size(500 // experts, 1 + gated)
         k = dice.size(2200, reference.k_multiple(self.weights, self.acts))
@@ -108,7 +107,8 @@ class Operation:
 def draw_operation(dice, target, pair):
     options = {
         "layout": dice.choice(LAYOUTS),
-        "activation": dice.choice((None, None, None, "silu", "gelu", "relu2", *GATED)),
+        "activation": dice.choice((None,) * 4 + reference.ACTIVATIONS),
+        "adds_residual": dice.one_in(3),
         "out_type": dice.choice(FLOATS),
         "rounding": dice.choice(("ceil", "floor", "nearest")),
         "range": dice.choice((4, 4, 4, 12, 23, 60)) if pair[0].startswith("mx") else 0,
@@ -214,6 +214,9 @@ def check_case(dice, backend, operation):
     options, device = operation.options, backend.device
     problem, m, plan = first_supported(lambda: operation.draw_plan(dice))
     constraints = draw_constraints(dice, plan)
+    if problem.halves:
+        constants = {"activation_alpha": (0, 0, 0.5, 1.702), "activation_limit": (0, 0.5, 10)}
+        constraints = constraints | {name: dice.choice(some) for name, some in constants.items()}
     print(f"N={problem.n} K={problem.k} M={m} experts={problem.experts}", constraints)
     sample = Sampler("cpu", dice.getrandbits(32))
     experts = [
@@ -231,9 +234,15 @@ def check_case(dice, backend, operation):
         arguments["bias"] = bias.to(reference.FLOATS[dice.choice(FLOATS)])
     if dice.one_in(2):
         arguments["row_weights"] = sample.normal(max(m, rows))
+    if options["adds_residual"] and not dice.one_in(4):
+        arguments["residual"] = sample.floats(max(m, rows), layer.op.out_cols, layer.op.out_dtype)
+        arguments["in_place"] = dice.one_in(3)
     top_k = max(m // rows, 1)
     x, given, multiplied = draw_input(dice, sample, layer, options["rounding"], rows, top_k)
     given |= {name: v.to(device) if torch.is_tensor(v) else v for name, v in arguments.items()}
+    if "residual" in given:
+        padding, offset = (layer.op.out_dtype.itemsize * dice.choice((0, 8, 3)) for _ in range(2))
+        given["residual"] = in_wider_rows(given["residual"], padding, GUARD_BYTES + offset)
     if dice.one_in(2):
         given["out_padding"] = dice.choice((8, dice.randint(1, 40)))
         given["out_offset"] = GUARD_BYTES + layer.op.out_dtype.itemsize * dice.randrange(4)

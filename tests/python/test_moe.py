@@ -114,6 +114,40 @@ def test_numbers_of_experts_and_slots(on, experts, top_k, tokens):
     assert y.abs().amax(1).min() > 0
 
 
+@pytest.mark.parametrize(("out_type", "hidden"), [("bf16", 192), ("f16", 75), ("f32", 202)])
+def test_residual(on, out_type, hidden):
+    moe = Moe(on, sampled(on, "int8", hidden=hidden), "bf16", TOP_K, MOST, out_type=out_type)
+    dtype = moe.layer.out_dtype
+    for tokens in (2, 17, MOST):
+        x, given = hidden_states(on, tokens, hidden), routing(on, tokens)
+        given["ids"][1] = -1
+        residual = on.sample.floats(tokens, hidden, dtype)
+        want = moe.check(x, residual=residual, **given)
+        assert_equal(want[1:2], residual[1:2], "a token with no expert")
+        for placing in (
+            {"residual": in_wider_rows(residual, 48)},
+            {"residual": in_wider_rows(residual, dtype.itemsize, dtype.itemsize)},
+            {"residual": residual, "in_place": True},
+            {"residual": residual, "in_place": True, "out_padding": 3, "out_offset": 260},
+        ):
+            assert_same_bits(moe.run(x, **placing, **given), want, moe.context)
+
+
+def test_the_residual_is_added_last_and_before_the_one_rounding(on):
+    weights, ids = on.tensor([[4, 1 / 64], [2**24, -(2**24)]]), on.full((2, 2), 1, torch.int32)
+    residual = on.tensor([[-256], [1]], torch.bfloat16).repeat(1, 64)
+    moe = ones_layer(on, 2, 2, 3)
+    y = moe.run(on.full((2, 64), 1), ids=ids, router_weights=weights, residual=residual)
+    assert_equal(y, 1)
+
+
+@pytest.mark.parametrize(("activation", "alpha"), [("swiglu", 0), ("geglu", 2), ("geglu_tanh", 0)])
+def test_gated_activations_and_their_constants(on, activation, alpha):
+    options = {"activation": activation, "activation_alpha": alpha, "activation_limit": 0.75}
+    moe = Moe(on, sampled(on), "bf16", TOP_K, MOST, **options)
+    moe.check(hidden_states(on, 9), **routing(on, 9), **biases(on, moe))
+
+
 def test_router_weights_on_the_input(on):
     moe = Moe(on, sampled(on), "bf16", TOP_K, MOST, weights_on_input=True)
     for tokens in SIZES:

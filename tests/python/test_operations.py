@@ -7,6 +7,8 @@ import nibble
 from layers import (
     LAYOUTS,
     Backend,
+    also_dot_kernels,
+    assert_equal,
     assert_same_bits,
     gpu_kernels,
     in_wider_rows,
@@ -15,6 +17,7 @@ from layers import (
     with_tiled_scales,
 )
 from nibble import Encoding
+from nibble.testing.reference import GATED
 
 N, K = 200, 736
 EPILOGUES = [
@@ -27,6 +30,9 @@ EPILOGUES = [
     ("swiglu", "interleaved", "f32", torch.float16),
     ("swiglu_clamped", "split", "f32", torch.bfloat16),
     ("swiglu_clamped", "interleaved", "bf16", torch.bfloat16),
+    ("gelu_tanh", None, "f32", torch.float32),
+    ("geglu", "split", "f32", torch.float32),
+    ("geglu_tanh", "interleaved", "f32", torch.float32),
 ]
 
 
@@ -47,6 +53,93 @@ def test_epilogue(backend, activation, halves, out_type, bias_type):
     layer.check(x, bias=bias)
     offset = layer.op.out_dtype.itemsize
     layer.check(x, bias=bias, row_weights=sample.normal(m), out_padding=3, out_offset=offset)
+
+
+@also_dot_kernels
+@pytest.mark.parametrize("activation", GATED)
+def test_alpha_and_limit(backend, activation):
+    """The bias is the whole argument, so the sum's error bound hides nothing."""
+    m, n = backend.rows(150, 5), 208
+    x, bias = backend.exact(backend.full((m, 256), 0)), 8 * backend.sample.normal(n)
+    bias[4] = bias[7] = torch.nan  # a gate, and another's up
+    options = {"activation": activation, "halves": "interleaved", "out_type": "f32"}
+    for alpha, limit in ((0, 0), (0, 10), (0.6, 0), (2.5, 0.3), (1, torch.inf)):
+        constants = {"activation_alpha": alpha, "activation_limit": limit}
+        layer = backend.layer(backend.constant(n, 256), backend.acts, m, **options, **constants)
+        layer.check(x, bias=bias)
+
+
+def check_residual(layer, x, rows, sample, **given):
+    """Wherever the residual and Y lie, the bits are the same."""
+    op, size = layer.op, layer.op.out_dtype.itemsize
+    residual = sample.floats(rows, op.out_cols, op.out_dtype)
+    want = layer.check(x, residual=residual, **given)
+    written = ~want.isnan()
+    askew = {"out_padding": 3, "out_offset": size}
+    for name, placing in {
+        "strided": {"residual": in_wider_rows(residual, 48)},
+        "unaligned": {"residual": in_wider_rows(residual, size, size)},
+        "unaligned Y": {"residual": residual, **askew},
+        "in place": {"residual": residual, "in_place": True},
+        "unaligned, in place": {"residual": residual, "in_place": True, **askew},
+    }.items():
+        expected = torch.where(written, want, residual) if "in_place" in placing else want
+        assert_same_bits(layer.run(x, **placing, **given), expected, f"{layer.plan}, {name}")
+    layer.check(x, **given)
+
+
+@also_dot_kernels
+@pytest.mark.parametrize(
+    ("layout", "out_type", "n", "halves"),
+    [
+        ("dense", "bf16", 208, None),
+        ("dense", "f16", 201, None),
+        ("dense", "f32", 202, "split"),
+        ("indexed", "bf16", 208, "interleaved"),
+        ("indexed", "f32", 208, None),
+        ("contiguous", "f16", 208, "split"),
+        ("contiguous", "f32", 201, None),
+        ("masked", "bf16", 202, "interleaved"),
+    ],
+)
+def test_residual(backend, layout, out_type, n, halves):
+    m, sample = backend.rows(150, 6), backend.sample
+    experts = [sample.weights("mxfp4", n, K) for _ in range(1 if layout == "dense" else 3)]
+    options = {"layout": layout, "out_type": out_type, "activation": halves and "swiglu"}
+    layer = backend.layer(
+        experts, backend.acts, m, halves=halves, full_size=n == 208, adds_residual=True, **options
+    )
+    routing, x_rows = backend.routing(layout, len(experts), m)
+    rows, x = max(m, x_rows), sample.matrix(backend.acts, x_rows, K)
+    given = {"bias": sample.normal(len(experts), n), "row_weights": sample.normal(rows)}
+    check_residual(layer, x, rows, sample, routing=routing, **given)
+
+
+@gpu_kernels
+@pytest.mark.parametrize("acts", ["bf16", "mxfp8"])
+def test_a_split_of_k_adds_the_residual_once(backend, acts):
+    m, k, sample = backend.rows(), 4096, backend.sample
+    problem = nibble.Problem(backend.target, "mxfp4", acts, 208, k)
+    splits = {plan.split_k for plan in backend.plans(problem, m, adds_residual=True)}
+    weights, x = sample.weights("mxfp4", 208, k), sample.matrix(acts, m, k)
+    for split_k in {min(splits - {1}, default=1), max(splits)}:
+        layer = backend.layer(weights, acts, m, split_k=split_k, adds_residual=True)
+        check_residual(layer, x, m, sample)
+
+
+@also_dot_kernels
+def test_the_residual_is_added_before_the_one_rounding(backend):
+    """257 is no BF16 value. The row weight does not apply to the residual."""
+    m = backend.rows(150, 5)
+    layer = backend.layer(backend.constant(64, 256), backend.acts, m, adds_residual=True)
+    given = {"bias": backend.full((64,), 1), "row_weights": backend.full((m,), 2, torch.float32)}
+    assert_equal(layer.run(backend.ones(m, 256), residual=backend.full((m, 64), -512), **given), 2)
+
+
+def test_a_residual_needs_an_operation_that_adds_one(device):
+    on = Backend(device)
+    with pytest.raises(nibble.Error, match="adds_residual"):
+        on.layer(on.constant(64, 64), "bf16", 1).op(on.ones(1, 64), residual=on.ones(1, 64))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
@@ -212,6 +305,23 @@ def test_dependent_launch_waits_for_its_input(backend, weights, acts, planned_fo
         assert_same_bits(y, results[0], f"{op.plan(m)}, {name}")
 
 
+@gpu_kernels
+def test_dependent_launch_waits_for_its_residual(backend):
+    """Each call adds to what the one before wrote, and reads nothing else of it."""
+    m, size = backend.rows(150, 16), 2048
+    options = {"pdl": True, "adds_residual": True, "out_type": "f32"}
+    op = backend.layer(backend.constant(size, size, -11), "bf16", m, **options).op
+    x, y = backend.ones(m, size), backend.full((m, size), 0, torch.float32)
+
+    def chain():
+        for _ in range(16):
+            op(x, residual=y, out=y)
+
+    chain()
+    backend.captured(chain)()
+    assert_equal(y, 32, op.plan(m))
+
+
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
 def test_prepared_input_in_every_row_layout(backend, layout):
     """A fused activation and quantiser feeds the next multiplication."""
@@ -234,7 +344,8 @@ def test_prepared_input_in_every_row_layout(backend, layout):
     ("acts", "tile"),
     [("bf16", (256, 128, 64)), ("bf16", (96, 256, 64)), ("mxfp8", (176, 128, 256))],
 )
-def test_staged_output_of_every_tile_height(layout, halves, acts, tile):
+@pytest.mark.parametrize("adds_residual", [False, True])
+def test_staged_output_of_every_tile_height(layout, halves, acts, tile, adds_residual):
     """Counts lie on both sides of each height and each box. The last tile is only partly staged."""
     on, n, k = Backend("wgmma"), 208, 320
     counts = [rows + more for rows in range(16, tile[0] + 1, 16) for more in (0, 1)]
@@ -251,10 +362,14 @@ def test_staged_output_of_every_tile_height(layout, halves, acts, tile):
         "masked": rows,
     }[layout]
     options = dict(zip(("block_m", "block_n", "block_k"), tile, strict=True), split_k=1)
+    options["adds_residual"] = adds_residual
     activation = halves and "swiglu_clamped"
     layer = on.layer(
         experts, acts, m, halves=halves, layout=layout, activation=activation, **options
     )
     x = on.sample.matrix(acts, m * len(counts) if layout == "masked" else m, k)
     given = {"routing": routing, "bias": on.sample.normal(len(counts), n)}
-    assert_same_bits(layer.check(x, **given), layer.run(x, out_padding=1, **given), layer.plan)
+    if adds_residual:
+        check_residual(layer, x, x.rows, on.sample, **given)
+    else:
+        assert_same_bits(layer.check(x, **given), layer.run(x, out_padding=1, **given), layer.plan)

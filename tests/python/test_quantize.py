@@ -1,5 +1,6 @@
 """Quantisers follow their rules, and give the same bytes on every device."""
 
+import functools
 import math
 
 import pytest
@@ -22,9 +23,11 @@ TARGETS = [
     *((Encoding(name), "ceil") for name in ("nvfp4", "fp8", "int8", "int4")),
     *((Encoding(name, 128), "ceil") for name in ("fp8", "int8")),
 ]
-ACTIVATIONS = [
-    *((name, None) for name in ("silu", "gelu", "relu2")),
-    *((name, h) for name in ("swiglu", "swiglu_clamped") for h in ("split", "interleaved")),
+ACTIVATIONS = [  # with halves, alpha and limit
+    *((name, None, 0, 0) for name in reference.ACTIVATIONS if name not in reference.GATED),
+    *((name, halves, 0, 0) for name in reference.GATED for halves in ("split", "interleaved")),
+    *((name, "split", alpha, 2.3) for name in reference.GATED for alpha in (1, 0.6)),
+    ("swiglu_clamped", "split", 0, math.inf),
 ]
 LARGEST = {"mxfp4": 6, "nvfp4": 6, "mxfp8": 448, "fp8": 448, "int8": 127, "int4": 7}
 
@@ -115,36 +118,47 @@ def test_tiled_scales(device, to):
     assert_equal(decode(tiled), decode(nibble.quantize(x, to)))
 
 
-@pytest.mark.parametrize(("activation", "halves"), ACTIVATIONS)
-def test_activation(device, activation, halves):
+@pytest.mark.parametrize(("activation", "halves", "alpha", "limit"), ACTIVATIONS)
+def test_activation(device, activation, halves, alpha, limit):
     x = Sampler(device).floats(37, 1472, torch.float16, size=4)
     x[3, 8] = torch.nan
-    want = Expected(x.double(), torch.zeros_like(x)).activated(activation, halves)
-    want.check(nibble.quantize(x, "f16", activation=activation, halves=halves).data)
+    want = Expected(x.double(), torch.zeros_like(x)).activated(activation, halves, alpha, limit)
+    constants = {"activation_alpha": alpha, "activation_limit": limit}
+    want.check(nibble.quantize(x, "f16", activation=activation, halves=halves, **constants).data)
 
 
-def as_pytorch_does(x, activation, halves):
+def as_pytorch_does(x, activation, halves, alpha, limit):
+    gelu_tanh = functools.partial(functional.gelu, approximate="tanh")
+    fused = {"relu2": lambda z: z.relu() ** 2, "gelu_tanh": gelu_tanh, "geglu_tanh": gelu_tanh}
+    fused |= {"gelu": functional.gelu, "geglu": functional.gelu}
+    function = fused.get(activation, functional.silu)
     if halves is None:
-        plain = {"silu": functional.silu, "gelu": functional.gelu, "relu2": lambda z: z.relu() ** 2}
-        return plain[activation](x)
+        return function(x)
+    is_gpt_oss = activation == "swiglu_clamped"
+    alpha, limit = alpha or (1.702 if is_gpt_oss else 1), limit or (7 if is_gpt_oss else math.inf)
     gate, up = gate_and_up(x, halves)
-    if activation == "swiglu":
-        return functional.silu(gate) * up
-    gate, up = gate.clamp(max=7), up.clamp(-7, 7)
-    return (up + 1) * (gate * torch.sigmoid(gate * 1.702))
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if alpha == 1:
+        gate = function(gate)
+    else:  # the curve is one operation
+        gate = gate * reference.GATED[activation]((gate * alpha).float()).to(x.dtype)
+    return gate * (up + 1 if is_gpt_oss else up)
 
 
-@pytest.mark.parametrize(("activation", "halves"), ACTIVATIONS)
+@pytest.mark.parametrize(("activation", "halves", "alpha", "limit"), ACTIVATIONS)
 @pytest.mark.parametrize("name", ["bf16", "f16"])
-def test_precise_activation_matches_pytorch(device, name, activation, halves):
+def test_precise_activation_matches_pytorch(device, name, activation, halves, alpha, limit):
     x = Sampler(device).floats(64, 2944, reference.FLOATS[name], size=3)
-    activated = as_pytorch_does(x, activation, halves).contiguous()
+    activated = as_pytorch_does(x, activation, halves, alpha, limit).contiguous()
     options = {"activation": activation, "halves": halves, "precise": True}
+    options |= {"activation_alpha": alpha, "activation_limit": limit}
     alone = nibble.quantize(x, name, **options).data
-    if device == "cuda":
+    has_own_formula = alpha in (0, 1) or activation.startswith("swiglu")
+    if device == "cuda" and has_own_formula:
         assert_same_bits(alone, activated)
     else:
-        # PyTorch's vector exp and erf differ from the C library's in their last bits.
+        # PyTorch's vector exp and erf differ from the C library's in their last bits, and it has
+        # no operation for GELU's curve alone.
         torch.testing.assert_close(alone, activated, rtol=2**-6, atol=1e-5)
         assert (alone != activated).float().mean() < 0.05
     fused = nibble.quantize(x, "mxfp8", **options)

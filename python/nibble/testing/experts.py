@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .. import Encoding, Matrix, MoE, Options, pack, prepare, quantize
-from .reference import FLOATS, Expected, decode, tolerance
+from .reference import FLOATS, Expected, constants_in, decode, tolerance
 from .samples import Sampler
 
 
@@ -94,7 +94,8 @@ class Experts:
             want = Expected(want.values, want.slack + rounding).times(weights[part])
             values.index_add_(0, tokens[part], want.values)
             slack.index_add_(0, tokens[part], want.slack)
-        return Expected(values, slack)
+        total, residual = Expected(values, slack), given.get("residual")
+        return total if residual is None else total.plus(residual)
 
     def _gate_up(self, layer: MoE, rows: Tensor, offsets: Tensor, given: dict[str, Any]) -> Tensor:
         """The activated rows, after checking them. The operation takes the layer's own plan."""
@@ -109,7 +110,7 @@ class Experts:
         plan = op.plan(len(rows), hint)
         inputs = self._as_multiplied(rows, scale)
         for part, want in self._products(self.gate_up, inputs, offsets, plan.route, bias):
-            want = want.activated(options.get("activation"), self.halves)
+            want = want.activated(options.get("activation"), self.halves, **constants_in(options))
             want.check(activated[part], f"gate_up alone, {plan}")
         return activated
 

@@ -1,8 +1,9 @@
 """The arithmetic contract in float64 PyTorch. It never calls the library that it checks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -129,6 +130,31 @@ def gate_and_up(z: Tensor, halves: str | None) -> Sequence[Tensor]:
     return z.chunk(2, dim=1) if halves == "split" else (z[:, 0::2], z[:, 1::2])
 
 
+def _normal(z: Tensor) -> Tensor:
+    return (1 + (z / math.sqrt(2)).erf()) / 2
+
+
+def _normal_by_tanh(z: Tensor) -> Tensor:
+    return (1 + (math.sqrt(2 / math.pi) * (z + 0.044715 * z**3)).tanh()) / 2
+
+
+# Each activation but relu2 is z times a curve of z.
+Curves = dict[str, Callable[[Tensor], Tensor]]
+PLAIN: Curves = {"silu": torch.sigmoid, "gelu": _normal, "gelu_tanh": _normal_by_tanh}
+GATED: Curves = {
+    "swiglu": torch.sigmoid,
+    "swiglu_clamped": torch.sigmoid,
+    "geglu": _normal,
+    "geglu_tanh": _normal_by_tanh,
+}
+ACTIVATIONS = (*PLAIN, "relu2", *GATED)
+
+
+def constants_in(options: Mapping[str, Any]) -> dict[str, float]:
+    """The alpha and limit among an operation's options, as `Expected.activated` takes them."""
+    return {name: options.get(f"activation_{name}", 0) for name in ("alpha", "limit")}
+
+
 @dataclass(frozen=True)
 class Expected:
     """Exact values, and how far from each a result may be before it is rounded for output."""
@@ -141,29 +167,30 @@ class Expected:
         return Expected(x @ w.T, eps * (x.abs() @ w.abs().T))
 
     def plus(self, bias: Tensor) -> "Expected":
+        """Or plus a residual."""
         return Expected(self.values + bias, self.slack + 2**-22 * bias.double().abs())
 
     def times(self, row_weights: Tensor) -> "Expected":
         return Expected(self.values * row_weights[:, None], self.slack * row_weights[:, None].abs())
 
-    def activated(self, activation: str | None, halves: str | None = None) -> "Expected":
+    def activated(
+        self, activation: str | None, halves: str | None = None, alpha: float = 0, limit: float = 0
+    ) -> "Expected":
+        """An `alpha` or a `limit` of 0 is the activation's own."""
         if activation is None:
             return self
         z, slack = self.values, self.slack + 2**-20 * self.values.abs()  # FP32 exp and erf
         steepest = 1.13  # of every curve here but the square
         if activation == "relu2":
             return Expected(z.clamp(min=0) ** 2, slack * (2 * z.abs() + slack))
-        if activation == "silu":
-            return Expected(z * z.sigmoid(), steepest * slack)
-        if activation == "gelu":
-            return Expected(z * (1 + (z / math.sqrt(2)).erf()) / 2, steepest * slack)
+        if activation in PLAIN:
+            return Expected(z * PLAIN[activation](z), steepest * slack)
+        own = (1.702, 7, 1) if activation == "swiglu_clamped" else (1, math.inf, 0)
+        alpha, limit = alpha or own[0], limit or own[1]
         gate, up = gate_and_up(z, halves)
         gate_slack, up_slack = gate_and_up(slack, halves)
-        if activation == "swiglu":
-            gate = gate * gate.sigmoid()
-        else:
-            gate, up = gate.clamp(max=7), up.clamp(-7, 7) + 1
-            gate = gate * (1.702 * gate).sigmoid()
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + own[2]
+        gate = gate * GATED[activation](alpha * gate)
         slack = gate.abs() * up_slack + steepest * gate_slack * (up.abs() + up_slack)
         return Expected(gate * up, slack)
 
