@@ -6,7 +6,7 @@ SANITIZE_SKIP ?= kernels
 FUZZ_TARGETS ?= safetensors config gguf
 FUZZ_SECONDS ?= 600
 
-# pip compiles nothing ahead, so each process that a test starts would compile PyTorch again.
+# uv compiles nothing ahead, so each process that a test starts would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
 PYTHON = $(VENV)/bin/python
@@ -23,12 +23,20 @@ WITH_NVRTC = $(HAS_NVRTC) || export NIBBLE_NVRTC="$${NIBBLE_NVRTC:-$(TORCH_NVRTC
 PASCAL_NVRTC = nvidia-cuda-nvrtc-cu12==12.9.86
 NVRTC_12 = $(VENV)/nvrtc12/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
 
+DEEP_ANALYSIS = --config='{InheritParentConfig: true, \
+	ExtraArgs: [-Xclang, -analyzer-config, -Xclang, max-nodes=75000]}'
+
+# uv takes a third of pip's time. A mirror may take minutes to start sending PyTorch.
+UV = uv==0.13.15
+INSTALL = UV_HTTP_TIMEOUT=300 .venv/bin/uv pip install --quiet --python .venv/bin/python
+
 # $(call BUILD_WITH,folder,sanitisers,targets)
 BUILD_WITH = cmake -S . -B $(1) -DCMAKE_BUILD_TYPE=None \
 	-DCMAKE_C_FLAGS='-O1 -g1 $(addprefix -fsanitize=,$(2)) -fno-sanitize-recover=all' && \
 	MAKEFLAGS=--no-print-directory cmake --build $(1) --parallel $(JOBS) --target $(3)
 
-.PHONY: all run test test-full test-tiles test-model sanitize fuzz lint lint-c lint-python format install clean
+.PHONY: all run test test-full test-tiles test-model test-producers budgets sanitize sanitize-heap \
+	fuzz lint lint-c lint-python format install clean
 .NOTPARALLEL:
 
 all:
@@ -42,17 +50,36 @@ run: all
 test: all $(PYTHON)
 	@scripts/install-packages pkgconf
 	@$(WITH_NVRTC) ctest --test-dir build --output-on-failure --no-tests=error --parallel $(JOBS)
-	@$(WITH_NVRTC) $(PYTHON) -m pytest -q --numprocesses $(JOBS) --maxprocesses 8 $(PYTEST_FLAGS)
+	@$(WITH_NVRTC) $(PYTHON) -m pytest -q --numprocesses $(JOBS) --maxprocesses 8 \
+		--dist worksteal $(if $(NIBBLE_TEST_FULL),--full)
+	@grep '^Skipped: ' build/Testing/Temporary/LastTest.log | sort --unique
+	@$(if $(NIBBLE_TEST_FULL),,echo 'Skipped: slow: run by `make test-full`: the sanitised builds')
 
-test-full: PYTEST_FLAGS += --full
-test-full: export NIBBLE_TEST_FULL = 1
-test-full: test
+test-full:
+	@scripts/install-packages abigail-tools
+	$(MAKE) --no-print-directory lint-c sanitize test NIBBLE_TEST_FULL=1
 
 # Checks the planner's count of registers against every tile that it offers.
 test-tiles: all $(PYTHON)
 	@$(WITH_NVRTC) for set in '' _of_experts _of_gguf _of_blackwell; do \
 		build/test_kernels every_tile$$set || exit; done
 	NIBBLE_NVRTC=$(NVRTC_12) build/test_kernels every_tile_of_pascal
+
+# The real quantisers write small checkpoints, which Nibble must read as they do; see
+# docs/checkpoints.md.
+test-producers: all $(PYTHON)
+	PYTHONPATH=python $(PYTHON) tests/producers/run.py $(PRODUCERS)
+
+# Each fails if a time is over its budget, so the machine must be idle.
+budgets: all $(PYTHON)
+	$(PYTHON) bench/quantize_scaling.py
+	@$(WITH_NVRTC) $(PYTHON) bench/overhead.py
+
+# AddressSanitizer's allocator alone needs no second build. It finds leaks, double frees and
+# overruns by libc's functions.
+sanitize-heap: all
+	LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) \
+		sh -c 'build/test_api && build/test_faults && build/old_binary'
 
 # Tests that only compile kernels spend their minutes in NVRTC, which no sanitiser sees into.
 sanitize: all $(PYTHON)
@@ -83,7 +110,8 @@ lint: lint-c lint-python
 lint-c: all
 	@scripts/install-packages clang-format clang-tidy
 	@clang-format --dry-run --Werror $(C_FILES)
-	@printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -n 1 -P $(JOBS) clang-tidy -p build --quiet
+	@printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -n 1 -P $(JOBS) clang-tidy -p build --quiet \
+		$(if $(NIBBLE_TEST_FULL),$(DEEP_ANALYSIS))
 
 lint-python: $(PYTHON)
 	$(PYTHON) -m ruff check
@@ -106,6 +134,7 @@ clean:
 .venv/installed: tests/requirements.txt
 	@scripts/install-packages python3-venv
 	python3 -m venv .venv
-	.venv/bin/python -m pip install --quiet --no-compile --requirement $<
-	.venv/bin/python -m pip install --quiet --upgrade --target .venv/nvrtc12 $(PASCAL_NVRTC)
+	.venv/bin/python -m pip install --quiet $(UV)
+	$(INSTALL) --requirement $<
+	$(INSTALL) --target .venv/nvrtc12 $(PASCAL_NVRTC)
 	touch $@

@@ -1,9 +1,13 @@
-"""Host microseconds that an eager call takes beyond the library's own function."""
+"""Host microseconds that an eager call takes beyond the library's own function.
+
+On a GPU, it fails if a call is over the budget.
+"""
 
 import argparse
 import contextlib
 import functools
 import json
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -84,7 +88,16 @@ def measure(device: str, rounds: int = 300) -> dict[str, float]:
     return {name: round(_added_us(call, device, rounds), 1) for name, call in cases(device).items()}
 
 
-if __name__ == "__main__":
+def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    print(json.dumps(measure(parser.parse_args().device)))
+    device = parser.parse_args(arguments).device
+    added = measure(device)
+    print(json.dumps(added))
+    over = [name for name, us in added.items() if us > BUDGET_US]
+    if over and device != "cpu":
+        sys.exit(f"over the budget of {BUDGET_US} microseconds: {', '.join(over)}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -44,6 +44,9 @@ configure_file(${cmocka_folder}/libcmocka.so.0 ${PROJECT_BINARY_DIR} COPYONLY)
 
 add_subdirectory(../fuzz fuzz)
 
+# clang-tidy checks a file once for each command that compiles it.
+set_target_properties(fuzzed_reader PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+
 # The unrolled CPU kernels take three times as long to compile with every check inlined.
 if(CMAKE_C_FLAGS MATCHES "-fsanitize=address")
     file(GLOB levels ${PROJECT_SOURCE_DIR}/src/cpu/level_*.c)

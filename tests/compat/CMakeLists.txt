@@ -22,6 +22,7 @@ add_dependencies(old_binary nibble_io)
 # The same source must also compile with today's headers.
 add_executable(old_source old_program.c)
 target_link_libraries(old_source PRIVATE nibble_io ${CMOCKA_LIBRARY} m)
+set_target_properties(old_source PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
 add_executable(tuned_plans tuned_plans.c)
 target_link_libraries(tuned_plans PRIVATE support nibble_objects nibble_io_objects ${CMOCKA_LIBRARY})

@@ -1,8 +1,11 @@
-"""Devices and kernels as fixtures, and containment of GPU faults."""
+"""Devices and kernels as fixtures, what a run skips, and containment of GPU faults."""
 
+import collections
 import os
+import re
 import shutil
 import tempfile
+import textwrap
 import threading
 from pathlib import Path
 
@@ -16,6 +19,7 @@ FAULT_FOLDER = pytest.StashKey[Path]()
 
 
 def pytest_addoption(parser):
+    parser.addini("full_tests", "patterns of test ids that count as marked `full`", "linelist")
     parser.addoption("--full", action="store_true", help="also run the slow tests, marked `full`")
     parser.addoption(
         "--exhaustive",
@@ -50,11 +54,28 @@ def pytest_configure_node(node):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    slow_ids, has_gpu = re.compile("|".join(config.getini("full_tests"))), torch.cuda.is_available()
     for item in items:
-        if item.get_closest_marker("full") and not config.getoption("--full"):
-            item.add_marker(pytest.mark.skip(reason="slow: run by `make test-full`"))
-        if item.path.name == "test_sanitize.py" and item.get_closest_marker("gpu"):
+        needs_gpu = item.get_closest_marker("gpu")
+        if needs_gpu and item.path.name == "test_sanitize.py":
             item.add_marker("sanitize")
+        if slow_ids.search(item.nodeid):
+            item.add_marker("full")
+        if needs_gpu and not has_gpu:
+            item.add_marker(pytest.mark.skip(reason="no GPU"))
+        elif item.get_closest_marker("full") and not config.getoption("--full"):
+            item.add_marker(pytest.mark.skip(reason="slow: run by `make test-full`"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    """A line for each reason to skip, in the form that tests/c/skipping.h prints."""
+    groups = collections.defaultdict(collections.Counter)
+    for report in terminalreporter.stats.get("skipped", []):
+        reason = textwrap.shorten(report.longrepr[2].removeprefix("Skipped: "), 80)
+        groups[reason][Path(report.fspath).stem] += 1
+    for reason, files in sorted(groups.items()):
+        where = ", ".join(sorted(files)) if len(files) <= 12 else f"{len(files)} files"
+        terminalreporter.write_line(f"Skipped: {reason}: {files.total()} in {where}")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -96,8 +117,6 @@ def gpu_guard(request):
     if not item.get_closest_marker("gpu"):
         yield
         return
-    if not torch.cuda.is_available():
-        pytest.skip("no GPU")
     log = fault_log(item)
     if log.exists() and len(log.read_text().splitlines()) >= FAULTS_BEFORE_GIVING_UP:
         pytest.skip(f"{log.name} has already faulted or hung {FAULTS_BEFORE_GIVING_UP} times")

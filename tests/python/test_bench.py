@@ -2,9 +2,9 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -42,12 +42,14 @@ def test_compare(tmp_path):
     assert norm["peers"].keys() == {"unfused", "copy"}
 
 
+@pytest.mark.full
 def test_the_cpu_suite(tmp_path):
     report = run_script("compare.py", tmp_path / "report.json", "--suite", "cpu", "--commit", "f")
     assert (len(report["rows"]), report["failures"]) == (6, [])
     assert all("ggml" in row["peers"] | row.get("left_out", {}) for row in report["rows"])
 
 
+@pytest.mark.full
 def test_the_dot_suite(tmp_path):
     arguments = "--suite", "dot", "--weights", "q4_k", "--commit", "f"
     report = run_script("compare.py", tmp_path / "report.json", *arguments)
@@ -62,6 +64,7 @@ def test_sweep(tmp_path):
     assert all(row["us"] > 0 for row in report["rows"])
 
 
+@pytest.mark.full
 def test_a_sweep_of_gated_experts(tmp_path):
     arguments = "--experts", "3", "--layout", "contiguous", "--gated"
     rows = run_script("sweep.py", tmp_path / "report.json", *arguments)["rows"]
@@ -102,14 +105,19 @@ def test_a_target_is_a_geometric_mean():
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_failing_job_does_not_stop_the_rest():
-    jobs = {"crash": lambda: os._exit(3), "hang": lambda: time.sleep(60), "raise": lambda: 1 / 0}
-    results = dict(run_isolated(lambda name: jobs.get(name, int)(), [*jobs, "fine"], seconds=2))
+    jobs = {"crash": lambda: os._exit(3), "raise": lambda: 1 / 0}
+    results = dict(run_isolated(lambda name: jobs.get(name, int)(), [*jobs, "fine"], seconds=600))
     assert results == {
         "crash": Failure("the process ended with status 3", fatal=True),
-        "hang": Failure("timed out", fatal=True),
         "raise": Failure("ZeroDivisionError: division by zero"),
         "fine": 0,
     }
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_job_that_hangs_does_not_stop_the_rest():
+    results = dict(run_isolated(lambda _: signal.pause(), "ab", seconds=0.1))
+    assert results == dict.fromkeys("ab", Failure("timed out", fatal=True))
 
 
 @pytest.mark.parametrize("wrong", [64.02, torch.nan])

@@ -20,6 +20,7 @@ def test_decoding_gives_the_tokens_of_generate(device):
     assert torch.equal(model.generate(prompt, max_new_tokens=10).cpu(), tokens)
 
 
+@pytest.mark.full
 def test_every_variant_is_timed(device, capsys):
     decode.main(["--size", "tiny", "--device", device, "--tokens", "6"])
     rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
@@ -32,12 +33,15 @@ def test_the_full_size_is_gpt_oss_20bs():
     assert round(model.num_parameters() / 1e9, 2) == 20.91
 
 
-@pytest.mark.gpu
-def test_an_eager_call_keeps_its_budget(request):
-    if hasattr(request.config, "workerinput"):
-        pytest.skip("needs an idle machine: run it without -n")
-    added = overhead.measure("cuda", rounds=100)
-    assert max(added.values()) <= overhead.BUDGET_US, added
+def test_every_call_is_measured(device):
+    assert overhead.measure(device, rounds=1).keys() == overhead.cases(device).keys()
+
+
+def test_a_call_over_its_budget_fails_the_benchmark():
+    added = {"Op": overhead.BUDGET_US, "Norm": overhead.BUDGET_US + 0.1}
+    with mock.patch("overhead.measure", return_value=added), pytest.raises(SystemExit) as failure:
+        overhead.main(["--device", "cuda"])
+    assert failure.value.code == "over the budget of 15 microseconds: Norm"
 
 
 def test_a_repeated_call_skips_the_checks(device):
