@@ -1,10 +1,8 @@
-/* For fit.py: the cost model with its fitted constants as variables, over many kept plans. */
+/* For fit.py: the cost model with any values of its fitted constants, over many kept plans. */
 #include "api/handles.h"
+#include "plan/cost.h"
 
-static const double *constants;
-
-#define FIT(value) constants[__COUNTER__]
-#include "plan/cost.c" // NOLINT(bugprone-suspicious-include)
+#include <stdlib.h>
 
 typedef struct kept_plan {
     nib_weights_desc desc;
@@ -30,8 +28,9 @@ NIB_API nib_status keep_plan(const nib_weights_desc *desc, const nib_options *op
     return NIB_OK;
 }
 
-NIB_API void estimate_all(const double *values, const kept_plan *kept, int count, double *times) {
-    constants = values;
-    for (int i = 0; i < count; i++)
+NIB_API void estimate_all(const fitted_costs *costs, kept_plan *kept, int count, double *times) {
+    for (int i = 0; i < count; i++) {
+        kept[i].problem.costs = costs;
         times[i] = estimate_microseconds(&kept[i].problem, &kept[i].plan, kept[i].m);
+    }
 }

@@ -21,8 +21,8 @@ from sweep import CONSTRAINTS
 
 Vector = NDArray[np.float64]
 
-SOURCE = Path(__file__).parents[1] / "src/plan/cost.c"
-CONSTANT = re.compile(r"FIT\(([\d.e+-]+)\)")
+SOURCE = Path(__file__).parents[1] / "src/plan/fitted_costs.inc"
+CONSTANT = re.compile(r"(?m)^COST\((\w+), (.+?)\)")
 PROBLEM = ("weights", "acts", "n", "k", "experts", "gated", "layout", "pdl", "m")
 
 DOUBT = 0.015  # estimates this near each other are about as likely to be chosen
@@ -106,12 +106,12 @@ class Timings:
 
 
 def constants_in(source: str) -> Vector:
-    return np.log([float(text) for text in CONSTANT.findall(source)])
+    return np.log([float(value) for _, value in CONSTANT.findall(source)])
 
 
 def with_constants(source: str, constants: Vector) -> str:
     values = iter(np.exp(constants))
-    return CONSTANT.sub(lambda _: f"FIT({next(values):.3g})", source)
+    return CONSTANT.sub(lambda found: f"COST({found[1]}, {next(values):.3g})", source)
 
 
 def fit(timings: Timings, start: Vector, steps: int) -> Vector:

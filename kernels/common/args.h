@@ -73,7 +73,7 @@ typedef struct tma_args {
 
 /* The words that packing reports: a zero point that it cannot hold, and a byte per range seen. */
 enum { PACK_BAD_ZERO_POINT, PACK_RANGE_FLAGS, PACK_FINDINGS = PACK_RANGE_FLAGS + 64 };
-enum { PACK_THREADS = 256, GATHER_THREADS = 128, ROUTE_MAX_THREADS = 1024 };
+enum { PACK_THREADS = 256 };
 
 /* Packing reads the standard-form arrays, and unpacking writes them. */
 typedef struct pack_args {
@@ -86,31 +86,5 @@ typedef struct pack_args {
     int n, k, chunks, group_rows, tiled_scales, split_halves;
     int dry_run;
 } pack_args;
-
-enum { ROUTE_INDEXED = 1, ROUTE_CONTIGUOUS = 2, ROUTE_MASKED = 3 };
-
-typedef struct tile_table {
-    int *count; /* followed by the number of routed rows */
-    row_tile *tiles;
-    int block_m, capacity;
-} tile_table;
-
-typedef struct route_args {
-    const void *routing;
-    const int *expert_map;
-    tile_table table;
-    int *order;
-    int layout, wide_ids, expert_map_size, experts, m;
-    int beside_input_pass; /* the previous kernel is that, and all before it have ended */
-} route_args;
-
-/* Row p of `to` becomes row order[p] / top_k of `from`, for each routed row. */
-typedef struct gather_args {
-    const unsigned char *from;
-    unsigned char *to;
-    const int *order, *routed_rows;
-    long long from_stride, row_bytes;
-    int top_k;
-} gather_args;
 
 #endif

@@ -2,8 +2,8 @@
 // A word is four neighbouring scales of one row, and 512 bytes are cuBLAS's 128 x 4 tile.
 #pragma once
 
+#include "common/copies.cuh"
 #include "common/tiles.cuh"
-#include "sm80/copies.cuh"
 
 constexpr int SCALE_WORDS = BLOCK_K / (4 * X_GROUP), TOKEN_BLOCKS = (BLOCK_M + 127) / 128;
 constexpr int TOKEN_SCALE_BYTES = SCALE_WORDS * TOKEN_BLOCKS * 512;

@@ -1,36 +1,16 @@
-/* Arguments of the mixture-of-experts kernels. Valid as C and as CUDA C.
- * Slot s is choice s % top_k of token s / top_k, and top_k is at most a warp. */
+/* Arguments of the mixture-of-experts kernels. Valid as C and as CUDA C. */
 #ifndef NIB_KERNEL_MOE_ARGS_H
 #define NIB_KERNEL_MOE_ARGS_H
 
-#include "common/args.h"
+#include "routing/args.h"
 
 enum {
-    MOE_CHOOSE_THREADS = 256,
-    MOE_SORT_THREADS = 1024,
     MOE_ROW_THREADS = 512, /* at most, in the kernels where a block takes one token */
     /* The gather kernel can sort this many slots itself, and choose for a token in each warp. */
     MOE_FEW_SLOTS = 1024,
     MOE_FEW_TOKENS = MOE_ROW_THREADS / 32,
     MOE_PREFETCH_BLOCKS = 32,
 };
-
-typedef struct moe_routing_args {
-    const unsigned char *logits; /* set while the choice is still to be made */
-    long long logits_stride;
-    int *chosen_ids;
-    float *chosen_weights;
-    int logits_type, logit_count, softmax_before;
-
-    int wide_ids;
-    const void *ids;
-    const float *weights; /* optional */
-    const int *expert_map;
-    int expert_map_size, experts, tokens, top_k;
-
-    int *offsets;   /* [experts + 1] */
-    int *positions; /* of each slot; -1 if it has no local expert */
-} moe_routing_args;
 
 /* The caller's rows, X or Y, which may have any alignment and end anywhere. */
 typedef struct moe_token_rows {

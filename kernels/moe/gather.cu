@@ -4,8 +4,8 @@
 // itself, which takes less time than a launch. One more block may write the multiplications' tiles,
 // and those after it prefetch weights. With SCALED the rows are quantised, and their scales go with
 // them.
-#include "moe/routing.cuh"
 #include "moe/rows.cuh"
+#include "routing/choice.cuh"
 #include "routing/tile_table.cuh"
 
 struct token_slots {

@@ -1,7 +1,7 @@
 // Sorts rows of activations by expert, for main loops whose copies cannot gather. A block takes
 // one.
-#include "common/args.h"
 #include "common/base.cuh"
+#include "routing/args.h"
 
 extern "C" __global__ void __launch_bounds__(GATHER_THREADS)
     nibble_gather(const __grid_constant__ gather_args args) {

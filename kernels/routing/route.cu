@@ -1,31 +1,18 @@
 // One block turns ids, offsets or counts into row tiles. Thread e looks after expert e.
 //
 // The order of rows within an expert varies from run to run; no row's result depends on it.
+#include "routing/ids.cuh"
 #include "routing/tile_table.cuh"
 
 DEVICE i64 routing_at(const route_args &args, u32 index) {
-    return args.wide_ids ? ((const i64 *)args.routing)[index] : ((const int *)args.routing)[index];
+    return args.wide_ids ? ((const i64 *)args.ids)[index] : ((const int *)args.ids)[index];
 }
 
-// -1 for a row that no local expert takes.
-DEVICE int expert_of(const route_args &args, u32 row) {
-    i64 id = row < args.m ? routing_at(args, row) : -1;
-    if (args.expert_map)
-        id = id >= 0 && id < args.expert_map_size ? args.expert_map[id] : -1;
-    return id >= 0 && id < args.experts ? id : -1;
-}
-
-// Calls visit(row, expert) for each routed row, with several loads in flight.
 template <typename Visit> DEVICE void for_each_row(const route_args &args, Visit visit) {
-    constexpr int BATCH = 8;
-    for (u32 first = threadIdx.x; first < args.m; first += BATCH * blockDim.x) {
-        int experts[BATCH];
-        UNROLL for (int i = 0; i < BATCH; i++) experts[i] = expert_of(args, first + i * blockDim.x);
-        UNROLL for (int i = 0; i < BATCH; i++) {
-            if (experts[i] >= 0)
-                visit(first + i * blockDim.x, experts[i]);
-        }
-    }
+    for_each_slot(args, args.m, blockDim.x, [&](u32 row, u32 expert) {
+        if (expert < args.experts)
+            visit(row, expert);
+    });
 }
 
 DEVICE int clamp_row(i64 row, int m) { return max(min(row, (i64)m), 0ll); }
@@ -41,11 +28,11 @@ extern "C" __global__ void __launch_bounds__(ROUTE_MAX_THREADS)
 
     // With a thread for each row, one pass does.
     bool one_pass = args.m <= blockDim.x;
-    int owner = -1, rank = 0;
+    int owner = args.experts, rank = 0;
     if (args.layout == ROUTE_INDEXED && one_pass) {
-        owner = expert_of(args, threadIdx.x);
+        owner = expert_of(args, threadIdx.x < args.m ? id_at(args, threadIdx.x) : -1);
         __syncthreads();
-        rank = owner >= 0 ? atomicAdd(&cursors[owner], 1) : 0;
+        rank = owner < args.experts ? atomicAdd(&cursors[owner], 1) : 0;
         __syncthreads();
         count = cursors[expert];
     } else if (args.layout == ROUTE_INDEXED) {
@@ -70,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(ROUTE_MAX_THREADS)
     if (args.layout == ROUTE_INDEXED) {
         cursors[expert] = first;
         __syncthreads();
-        if (owner >= 0)
+        if (owner < args.experts)
             args.order[cursors[owner] + rank] = threadIdx.x;
         if (!one_pass)
             for_each_row(args,

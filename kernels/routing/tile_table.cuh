@@ -1,8 +1,8 @@
 // Writes the table of row tiles. Thread e of one block looks after expert e.
 #pragma once
 
-#include "common/args.h"
 #include "common/base.cuh"
+#include "routing/args.h"
 
 DEVICE u64 warp_prefix(u64 value) {
     UNROLL for (int distance = 1; distance < 32; distance *= 2) {

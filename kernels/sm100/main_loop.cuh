@@ -11,7 +11,7 @@
 #include "common/decode.cuh"
 #include "sm100/descriptors.cuh"
 #include "sm100/output.cuh"
-#include "sm90/ring_loads.cuh"
+#include "tma/ring_loads.cuh"
 
 #if OPERAND_IS_SCALED(OPERAND)
 #include "common/token_scales.cuh"

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/token_scales.cuh"
-#include "common/warp_tile.cuh"
+#include "mma/warp_tile.cuh"
 #include "sm120/instructions.cuh"
 
 constexpr int SPAN_K = 128, SPAN_BYTES = SPAN_K * OPERAND_BITS(OPERAND) / 8;

@@ -5,7 +5,7 @@
 // sender need not wait for the owner to finish.
 #pragma once
 
-#include "sm90/async.cuh"
+#include "tma/async.cuh"
 
 // One lane's view of what the block sends to one other, or receives from one other.
 struct parcel {

@@ -5,7 +5,7 @@
 // splits K.
 //
 // Shared memory is [header][ring, and later the warps' partial sums][inbox].
-#include "common/mma_tile.cuh"
+#include "mma/mma_tile.cuh"
 #include "sm90/split.cuh"
 
 // The copying warps come first, because they start first.

@@ -1,8 +1,8 @@
 // From wgmma's sums to Y: through shared memory and TMA where it can, and otherwise directly.
 #pragma once
 
-#include "sm90/ring_loads.cuh"
 #include "sm90/split.cuh"
+#include "tma/ring_loads.cuh"
 
 constexpr int WARPGROUPS = THREADS / 128 - 1;
 constexpr int TILES = BLOCK_N / 64 / WARPGROUPS; // of 64 channels, for each warpgroup

@@ -1,18 +1,15 @@
 /* The names of enum values. */
 #include "api/check.h"
 #include "backend/shape.h"
+#include "plan/family.h"
+#include "plan/profile.h"
 #include "tables/epilogue.h"
 
 #include <stdio.h>
 #include <string.h>
 
-static const char *const targets[] = {
-    [NIB_CPU] = "cpu",     [NIB_SM60] = "sm60",   [NIB_SM61] = "sm61",   [NIB_SM75] = "sm75",
-    [NIB_SM80] = "sm80",   [NIB_SM86] = "sm86",   [NIB_SM89] = "sm89",   [NIB_SM90] = "sm90",
-    [NIB_SM100] = "sm100", [NIB_SM103] = "sm103", [NIB_SM120] = "sm120", [NIB_SM121] = "sm121",
-};
-static const char *const kernels[] = {"auto",  "cpu",     "general", "portable", "stream",
-                                      "wgmma", "tcgen05", "scaled",  "dot",      "dot_tiled"};
+static const char *const targets[] = {"cpu"}, *const kernels[] = {"auto",
+                                                                  "cpu"}; /* and the GPUs' */
 static const char *const cpu_levels[] = {"auto",   "portable",    "avx2",
                                          "avx512", "avx512_vnni", "avx512_bf16"};
 static const char *const scale_layouts[] = {"row_major", "128x4"};
@@ -49,6 +46,10 @@ const char *enum_name(name_kind kind, int value) {
         const format_info *info = format_get((nib_format)value);
         return info ? info->name : NULL;
     }
+    if (kind == NAME_TARGET && profile_of((nib_target)value))
+        return profile_of((nib_target)value)->name;
+    if (kind == NAME_KERNEL && family_of((nib_kernel)value))
+        return family_of((nib_kernel)value)->name;
     if (kind == NAME_ACTIVATION)
         return value >= 0 && value < NIB_COUNT(ACTIVATIONS) ? ACTIVATIONS[value].name : NULL;
     return value >= 0 && value < tables[kind].count ? tables[kind].names[value] : NULL;

@@ -7,8 +7,8 @@
 #ifndef NIB_BACKEND_H
 #define NIB_BACKEND_H
 
-#include "backend/norm.h"
 #include "format/matrix.h"
+#include "plan/norm_problem.h"
 
 enum { MAX_TOP_K = 32 };
 

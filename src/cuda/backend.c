@@ -9,10 +9,10 @@
 
 nib_status gpu_of_target(nib_target target, gpu *device) {
     NIB_TRY(gpu_current(device));
-    if (device->target == target)
+    if (device->profile.target == target)
         return NIB_OK;
     return nib_set_error(NIB_ERROR_DEVICE, "the target is %s, but the current GPU is %s",
-                         nib_target_name(target), nib_target_name(device->target));
+                         profile_of(target)->name, device->profile.name);
 }
 
 nib_status check_matrix_pointers(const nib_matrix *matrix, const char *name) {

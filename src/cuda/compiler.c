@@ -25,23 +25,12 @@ typedef struct option_list {
     char defines[2 * DEFINES_BYTES];
 } option_list;
 
-/* A define that does not fit leaves the text full, which kernel_compile refuses. */
-void kernel_define(kernel_spec *spec, const char *name, int value) {
-    size_t length = strlen(spec->defines);
-    snprintf(spec->defines + length, sizeof spec->defines - length, "%s%s=%d", length ? " " : "",
-             name, value);
-}
-
 static void list_options(const kernel_spec *spec, option_list *options) {
     memcpy((void *)options->items, (const void *)fixed_options, sizeof fixed_options);
     options->count = NIB_COUNT(fixed_options);
 
-    /* Hopper's own instructions need "a". One "f" cubin serves a whole Blackwell family. */
-    int number = (int)spec->target;
-    bool family = spec->target >= NIB_SM100;
-    const char *suffix = spec->target == NIB_SM90 ? "a" : "";
-    snprintf(options->architecture, sizeof options->architecture, "-arch=sm_%d%s",
-             family ? number / 10 * 10 : number, family ? "f" : suffix);
+    snprintf(options->architecture, sizeof options->architecture, "-arch=%s",
+             profile_of(spec->target)->architecture);
     options->items[options->count++] = options->architecture;
 
     char *end = options->defines;
@@ -78,19 +67,16 @@ uint64_t kernel_key(const kernel_spec *spec) {
 }
 
 nib_status compiler_check_target(int version, nib_target target) {
-    const char *need = NULL;
-    if (target < NIB_SM75 && version / 1000 != 12)
-        need = "12 (`pip install nvidia-cuda-nvrtc-cu12`)";
-    else if (target >= NIB_SM100 && version < 12090)
-        need = "12.9 or later (`pip install nvidia-cuda-nvrtc`)";
-    else if (version < 12000)
-        need = "12 or later (`pip install nvidia-cuda-nvrtc`)";
-    if (!need)
+    const profile *row = profile_of(target);
+    if (version >= row->least_nvrtc && (!row->most_nvrtc || version <= row->most_nvrtc))
         return NIB_OK;
     return nib_set_error(NIB_ERROR_COMPILE,
-                         "NVRTC %d.%d cannot compile for sm%d: install NVRTC %s and set "
-                         "NIBBLE_NVRTC to its library",
-                         version / 1000, version % 1000 / 10, (int)target, need);
+                         "NVRTC %d.%d cannot compile for %s: install NVRTC %d.%d or a later %s "
+                         "and set NIBBLE_NVRTC to its library",
+                         version / 1000, version % 1000 / 10, row->name, row->least_nvrtc / 1000,
+                         row->least_nvrtc % 1000 / 10,
+                         row->most_nvrtc ? "12.x (`pip install nvidia-cuda-nvrtc-cu12`)"
+                                         : "one (`pip install nvidia-cuda-nvrtc`)");
 }
 
 static nib_status out_of_memory(const kernel_spec *spec) {

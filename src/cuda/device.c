@@ -9,44 +9,16 @@
 #include "cuda/driver.h"
 #include "cuda/gpu.h"
 
-/* In rising order, with the dense 16-bit FLOPs of one multiprocessor in one clock. */
-static const struct generation {
-    nib_target target;
-    int flops_per_clock;
-} generations[] = {
-    {NIB_SM60, 256},   {NIB_SM61, 256},   {NIB_SM75, 1024},  {NIB_SM80, 2048},
-    {NIB_SM86, 1024},  {NIB_SM89, 1024},  {NIB_SM90, 4096},  {NIB_SM100, 8192},
-    {NIB_SM103, 8192}, {NIB_SM120, 1024}, {NIB_SM121, 1024},
-};
-
 typedef struct device_facts {
     struct device_facts *next;
     int index;
-    char name[sizeof((nib_device){0}).name];
     size_t memory_bytes;
     gpu gpu; /* with no context */
 } device_facts;
 
-/* A cubin runs on later minor versions of its major one. But sm_90a code runs on 9.0 alone, and
- * 10.1 is outside the sm_100f family. */
-static const struct generation *generation_of(int major, int minor) {
-    if ((major == 9 && minor != 0) || (major == 10 && minor == 1))
-        return NULL;
-    for (int i = NIB_COUNT(generations) - 1; i >= 0; i--) {
-        int capability = (int)generations[i].target;
-        if (capability / 10 == major && capability % 10 <= minor)
-            return &generations[i];
-    }
-    return NULL;
-}
-
-nib_target target_of_capability(int major, int minor) {
-    const struct generation *generation = generation_of(major, minor);
-    return generation ? generation->target : NIB_CPU;
-}
-
 static nib_status query_facts(int index, device_facts *facts) {
-    gpu *device = &facts->gpu;
+    char *name = facts->gpu.name;
+    int multiprocessors = 0, smem_per_block = 0, smem_per_sm = 0;
     int major = 0, minor = 0, clock_khz = 0, memory_khz = 0, bus_bits = 0;
     const struct {
         int attribute;
@@ -57,25 +29,29 @@ static nib_status query_facts(int index, device_facts *facts) {
         {DEVICE_CLOCK_KHZ, &clock_khz},
         {DEVICE_MEMORY_CLOCK_KHZ, &memory_khz},
         {DEVICE_MEMORY_BUS_BITS, &bus_bits},
-        {DEVICE_MULTIPROCESSORS, &device->multiprocessors},
-        {DEVICE_SMEM_PER_BLOCK_OPT_IN, &device->smem_per_block},
-        {DEVICE_SMEM_PER_SM, &device->smem_per_sm},
+        {DEVICE_MULTIPROCESSORS, &multiprocessors},
+        {DEVICE_SMEM_PER_BLOCK_OPT_IN, &smem_per_block},
+        {DEVICE_SMEM_PER_SM, &smem_per_sm},
     };
     for (int i = 0; i < NIB_COUNT(queries); i++)
         NIB_TRY(DRIVER_CALL(cuDeviceGetAttribute, queries[i].value, queries[i].attribute, index));
-    NIB_TRY(DRIVER_CALL(cuDeviceGetName, device->name, sizeof device->name - 1, index));
+    NIB_TRY(DRIVER_CALL(cuDeviceGetName, name, sizeof facts->gpu.name - 1, index));
     NIB_TRY(DRIVER_CALL(cuDeviceTotalMem, &facts->memory_bytes, index));
 
-    const struct generation *generation = generation_of(major, minor);
-    if (!generation)
+    const profile *known = profile_serving(10 * major + minor);
+    if (!known)
         return nib_set_error(NIB_ERROR_DEVICE,
                              "device %d (%s) has compute capability %d.%d; Nibble has targets for "
                              "6.x, 7.5, 8.x, 9.0, 10.0, 10.3 and 12.x",
-                             index, device->name, major, minor);
+                             index, name, major, minor);
     facts->index = index;
-    device->target = generation->target;
+    profile *device = &facts->gpu.profile;
+    *device = *known;
+    device->multiprocessors = multiprocessors;
+    device->smem_per_block = smem_per_block;
+    device->smem_per_sm = smem_per_sm;
     device->bytes_per_second = 2e3 * memory_khz * bus_bits / 8; /* two transfers a clock */
-    device->flops = 1e3 * clock_khz * generation->flops_per_clock * device->multiprocessors;
+    device->flops = 1e3 * clock_khz * known->flops_per_clock * multiprocessors;
     return NIB_OK;
 }
 
@@ -125,11 +101,11 @@ nib_status cuda_device_get(int32_t index, nib_device *device) {
     device_facts facts;
     NIB_TRY(facts_of(index, &facts));
     memcpy(device->name, facts.gpu.name, sizeof device->name);
-    device->target = facts.gpu.target;
-    device->multiprocessors = facts.gpu.multiprocessors;
+    device->target = facts.gpu.profile.target;
+    device->multiprocessors = facts.gpu.profile.multiprocessors;
     device->memory_bytes = (int64_t)facts.memory_bytes;
-    device->bytes_per_second = facts.gpu.bytes_per_second;
-    device->flops = facts.gpu.flops;
+    device->bytes_per_second = facts.gpu.profile.bytes_per_second;
+    device->flops = facts.gpu.profile.flops;
     return NIB_OK;
 }
 

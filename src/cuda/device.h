@@ -4,9 +4,6 @@
 
 #include "nibble.h"
 
-/* The nearest target whose cubins run at this compute capability, or NIB_CPU if there is none. */
-nib_target target_of_capability(int major, int minor);
-
 /* The caller's context. A thread with none is given device 0's primary context. */
 nib_status context_ensure(void **context);
 

@@ -2,17 +2,15 @@
 #ifndef NIB_CUDA_GPU_H
 #define NIB_CUDA_GPU_H
 
-#include "nibble.h"
+#include "plan/kernel_spec.h"
+#include "plan/profile.h"
 
 /* ---- Contexts and memory ---- */
 
 typedef struct gpu {
     void *context;
     char name[128];
-    nib_target target;
-    int multiprocessors;
-    int smem_per_block, smem_per_sm; /* bytes, with the opt-in */
-    double bytes_per_second, flops;  /* nominal */
+    profile profile; /* its target's, with its own sizes and rates */
 } gpu;
 
 /* The caller's context. A thread with none is given device 0's primary context. */
@@ -37,15 +35,6 @@ void mailbox_return(int32_t *words);
 
 /* ---- Kernels ---- */
 
-typedef struct kernel_spec {
-    const char *source; /* such as "sm90/stream.cu" */
-    const char *entry;  /* its extern "C" kernel, which takes one argument struct */
-    nib_target target;
-    char defines[512]; /* "NAME=VALUE NAME=VALUE" */
-} kernel_spec;
-
-void kernel_define(kernel_spec *spec, const char *name, int value);
-
 /* Loaded in one context, allowed all of its shared memory, and kept until the process ends. */
 typedef struct kernel kernel;
 
@@ -64,7 +53,7 @@ bool kernel_available(const kernel_spec *spec);
 nib_status kernels_write_bundle(const kernel_spec *specs, int count, const char *folder,
                                 int32_t *files);
 
-/* Always compiles. `log` has the assembler's resource report. The caller frees both. */
+/* Always compiles. `log` has ptxas's resource report. The caller frees both. */
 nib_status kernel_compile(const kernel_spec *spec, void **cubin, size_t *bytes, char **log);
 
 typedef struct launch {

@@ -17,75 +17,6 @@ enum {
     MAX_GRID_Y = 65535,
 };
 
-static bool is_gated(const input_config *config) {
-    return config->from_float &&
-           (config->activation == NIB_ACT_SWIGLU || config->activation == NIB_ACT_SWIGLU_CLAMPED);
-}
-
-static bool is_grouped(const input_config *config) {
-    return format_get(config->acts.format)->scale == SCALE_FLOAT && config->acts.group != 0;
-}
-
-static bool is_precise(const input_config *config) {
-    return config->from_float && config->precise && config->activation != NIB_ACT_NONE;
-}
-
-static bool writes_operands(const input_config *config) {
-    return config->to_prepared && !config->form.standard;
-}
-
-bool input_has_column_order(const input_config *config) {
-    return writes_operands(config) && config->form.column_order;
-}
-
-static bool needs_outer_scale(const input_config *config) {
-    scale_kind scale = format_get(config->acts.format)->scale;
-    return config->from_float &&
-           (scale == SCALE_E4M3 || (scale == SCALE_FLOAT && !is_grouped(config)));
-}
-
-/* The kernel's NORMALISES. */
-static bool normalises(const input_config *config) {
-    bool is_mx = format_get(config->acts.format)->scale == SCALE_E8M0;
-    if (!writes_operands(config))
-        return false;
-    if (config->form.operand == OPERAND_F16)
-        return is_mx || is_grouped(config) || config->acts.format == NIB_Q8_1;
-    return is_mx && OPERAND_BYTES(config->form.operand) == 1;
-}
-
-bool input_may_survey(const input_config *config) {
-    return normalises(config) || needs_outer_scale(config);
-}
-
-/* Up to 64 bytes of loads in flight for each thread, within 64 registers. */
-static int most_thread_chunks(const input_config *config) {
-    if (config->from_float && (config->activation != NIB_ACT_NONE || config->rotation))
-        return 1;
-    return config->from_float || format_get(config->acts.format)->bits == 16 ? 2 : 4;
-}
-
-void input_kernel_spec(const input_config *config, kernel_spec *spec) {
-    *spec =
-        (kernel_spec){.source = "input/input.cu", .entry = "nib_input", .target = config->target};
-    int operand = writes_operands(config) ? config->form.operand : OPERAND_F32;
-    kernel_define(spec, "ACTS", (int)config->acts.format);
-    kernel_define(spec, "GROUPED", is_grouped(config));
-    kernel_define(spec, "FROM_FLOAT", config->from_float);
-    kernel_define(spec, "ACTIVATION", config->from_float ? (int)config->activation : ACT_NONE);
-    kernel_define(spec, "INTERLEAVED",
-                  is_gated(config) && config->halves == NIB_HALVES_INTERLEAVED);
-    kernel_define(spec, "PRECISE", is_precise(config));
-    kernel_define(spec, "TO_PREPARED", writes_operands(config));
-    kernel_define(spec, "OPERAND", operand);
-    kernel_define(spec, "QUAD_ORDER", OPERAND_BYTES(operand) == 2 && config->form.quad_order);
-    kernel_define(spec, "BLOCK_ORDER", OPERAND_BYTES(operand) == 1 && config->form.block_order);
-    kernel_define(spec, "COLUMN_ORDER", input_has_column_order(config));
-    kernel_define(spec, "CHUNKS", most_thread_chunks(config));
-    kernel_define(spec, "ROTATION", config->rotation);
-    kernel_define(spec, "MMQ", (int)config->mmq);
-}
-
 /* The largest mantissa that does not bump an MX scale, subtracted from all ones. */
 static unsigned round_up_bias(const input_config *config) {
     enum {
@@ -129,7 +60,7 @@ static void describe_source(const input_config *config, const nib_matrix *x, inp
     args->from_stride = data_stride(x);
     args->from_aligned = is_aligned(x);
     args->rows = args->padded_rows = (unsigned)x->rows;
-    args->cols = (unsigned)(is_gated(config) ? x->cols / 2 : x->cols);
+    args->cols = (unsigned)(input_is_gated(config) ? x->cols / 2 : x->cols);
     if (!config->from_float) {
         describe_scales(config, x, args);
         args->from_row_scales = x->row_scales;
@@ -138,7 +69,7 @@ static void describe_source(const input_config *config, const nib_matrix *x, inp
     args->float_type = (int)x->encoding.format;
     args->round_up_bias = round_up_bias(config);
     int64_t half_bytes = (int64_t)args->cols * format_get(x->encoding.format)->bits / 8;
-    if (is_gated(config) && config->halves != NIB_HALVES_INTERLEAVED && half_bytes % 16 != 0)
+    if (input_is_gated(config) && config->halves != NIB_HALVES_INTERLEAVED && half_bytes % 16 != 0)
         args->from_aligned = false;
 }
 
@@ -154,7 +85,7 @@ static void describe_standard_sink(const input_config *config, const nib_matrix 
         args->padded_rows = (unsigned)round_up(args->rows, 128);
         args->row_chunks = (unsigned)(args->scale_stride * block / CHUNK_COLS);
     }
-    if (needs_outer_scale(config)) {
+    if (input_needs_outer_scale(config)) {
         args->tensor_scale = to->tensor_scales;
         args->to_row_scales = to->tensor_scales ? NULL : to->row_scales;
     }
@@ -167,7 +98,7 @@ static void describe_prepared_sink(const input_config *config, const input_job *
         nib_matrix to =
             prepared_matrix_of(&config->acts, args->rows, args->cols, job->prepared, &bytes);
         describe_standard_sink(config, &to, args);
-        args->tensor_scale = needs_outer_scale(config) ? job->x->tensor_scales : NULL;
+        args->tensor_scale = input_needs_outer_scale(config) ? job->x->tensor_scales : NULL;
         return;
     }
     prepared_layout layout = prepared_layout_of(config->form.operand, args->rows, args->cols);
@@ -179,7 +110,7 @@ static void describe_prepared_sink(const input_config *config, const input_job *
     args->wide_rows = (int *)(args->to + layout.wide_rows);
     args->group_scales = (float *)(args->to + layout.group_scales);
     args->column_order = job->column_order;
-    if (!config->from_float || needs_outer_scale(config))
+    if (!config->from_float || input_needs_outer_scale(config))
         args->tensor_scale = job->x->tensor_scales;
 }
 
@@ -195,7 +126,8 @@ input_args input_args_of(const input_config *config, const input_job *job) {
     } else {
         describe_standard_sink(config, job->to, &args);
     }
-    args.survey = normalises(config) || (needs_outer_scale(config) && !args.tensor_scale);
+    args.survey =
+        input_normalises(config) || (input_needs_outer_scale(config) && !args.tensor_scale);
     return args;
 }
 
@@ -209,11 +141,11 @@ static launch divide_work(const gpu *device, const input_config *config, input_a
     int64_t most_threads = whole_rows ? INPUT_MAX_THREADS : TILE_THREADS;
 
     int64_t each =
-        ceil_div(args->rows * chunks, (int64_t)device->multiprocessors * INPUT_MAX_THREADS);
+        ceil_div(args->rows * chunks, (int64_t)device->profile.multiprocessors * INPUT_MAX_THREADS);
     if (whole_rows)
         each = max_i64(each, ceil_div(chunks, most_threads));
-    each = min_i64(each, min_i64(most_thread_chunks(config), ceil_div(chunks, WARP)));
-    int64_t staged_bytes = min_i64(STAGED_BYTES, device->smem_per_block - SURVEY_BYTES);
+    each = min_i64(each, min_i64(input_most_thread_chunks(config), ceil_div(chunks, WARP)));
+    int64_t staged_bytes = min_i64(STAGED_BYTES, device->profile.smem_per_block - SURVEY_BYTES);
     if (staged_chunk_bytes)
         most_threads =
             min_i64(most_threads, staged_bytes / (each * staged_chunk_bytes) / WARP * WARP);

@@ -7,14 +7,13 @@
 #include "cuda/compiler.h"
 #include "cuda/cubins.h"
 #include "cuda/driver.h"
-#include "plan/plan.h"
 
 struct kernel {
     struct kernel *next;
     unsigned long long context_id; /* unlike a context's address, never reused */
     uint64_t key;
     void *function;
-    nib_target target;
+    bool may_overlap; /* with the kernel before it */
     char entry[64];
     _Atomic verdict verdict;
 };
@@ -51,8 +50,8 @@ static nib_status get_function(const gpu *device, const kernel_spec *spec, void 
     int static_bytes;
     NIB_TRY(DRIVER_CALL(cuFuncGetAttribute, &static_bytes, FUNCTION_STATIC_SMEM, *function));
     NIB_TRY(DRIVER_CALL(cuFuncSetAttribute, *function, FUNCTION_MAX_DYNAMIC_SMEM,
-                        device->smem_per_block - static_bytes));
-    if (device->target == NIB_SM90 || device->target == NIB_SM100 || device->target == NIB_SM103)
+                        device->profile.smem_per_block - static_bytes));
+    if (device->profile.has & HAS_CLUSTERS)
         NIB_TRY(DRIVER_CALL(cuFuncSetAttribute, *function, FUNCTION_LARGE_CLUSTERS, 1));
     return NIB_OK;
 }
@@ -72,7 +71,7 @@ static nib_status add_kernel(const gpu *device, unsigned long long context_id, c
                       .context_id = context_id,
                       .key = image->key,
                       .function = function,
-                      .target = image->spec->target};
+                      .may_overlap = device->profile.has & HAS_DEPENDENT_LAUNCH};
     snprintf(added->entry, sizeof added->entry, "%s", image->spec->entry);
     loaded = added;
     return NIB_OK;
@@ -120,7 +119,7 @@ nib_status kernel_launch(const kernel *code, const launch *how, const void *args
     if (how->cluster > 1)
         attributes[config.attribute_count++] =
             (launch_attribute){LAUNCH_CLUSTER_DIMENSION, {(unsigned)how->cluster, 1, 1}};
-    if (how->pdl && has_dependent_launch(code->target))
+    if (how->pdl && code->may_overlap)
         attributes[config.attribute_count++] =
             (launch_attribute){LAUNCH_PROGRAMMATIC_SERIALIZATION, {1}};
     void *arguments[] = {(void *)args};

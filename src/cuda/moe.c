@@ -1,8 +1,7 @@
 #include "cuda/moe.h"
 
 #include "cuda/op.h"
-#include "format/matrix.h"
-#include "moe/args.h"
+#include "plan/prefetch.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -15,8 +14,8 @@ static_assert(MOE_FEW_TOKENS * MAX_TOP_K <= MOE_FEW_SLOTS, "logits never reach t
 static const cuda_op *op_of(const moe_job *job, int part) { return job->layer->parts[part].op; }
 
 void moe_specs(nib_target target, nib_format out_type, kernel_spec specs[MOE_KERNELS]) {
-    specs[MOE_CHOOSE] = (kernel_spec){"moe/choose.cu", "nibble_moe_choose", target, ""};
-    specs[MOE_SORT] = (kernel_spec){"moe/sort.cu", "nibble_moe_sort", target, ""};
+    specs[MOE_CHOOSE] = (kernel_spec){"routing/choose.cu", "nibble_moe_choose", target, ""};
+    specs[MOE_SORT] = (kernel_spec){"routing/sort.cu", "nibble_moe_sort", target, ""};
     for (moe_kernel i = MOE_GATHER; i <= MOE_ROUTE_AND_GATHER_SCALED; i++) {
         specs[i] = (kernel_spec){"moe/gather.cu", "nibble_moe_gather", target, ""};
         kernel_define(&specs[i], "ROUTES",
@@ -168,20 +167,6 @@ static moe_gather_args gather_args_of(const moe_job *job, const moe_routing_args
     return gather;
 }
 
-/* As much as memory delivers before the first multiplication asks for its weights. With more slots
- * that time hardly counts. */
-static moe_prefetch prefetch_of(const moe_job *job) {
-    enum { MOST_SLOTS = 64 };
-    const double seconds = 2.5e-6;
-    const cuda_op *op = op_of(job, GATE_UP);
-    if (op->desc.target < NIB_SM90 || job->slots > MOST_SLOTS)
-        return (moe_prefetch){0};
-    int64_t slice_bytes = op->problem.packing.slice_bytes;
-    int64_t bytes = (int64_t)(seconds * op->problem.profile->bytes_per_second);
-    int64_t each = min_i64(bytes / min_i64(job->slots, job->experts), slice_bytes);
-    return (moe_prefetch){op->packed, slice_bytes, (int)(each / MOE_PREFETCH_BLOCKS / 16 * 16)};
-}
-
 /* One kernel routes and gathers. With `writes_tiles` it also does both multiplications' routing. */
 static nib_status dispatch_few(const moe_job *job, const moe_routing_args *routing, launch *how,
                                bool writes_tiles) {
@@ -189,7 +174,8 @@ static nib_status dispatch_few(const moe_job *job, const moe_routing_args *routi
     moe_gather_args gather = gather_args_of(job, routing, &scaled);
     for (int i = 0; i < MOE_PARTS; i++)
         gather.tables[i] = op_tile_table(op_of(job, i), &job->runs[i]);
-    gather.prefetch = prefetch_of(job);
+    const cuda_op *gate_up = op_of(job, GATE_UP);
+    gather.prefetch = prefetch_under_routing(&gate_up->problem, job->slots, gate_up->packed);
     int blocks = writes_tiles ? 1 + (gather.prefetch.share ? MOE_PREFETCH_BLOCKS : 0) : 0;
     return launch_step(job, scaled ? MOE_ROUTE_AND_GATHER_SCALED : MOE_ROUTE_AND_GATHER,
                        job->tokens + blocks, MOE_ROW_THREADS, how, &gather);

@@ -27,7 +27,7 @@ static nib_status load_norm(cuda_norm *norm) {
     int count = NORM_VARIANTS * (q ? quantizer_config_count(q) - norm->first_config : 1);
     for (int i = 0; i < count; i++) {
         const input_config *image = q ? &q->configs[norm->first_config + i / NORM_VARIANTS] : NULL;
-        norm->tilings[i] = norm_tiling_of(&norm->problem->desc, image, &norm->device,
+        norm->tilings[i] = norm_tiling_of(&norm->problem->desc, image, &norm->device.profile,
                                           (norm_variant)(i % NORM_VARIANTS));
         norm_kernel_spec(norm->problem, image, &norm->tilings[i], &specs[i]);
     }
@@ -97,7 +97,8 @@ static route route_of(const cuda_norm *norm, const norm_job *job) {
     };
     int64_t values = all_banks(&job->args) * job->bank_values;
     int first = (r.config - norm->first_config) * NORM_VARIANTS;
-    bool fills = values / norm->tilings[first + NORM_MANY].span >= norm->device.multiprocessors;
+    bool fills =
+        values / norm->tilings[first + NORM_MANY].span >= norm->device.profile.multiprocessors;
     r.index = first + (r.strided ? NORM_STRIDED : fills ? NORM_MANY : NORM_FEW);
     const norm_tiling *t = &norm->tilings[r.index];
     r.unfused = job->image_rows && !t->segment;

@@ -3,16 +3,16 @@
 #define NIB_CUDA_OP_H
 
 #include "backend/backend.h"
-#include "common/args.h"
-#include "cuda/specs.h"
+#include "cuda/input.h"
 #include "plan/schedule.h"
+#include "plan/specs.h"
+#include "routing/args.h"
 
 typedef struct cuda_op {
     nib_weights_desc desc;
     nib_options options;
-    profile profile;
-    gemm_problem problem; /* points at the three above */
     gpu device;
+    gemm_problem problem; /* points into the three above */
     const void *packed;
     plan_schedule schedule;
     const kernel *kernels[MAX_VARIANTS][ROLES]; /* NULL for a role that is not needed */

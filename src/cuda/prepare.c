@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Ranges at which some pair changes route; see operand_range. */
-static const int range_steps[] = {0, 12, 17, 23, 25, 27, 61, NIB_RANGE_ANY};
-
-enum { MAX_OP_SPECS = MAX_VARIANTS * ROLES, MAX_BUNDLE_SPECS = 2 + 8 * 3 * MAX_OP_SPECS };
+enum {
+    MAX_OP_SPECS = MAX_VARIANTS * ROLES,
+    MAX_BUNDLE_SPECS = 3 + (OPERAND_TYPES + 1) * 3 * MAX_OP_SPECS
+};
 
 nib_status cuda_plan_list(const nib_weights_desc *desc, const nib_options *options, int64_t m,
                           nib_plan *plans, int32_t capacity, int32_t *count) {
@@ -48,21 +48,20 @@ static nib_status add_plan_specs(const gemm_problem *p, int64_t m, kernel_spec *
 }
 
 /* For the portable kernel that native ones are checked against. */
-static nib_options yardstick_options(const nib_options *o) {
-    return (nib_options){.out_type = o->out_type,
-                         .layout = o->layout,
-                         .activation = o->activation,
-                         .rounding = o->rounding,
-                         .range = o->range,
-                         .no_native = true,
-                         .max_m = 1};
+static nib_options yardstick_options(const nib_options *options) {
+    nib_options o = *options;
+    o.kernel = NIB_KERNEL_AUTO;
+    o.block_m = o.block_n = o.block_k = o.stages = o.split_k = o.cluster_n = 0;
+    o.no_native = true;
+    o.max_m = 1;
+    return o;
 }
 
 /* Native kernels come with the one that checks them, and with those that would stand in. */
 static nib_status add_bundle_specs(const gemm_problem *p, int64_t m, kernel_spec *specs,
                                    int *count) {
     NIB_TRY(add_plan_specs(p, m, specs, count));
-    if (p->desc->target < NIB_SM100 || p->options->no_native)
+    if (!(p->profile->has & HAS_UNPROVEN_KERNELS) || p->options->no_native)
         return NIB_OK;
     nib_options options = yardstick_options(p->options);
     gemm_problem portable = problem_of(p->desc, &options, p->profile);
@@ -83,9 +82,14 @@ nib_status cuda_compile(const nib_weights_desc *desc, const nib_options *options
     int count = 0;
     specs[count++] = pack_spec(desc);
     specs[count++] = unpack_spec(desc);
+    if (!format_is_float(
+            desc->acts.format)) { /* a plain quantiser's; its others are the runs' own */
+        input_config plain = {desc->target, desc->acts, .from_float = true};
+        input_kernel_spec(&plain, &specs[count++]);
+    }
     nib_status status = add_bundle_specs(&p, m, specs, &count);
-    for (int i = 0; i < NIB_COUNT(range_steps) && status == NIB_OK; i++) {
-        ranged.range = range_steps[i];
+    for (ranged.range = 0; ranged.range <= NIB_RANGE_ANY && status == NIB_OK;
+         ranged.range = next_route_range(desc, ranged.range)) {
         /* The caller's constraints may leave another range with no plan. */
         if (ranged.range != options->range &&
             add_bundle_specs(&p, m, specs, &count) == NIB_ERROR_MEMORY)
@@ -129,11 +133,8 @@ static void keep_available(const gemm_problem *p, plan_list *list) {
 }
 
 static nib_status load_op(cuda_op *op) {
-    const gpu *device = &op->device;
     NIB_TRY(gpu_of_target(op->desc.target, &op->device));
-    op->profile = (profile){device->target,      device->multiprocessors,  device->smem_per_block,
-                            device->smem_per_sm, device->bytes_per_second, device->flops};
-    op->problem = problem_of(&op->desc, &op->options, &op->profile);
+    op->problem = problem_of(&op->desc, &op->options, &op->device.profile);
     plan_list list;
     NIB_TRY(plans_list(&op->problem, &list));
     nib_status status = load_schedule(op, &list);
@@ -147,7 +148,7 @@ static nib_status load_op(cuda_op *op) {
 
 static bool has_verdict(const cuda_op *op, verdict wanted) {
     for (int i = 0; i < op->schedule.variant_count; i++)
-        if (is_native(op->desc.target, op->schedule.variants[i].tiling.kernel) &&
+        if (is_native(&op->problem, op->schedule.variants[i].tiling.family) &&
             kernel_verdict(op->kernels[i][ROLE_MULTIPLY]) == wanted)
             return true;
     return false;

@@ -1,8 +1,7 @@
 /* One run: the input pass, routing, and the main loop's launch. */
 #include "backend/shape.h"
-#include "common/args.h"
 #include "cuda/op.h"
-#include "format/format.h"
+#include "plan/prefetch.h"
 
 /* Byte offsets. The prepared form comes first. */
 typedef struct workspace_layout {
@@ -86,8 +85,7 @@ static nib_status launch_role(run *r, kernel_role role, launch how, const void *
 }
 
 static void use_standard(run *r, const nib_matrix *x) {
-    nib_kernel family = r->plan->tiling.kernel;
-    bool by_vectors = family != NIB_KERNEL_GENERAL && !is_dot(family);
+    bool by_vectors = r->plan->tiling.family->multiplier == BY_TENSOR_CORES;
     gemm_args *g = &r->gemm;
     g->x = x->data;
     g->x_stride = round_up(x->data_stride, by_vectors ? 16 : 1);
@@ -120,32 +118,6 @@ static void use_prepared(run *r, const unsigned char *prepared) {
     r->wide_rows = (const int *)(prepared + layout.wide_rows);
 }
 
-static int64_t bytes_per_ns(const run *r) {
-    return (int64_t)(1e-9 * r->op->profile.bytes_per_second);
-}
-
-/* For few rows of a layer with one expert. The pass cannot end until it has asked for all of it, so
- * more would hold up the multiplication; measured on an H100. */
-static weight_prefetch prefetch_under_input_pass(const run *r) {
-    enum { MOST_NS = 1600, MOST_PERCENT = 45, BLOCKS = 32 };
-    const packed_layout *w = &r->op->problem.packing;
-    if (r->op->desc.target < NIB_SM90 || r->op->desc.experts > 1 || r->row_tiles > 1)
-        return (weight_prefetch){0};
-    int64_t parts = r->plan->split_k, chunks = r->plan->k_per_split / w->chunk_k;
-    int64_t bytes = min_i64(w->slice_bytes * MOST_PERCENT / 100, MOST_NS * bytes_per_ns(r));
-    int64_t last_part_bytes = (w->chunks - (parts - 1) * chunks) * w->chunk_bytes;
-    bytes = min_i64(bytes / (w->tiles * parts), last_part_bytes) / 16 * 16;
-    return (weight_prefetch){
-        .weights = r->op->packed,
-        .tile_stride = w->chunks * w->chunk_bytes,
-        .part_stride = chunks * w->chunk_bytes,
-        .runs = (unsigned)(w->tiles * parts),
-        .parts = (unsigned)parts,
-        .bytes = (unsigned)bytes,
-        .blocks = bytes ? BLOCKS : 0,
-    };
-}
-
 static nib_status take_input(run *r) {
     const cuda_op *op = r->op;
     if (r->args->prepared) {
@@ -161,7 +133,7 @@ static nib_status take_input(run *r) {
     }
     input_config config = input_config_of(&op->problem, &r->plan->tiling, from_float);
     input_job job = {x, NULL, r->args->workspace, op_column_order(op), r->pdl, r->args->stream};
-    job.prefetch = prefetch_under_input_pass(r);
+    job.prefetch = prefetch_under_input_pass(&op->problem, r->plan, r->row_tiles, op->packed);
     r->weights_prefetched = job.prefetch.bytes > 0;
     r->pdl = true;
     use_prepared(r, r->args->workspace);
@@ -181,7 +153,7 @@ static nib_status route(run *r, routing_state state) {
     const nib_run_args *args = r->args;
     bool indexed = r->op->options.layout == NIB_INDEXED;
     route_args routing = {
-        .routing = args->routing,
+        .ids = args->routing,
         .expert_map = args->expert_map,
         .table = op_tile_table(r->op, args),
         .order = indexed ? in_workspace(r, r->workspace.order) : NULL,
@@ -211,7 +183,7 @@ static int64_t x_row_bytes(const run *r) {
 /* Staged output leaves in pieces of 16 bytes: by TMA from wgmma, and by vector stores otherwise. */
 static bool can_stage_stores(const run *r) {
     const gemm_args *g = &r->gemm;
-    bool by_tma = r->plan->tiling.kernel == NIB_KERNEL_WGMMA;
+    bool by_tma = r->plan->tiling.staged_rows;
     if (!r->plan->tiling.staging_bytes || (by_tma && (g->split_k > 1 || g->row_weights)))
         return false;
     uintptr_t row_bytes = output_cols(&r->op->desc) * format_get(r->op->options.out_type)->bits / 8;
@@ -221,7 +193,7 @@ static bool can_stage_stores(const run *r) {
 /* The last tile's rows, where the host knows them, and otherwise half a tile. */
 static int short_tile_rows(const run *r, int64_t x_rows) {
     const gemm_tiling *t = &r->plan->tiling;
-    if (t->kernel != NIB_KERNEL_WGMMA)
+    if (!t->family->trims)
         return 0;
     bool known = trims_last_tile(&r->op->problem, t) || x_rows < t->block_m;
     return known ? (int)(x_rows % t->block_m) : t->block_m / 2;
@@ -258,7 +230,7 @@ static nib_status encode_maps(const run *r, tma_args *all) {
         .rank = 2,
         .extent = {output_cols(&r->op->desc), y_rows(r->op, g->m)},
         .stride = {0, g->y_stride},
-        .box = {panel_bytes / 2, g->tiles ? GROUPED_BOX_TOKENS : t->staging_bytes / token_bytes},
+        .box = {panel_bytes / 2, g->tiles ? GROUPED_BOX_TOKENS : t->staged_rows},
         .swizzle_bytes = panel_bytes,
     };
     NIB_TRY(tensor_map_encode(&x, &all->x));
@@ -267,8 +239,7 @@ static nib_status encode_maps(const run *r, tma_args *all) {
     if (g->short_rows)
         NIB_TRY(tensor_map_encode(&x, &all->short_x));
     NIB_TRY(tensor_map_encode(&weights, &all->weights));
-    return g->staged_stores && t->kernel == NIB_KERNEL_WGMMA ? tensor_map_encode(&y, &all->y)
-                                                             : NIB_OK;
+    return g->staged_stores && t->staged_rows ? tensor_map_encode(&y, &all->y) : NIB_OK;
 }
 
 static nib_status launch_persistent(run *r, launch how) {
@@ -288,7 +259,8 @@ static nib_status launch_persistent(run *r, launch how) {
     NIB_TRY(encode_maps(r, &all));
     int64_t clusters = r->row_tiles * g->column_tiles;
     if (p->split_k == 1)
-        clusters = min_i64(clusters, r->op->device.multiprocessors * p->ctas_per_sm / p->cluster_n);
+        clusters = min_i64(clusters,
+                           r->op->device.profile.multiprocessors * p->ctas_per_sm / p->cluster_n);
     how.grid[0] = (unsigned)(clusters * how.cluster);
     return launch_role(r, ROLE_MULTIPLY, how, &all);
 }
@@ -297,38 +269,16 @@ static nib_status launch_persistent(run *r, launch how) {
 static nib_status redo_wide_rows(run *r) {
     gemm_tiling t = wide_rows_tiling(&r->op->problem);
     int64_t row_tiles = r->gemm.tiles ? r->row_tiles : ceil_div(r->args->m, t.block_m);
-    int64_t columns =
-        min_i64(ceil_div(r->gemm.n, t.block_n), ceil_div(r->op->device.multiprocessors, row_tiles));
+    int64_t columns = min_i64(ceil_div(r->gemm.n, t.block_n),
+                              ceil_div(r->op->device.profile.multiprocessors, row_tiles));
     r->gemm.only_rows = r->wide_rows;
     return launch_role(r, ROLE_WIDE_ROWS, (launch){{row_tiles, columns}, .threads = t.threads},
                        &r->gemm);
 }
 
-/* For a dense layer with few rows. The times were measured on an H100: a larger prefetch delays all
- * else that a block needs in order to start. */
-static void time_weight_loads(run *r) {
-    enum { LEAST_PREFETCH_NS = 700, MOST_PREFETCH_NS = 1150 };
-    const gemm_plan *p = r->plan;
-    const gemm_problem *problem = &r->op->problem;
-    if (r->gemm.tiles || r->row_tiles > 2)
-        return;
-    int64_t rate = bytes_per_ns(r);
-    int64_t resident = (int64_t)r->op->device.multiprocessors * p->ctas_per_sm;
-    int64_t readers = min_i64((int64_t)r->gemm.column_tiles * p->cluster_n * p->split_k,
-                              ceil_div(resident, r->row_tiles));
-    int64_t pace = r->weights_prefetched ? rate : rate * 3 / 2;
-    if (p->tiling.kernel == NIB_KERNEL_WGMMA)
-        r->gemm.pace_ns =
-            (int)(readers * stage_weight_bytes(problem, &p->tiling) / max_i64(pace, 1));
-    int64_t bytes = min_i64(problem->packing.slice_bytes / 4, MOST_PREFETCH_NS * rate);
-    bytes = max_i64(bytes, LEAST_PREFETCH_NS * rate);
-    if (r->row_tiles == 1 && !r->weights_prefetched)
-        r->gemm.prefetch_bytes = (int)(bytes / (readers * p->tiling.block_n / 16) / 16 * 16);
-}
-
 static nib_status multiply(run *r) {
     const gemm_plan *p = r->plan;
-    time_weight_loads(r);
+    time_weight_loads(&r->op->problem, p, r->row_tiles, r->weights_prefetched, &r->gemm);
     int64_t column_tiles = r->gemm.column_tiles;
     launch how = {
         .grid = {r->row_tiles * p->split_k, min_i64(column_tiles, MAX_GRID_Y)},
@@ -340,7 +290,7 @@ static nib_status multiply(run *r) {
         how.grid[1] = 1;
         return launch_persistent(r, how);
     }
-    if (uses_pipeline(&p->tiling) || is_dot(p->tiling.kernel)) {
+    if (p->tiling.family->grid == GRID_BANDED) {
         how.grid[0] = (unsigned)(r->row_tiles * column_tiles);
         how.grid[1] = 1;
     }
@@ -358,7 +308,7 @@ static gemm_args gemm_args_of(const cuda_op *op, const gemm_plan *p, const nib_r
         .slice_bytes = packed->slice_bytes,
         .row_info_offset = packed->row_info_offset,
         .column_order_offset =
-            p->tiling.kernel == NIB_KERNEL_GENERAL ? packed->column_order_offset : 0,
+            p->tiling.family->multiplier == BY_FP32 ? packed->column_order_offset : 0,
         .m = (int)args->m,
         .n = (int)op->desc.n,
         .k = (int)op->desc.k,

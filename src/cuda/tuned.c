@@ -40,7 +40,7 @@ static phrase problem_phrase(const gpu *device, const nib_weights_desc *desc,
 static phrase plan_phrase(const nib_plan *plan) {
     phrase p;
     snprintf(p.text, sizeof p.text, ": %s/%.16s %dx%dx%d stages=%d split_k=%d cluster_n=%d;",
-             nib_kernel_name(plan->kernel), plan->route, plan->block_m, plan->block_n,
+             family_of(plan->kernel)->name, plan->route, plan->block_m, plan->block_n,
              plan->block_k, plan->stages, plan->split_k, plan->cluster_n);
     return p;
 }
@@ -84,8 +84,7 @@ static nib_status check_listed(const nib_weights_desc *desc, const nib_options *
     gemm_problem problem = problem_of(desc, options, profile_of(desc->target));
     plan_list list;
     NIB_TRY(plans_list(&problem, &list));
-    bool listed =
-        nib_kernel_name(plan->kernel) && named_plan(&problem, &list, plan_phrase(plan).text);
+    bool listed = family_of(plan->kernel) && named_plan(&problem, &list, plan_phrase(plan).text);
     free(list.plans);
     return listed ? NIB_OK
                   : nib_set_error(NIB_ERROR_ARGUMENT,

@@ -3,6 +3,7 @@
 #include "base/base.h"
 #include "common/args.h"
 #include "format/format.h"
+#include "plan/profile.h"
 
 enum { EVERY_FINITE_RANGE = NIB_RANGE_ANY - 1 };
 
@@ -10,7 +11,7 @@ int wide_operand(const nib_weights_desc *desc) {
     nib_format weights = desc->weights.format, acts = desc->acts.format;
     if (weights == NIB_BF16 || acts == NIB_BF16)
         return OPERAND_BF16;
-    bool f16 = weights == NIB_F16 || acts == NIB_F16 || desc->target < NIB_SM80;
+    bool f16 = weights == NIB_F16 || acts == NIB_F16 || !target_has(desc->target, HAS_BF16_MMA);
     return f16 ? OPERAND_F16 : OPERAND_BF16;
 }
 
@@ -23,7 +24,7 @@ static int blackwell_operand(const nib_weights_desc *desc) {
     if (x->format == NIB_MXFP8)
         return OPERAND_MXFP8;
     bool float_scales = x->group || (w->group && w->format != NIB_MXFP4);
-    return x->format == NIB_FP8 && !float_scales && has_tensor_memory(desc->target)
+    return x->format == NIB_FP8 && !float_scales && target_has(desc->target, HAS_TENSOR_MEMORY)
                ? OPERAND_E4M3
                : wide_operand(desc);
 }
@@ -33,9 +34,9 @@ static int main_operand(const nib_weights_desc *desc) {
     nib_format acts = desc->acts.format;
     if (acts == NIB_Q8_1)
         return OPERAND_S8;
-    if (desc->target >= NIB_SM100 && !w->flags)
+    if (target_has(desc->target, HAS_TENSOR_MEMORY | HAS_SCALED_MMA) && !w->flags)
         return blackwell_operand(desc);
-    if (desc->target != NIB_SM90 || w->flags)
+    if (!target_has(desc->target, HAS_WGMMA) || w->flags)
         return wide_operand(desc);
     if (w->format == NIB_MXFP4 && !format_is_float(acts))
         return acts == NIB_MXFP4 ? OPERAND_E5M2 : OPERAND_E4M3;
@@ -81,7 +82,7 @@ packed_layout packing_of(const nib_weights_desc *desc) {
     };
     describe_scales(w, &p);
     /* The activations must be reordered to match, so they must be ones that take a pass anyway. */
-    p.lane_blocks = desc->target == NIB_SM90 && w->format == NIB_MXFP4 &&
+    p.lane_blocks = target_has(desc->target, HAS_WGMMA) && w->format == NIB_MXFP4 &&
                     format_get(desc->acts.format)->scale == SCALE_E8M0;
     p.chunk_k = p.group == 128 || (p.group == 0 && p.zero_points) || p.small_bits ? 128 : 64;
     int bytes = 2 * p.chunk_k * p.bits + chunk_scale_bytes(w->format, &p);
@@ -111,4 +112,12 @@ int operand_range(const nib_weights_desc *desc, int operand) {
     if (operand == OPERAND_F16 && format != NIB_NVFP4 && desc->weights.group != 0)
         return format == NIB_FP8 ? 11 : 16;
     return EVERY_FINITE_RANGE;
+}
+
+int next_route_range(const nib_weights_desc *desc, int range) {
+    int next = NIB_RANGE_ANY + 1;
+    for (int operand = 0; operand < OPERAND_TYPES; operand++)
+        if (operand_range(desc, operand) >= range)
+            next = (int)min_i64(next, operand_range(desc, operand) + 1);
+    return next;
 }

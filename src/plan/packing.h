@@ -19,10 +19,6 @@ typedef struct packed_layout {
     int64_t row_info_offset, column_order_offset, slice_bytes;
 } packed_layout;
 
-static inline bool has_tensor_memory(nib_target target) {
-    return target == NIB_SM100 || target == NIB_SM103;
-}
-
 packed_layout packing_of(const nib_weights_desc *desc);
 
 /* The operand type of the pair's 16-bit route. */
@@ -30,5 +26,13 @@ int wide_operand(const nib_weights_desc *desc);
 
 /* The widest range that weights decoded to this operand type hold. */
 int operand_range(const nib_weights_desc *desc, int operand);
+
+/* The least range above `range` at which the pair may change route, or more than NIB_RANGE_ANY. */
+int next_route_range(const nib_weights_desc *desc, int range);
+
+/* The inner extent of the box in which TMA copies weights. */
+static inline int piece_bytes(const packed_layout *packing) {
+    return packing->chunk_bytes / (packing->chunk_bytes > MAX_BOX_ROW_BYTES ? 2 : 1);
+}
 
 #endif

@@ -1,4 +1,5 @@
-#include "plan/prepared.h"
+/* How a plan reads its activations. */
+#include "plan/plan.h"
 
 nib_matrix prepared_matrix_of(const nib_encoding *acts, int64_t rows, int64_t k, const void *memory,
                               int64_t *bytes) {
@@ -14,4 +15,38 @@ nib_matrix prepared_matrix_of(const nib_encoding *acts, int64_t rows, int64_t k,
             encoding_needs_outer_scale(acts) ? (float *)((char *)memory + row_scales) : NULL;
     }
     return x;
+}
+
+prepared_form prepared_form_of(const gemm_problem *problem, const gemm_tiling *tiling) {
+    bool tensor_cores = tiling->family->multiplier == BY_TENSOR_CORES;
+    return (prepared_form){
+        .operand = tiling->operand,
+        .quad_order = tensor_cores && OPERAND_BYTES(problem->packing.placement) == 1 &&
+                      OPERAND_BYTES(tiling->operand) == 2,
+        .block_order = problem->packing.lane_blocks && OPERAND_BYTES(tiling->operand) == 1,
+        .column_order = tensor_cores && problem->packing.column_order_offset != 0,
+        .standard =
+            OPERAND_IS_SCALED(tiling->operand) || tiling->family->multiplier == BY_DOT_PRODUCTS,
+    };
+}
+
+bool needs_input_pass(const gemm_problem *problem, const gemm_tiling *tiling) {
+    nib_format acts = problem->desc->acts.format;
+    bool native = format_is_float(acts) ||
+                  (OPERAND_BYTES(tiling->operand) == 1 && (acts == NIB_FP8 || acts == NIB_INT8));
+    if (prepared_form_of(problem, tiling).standard)
+        return false;
+    if (tiling->family->multiplier == BY_FP32)
+        return !native;
+    return !native || problem->desc->k % 32 != 0 || prepared_form_of(problem, tiling).column_order;
+}
+
+bool has_x_group_scales(const gemm_problem *problem, const gemm_tiling *tiling) {
+    return OPERAND_BYTES(tiling->operand) == 1 && problem->desc->acts.group == 128;
+}
+
+bool has_wide_rows(const gemm_problem *problem, const gemm_tiling *tiling) {
+    const nib_encoding *acts = &problem->desc->acts;
+    bool wide_scales = acts->format == NIB_Q8_1 || (acts->group != 0 && acts->format != NIB_NVFP4);
+    return tiling->operand == OPERAND_F16 && wide_scales;
 }

@@ -29,8 +29,8 @@ int64_t bucket_rows(int bucket) {
 
 bool same_kernel(const gemm_plan *a, const gemm_plan *b) {
     const gemm_tiling *s = &a->tiling, *t = &b->tiling;
-    return s->kernel == t->kernel && s->block_m == t->block_m && s->block_n == t->block_n &&
-           s->block_k == t->block_k && (!uses_pipeline(s) || a->stages == b->stages);
+    return s->family == t->family && s->block_m == t->block_m && s->block_n == t->block_n &&
+           s->block_k == t->block_k && (!s->family->compiles_stages || a->stages == b->stages);
 }
 
 /* So short that a measured plan beats any estimate. */

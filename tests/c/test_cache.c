@@ -447,7 +447,9 @@ static void capabilities_map_to_targets_that_run_on_them(void **state) {
         {107, NIB_SM103}, {110, NIB_CPU}, {120, NIB_SM120}, {121, NIB_SM121}, {130, NIB_CPU},
     };
     for (int i = 0; i < NIB_COUNT(cases); i++)
-        assert_int_equal(target_of_capability(cases[i][0] / 10, cases[i][0] % 10), cases[i][1]);
+        assert_int_equal(profile_serving(cases[i][0]) ? profile_serving(cases[i][0])->target
+                                                      : NIB_CPU,
+                         cases[i][1]);
 }
 
 static void a_missing_driver_is_named(void **state) {

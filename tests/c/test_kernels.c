@@ -4,9 +4,9 @@
  * `test_kernels NAME` takes one of the sets that are listed at the end. */
 #include "kernel_set.h"
 
-#include "cuda/specs.h"
 #include "format/format.h"
 #include "plan/schedule.h"
+#include "plan/specs.h"
 
 static nib_encoding plain(nib_format format) {
     int group = format_is_gguf(format) ? 0 : format_get(format)->block;

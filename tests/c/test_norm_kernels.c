@@ -14,7 +14,6 @@ static long random_cases;
 
 static void compile_cleanly(norm_case c, nib_target target, norm_variant variant) {
     const profile *known = profile_of(target);
-    gpu device = {.smem_per_block = known->smem_per_block, .smem_per_sm = known->smem_per_sm};
     norm_problem problem = {c.desc, .scale = {1, 0}};
     nib_norm_desc *desc = &problem.desc;
     desc->target = c.image.target = target;
@@ -24,7 +23,7 @@ static void compile_cleanly(norm_case c, nib_target target, norm_variant variant
     desc->image_cols = desc->image_cols ? desc->image_cols : desc->group;
     c.image.from_float = true;
     const input_config *image = c.image.acts.format ? &c.image : NULL;
-    norm_tiling tiling = norm_tiling_of(desc, image, &device, variant);
+    norm_tiling tiling = norm_tiling_of(desc, image, known, variant);
     kernel_spec spec;
     norm_kernel_spec(&problem, image, &tiling, &spec);
     assert_stays_in_registers(&spec);

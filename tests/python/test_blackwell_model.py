@@ -71,8 +71,8 @@ def test_a_whole_layer(native, weights, acts):
 # ---- Kernels with a line changed ----
 
 SOURCES = {
-    "sm100": ["sm100/main_loop.cuh", "sm100/output.cuh", "sm90/ring_loads.cuh"],
-    "sm120": ["sm80/pipeline.cuh", "sm120/scaled_tile.cuh"],
+    "sm100": ["sm100/main_loop.cuh", "sm100/output.cuh", "tma/ring_loads.cuh"],
+    "sm120": ["mma/pipeline.cuh", "sm120/scaled_tile.cuh"],
 }
 TILES = {
     "sm100": ["--block-n", 128, "--block-k", 128, "--stages", 3],

@@ -67,7 +67,7 @@ def test_constraints_are_kept_or_refused():
     for plan in nibble.plans(problem, 64):
         assert nibble.plan(problem, 64, **plan.constraints).constraints == plan.constraints
     for options, reason in (
-        ({"kernel": "portable"}, "needs sm75 or later, not sm60"),
+        ({"kernel": "portable"}, "needs sm75, sm80, .*, not sm60"),
         ({"kernel": "dot", "block_m": 16}, "block_m is 8"),
         ({"kernel": "dot_tiled", "split_k": 2}, "split_k is 2"),
         ({"kernel": "dot_tiled", "stages": 3}, "stages is 3"),

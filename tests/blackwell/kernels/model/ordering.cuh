@@ -1,9 +1,9 @@
 // Hopper's own barriers and copies, which stay real, with the model following each.
 #pragma once
 
+#include "common/copies.cuh"
 #include "model/state.cuh"
-#include "sm80/copies.cuh"
-#include "sm90/async.cuh"
+#include "tma/async.cuh"
 
 DEVICE u32 slot_of(const u64 *barrier) { return shared_address(barrier) / 8 % MBARRIERS; }
 

@@ -1,8 +1,8 @@
 // Runs the unchanged main loop at its worst. A copy poisons its target at once, and lands only when
 // it is waited for. Between barriers the warps run one at a time, from the last to the first.
+#include "common/copies.cuh"
 #include "common/tiles.cuh"
 #include "model/numbers.cuh"
-#include "sm80/copies.cuh"
 
 enum { SLOTS = 32, MOST_COPIES = 512 }; // blocks at once, and copies in flight for a thread
 
@@ -78,7 +78,7 @@ DEVICE void end_turn() {
 
 #include "sm120/scaled_tile.cuh"
 
-#include "sm80/pipeline.cuh"
+#include "mma/pipeline.cuh"
 
 #undef __syncthreads
 

@@ -2,7 +2,7 @@
 // includes this defines stage_reader, reader_of and multiply_units for its operands.
 #pragma once
 
-#include "sm80/copies.cuh"
+#include "common/copies.cuh"
 
 struct pipeline_header {
     epilogue_table table;

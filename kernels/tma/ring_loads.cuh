@@ -3,7 +3,7 @@
 // A stage starts with [slab][token][swizzled bytes], and then [weight tile][chunks].
 #pragma once
 
-#include "sm90/async.cuh"
+#include "tma/async.cuh"
 
 constexpr int STAGE_ROW_BYTES = BLOCK_K * OPERAND_BITS(OPERAND) / 8;
 constexpr int SLAB_ROW_BYTES = STAGE_ROW_BYTES < 128 ? STAGE_ROW_BYTES : 128;

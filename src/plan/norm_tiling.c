@@ -1,7 +1,7 @@
-/* How a norm's work is divided among blocks and threads: a pure function. */
-#include "cuda/norm.h"
+#include "plan/norm_tiling.h"
 
 #include "format/mmq.h"
+#include "input/args.h"
 #include "input/norm_args.h"
 
 #include <assert.h>
@@ -14,11 +14,10 @@ static_assert(MIX_ADD == NIB_MIX_ADD && MIX_POST == NIB_MIX_POST &&
 
 enum {
     WARP = 32,
-    MAX_THREADS = 512,    /* on a multiprocessor too, which leaves each 128 registers */
-    MANY_THREADS = 256,   /* in one of several blocks that take turns to load and to quantise */
-    MANY_SPAN = 4096,     /* is enough to pay for a block's start */
-    BLOCK_RESERVE = 1024, /* of shared memory, by the driver */
-    ITEM_REGISTERS = 96,  /* for loads in flight, coefficients and the item being mixed */
+    MAX_THREADS = 512,   /* on a multiprocessor too, which leaves each 128 registers */
+    MANY_THREADS = 256,  /* in one of several blocks that take turns to load and to quantise */
+    MANY_SPAN = 4096,    /* is enough to pay for a block's start */
+    ITEM_REGISTERS = 96, /* for loads in flight, coefficients and the item being mixed */
     MOST_AHEAD = 4,
     MOST_SUM_LANES = 8,
     MOST_COEFFICIENTS = 32,
@@ -37,7 +36,8 @@ static int segment_of(const nib_norm_desc *desc, const input_config *image) {
     return divides ? desc->group : desc->image_cols;
 }
 
-static void set_span(const nib_norm_desc *desc, const gpu *device, int64_t span, norm_tiling *t) {
+static void set_span(const nib_norm_desc *desc, const profile *device, int64_t span,
+                     norm_tiling *t) {
     int64_t segments = t->segment ? span / t->segment : 0;
     int64_t words = round_up(span, 32) + span / (t->piece * t->sum_lanes) + span / desc->group +
                     2 * segments + 1;
@@ -47,7 +47,7 @@ static void set_span(const nib_norm_desc *desc, const gpu *device, int64_t span,
 }
 
 /* Takes a wider span if every token is whole spans, and it costs no place in shared memory. */
-static bool widen(const nib_norm_desc *desc, const gpu *device, int64_t span, norm_tiling *t) {
+static bool widen(const nib_norm_desc *desc, const profile *device, int64_t span, norm_tiling *t) {
     if (span == t->span)
         return true;
     if (mixed_streams(desc) * desc->width % span)
@@ -60,7 +60,7 @@ static bool widen(const nib_norm_desc *desc, const gpu *device, int64_t span, no
 }
 
 /* Streams that share x or R are mixed together, as far as registers and the span allow. */
-static void share_reads(const nib_norm_desc *desc, const gpu *device, bool may_widen,
+static void share_reads(const nib_norm_desc *desc, const profile *device, bool may_widen,
                         norm_tiling *t) {
     bool combines = desc->mixing == NIB_MIX_POST_COMBINED;
     for (int dests = 4; dests > 1 && t->dests == 1 && mixing_has_x(desc->mixing); dests--) {
@@ -92,10 +92,11 @@ static int most_ahead(const nib_norm_desc *desc, const norm_tiling *t) {
     return t->aligned ? (int)min_i64(MOST_AHEAD, max_i64(ITEM_REGISTERS - held, 0) / request) : 0;
 }
 
-static void choose_threads(const nib_norm_desc *desc, const gpu *device, bool many,
+static void choose_threads(const nib_norm_desc *desc, const profile *device, bool many,
                            norm_tiling *t) {
     int64_t items = t->span / (t->piece * t->dests);
-    bool alone = t->in_shared && 2 * (t->scratch_bytes + BLOCK_RESERVE) > device->smem_per_sm;
+    bool alone =
+        t->in_shared && 2 * (t->scratch_bytes + device->smem_reserved) > device->smem_per_sm;
     int64_t most = many && !alone ? MANY_THREADS : MAX_THREADS;
     int ahead = most_ahead(desc, t);
     /* With many tokens a thread takes all that it can request at once, and with few as little as
@@ -106,8 +107,8 @@ static void choose_threads(const nib_norm_desc *desc, const gpu *device, bool ma
     t->blocks_per_sm = MAX_THREADS / (int)max_i64(t->threads, MANY_THREADS);
 }
 
-norm_tiling norm_tiling_of(const nib_norm_desc *desc, const input_config *image, const gpu *device,
-                           norm_variant variant) {
+norm_tiling norm_tiling_of(const nib_norm_desc *desc, const input_config *image,
+                           const profile *device, norm_variant variant) {
     int64_t unit = gcd_i64(desc->width, desc->group);
     bool sums_many = mixing_sums_streams(desc->mixing) && desc->streams > 8;
     norm_tiling t = {

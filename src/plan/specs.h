@@ -1,8 +1,8 @@
 /* From plans to the sources and macros that NVRTC compiles. */
-#ifndef NIB_CUDA_SPECS_H
-#define NIB_CUDA_SPECS_H
+#ifndef NIB_PLAN_SPECS_H
+#define NIB_PLAN_SPECS_H
 
-#include "cuda/input.h"
+#include "plan/input.h"
 #include "plan/plan.h"
 
 kernel_spec pack_spec(const nib_weights_desc *desc);
@@ -28,8 +28,5 @@ input_config input_config_of(const gemm_problem *problem, const gemm_tiling *til
 
 /* The general kernel, as it redoes the rows that came as BF16. */
 gemm_tiling wide_rows_tiling(const gemm_problem *problem);
-
-/* The inner extent of the box in which TMA copies weights. */
-int piece_bytes(const packed_layout *packing);
 
 #endif

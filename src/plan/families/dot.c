@@ -1,7 +1,5 @@
-/* The dot kernels' tiles and costs. kernels/sm60/dot.cu asserts the sizes. */
-#include "plan/tiling.h"
-
-#include "format/format.h"
+/* dot and dot_tiled: integer dot products on Q8_1 activations. */
+#include "plan/families/shared.h"
 
 #include <math.h>
 
@@ -10,7 +8,7 @@ enum { TOKEN_RUN_BYTES = 48, MOST_OWN_TOKENS = 16 };
 static bool is_power_of_two(int value) { return value > 0 && (value & (value - 1)) == 0; }
 
 static bool uses_vmad(const gemm_problem *p) {
-    return p->desc->target == NIB_SM60 || p->options->vmad;
+    return !(p->profile->has & HAS_DP4A) || p->options->vmad;
 }
 
 /* Of a stage: each is two weight rows by 64 columns, for up to 16 tokens. */
@@ -18,8 +16,19 @@ static int64_t shares_of(const gemm_tiling *t) {
     return ceil_div(t->block_m, MOST_OWN_TOKENS) * (t->block_n / 2) * (t->block_k / 64);
 }
 
-nib_status complete_dot(const gemm_problem *p, gemm_tiling *t) {
-    bool tiled = t->kernel == NIB_KERNEL_DOT_TILED;
+static nib_status route(const gemm_problem *p, gemm_tiling *t) {
+    t->operand = p->packing.placement;
+    if (p->desc->acts.format != NIB_Q8_1)
+        return UNSUPPORTED("the %s kernel takes q8_1 activations, not %s", t->family->name,
+                           format_get(p->desc->acts.format)->name);
+    if (p->packing.column_order_offset)
+        return UNSUPPORTED("the %s kernel cannot take a column order, which splits q8_1's blocks",
+                           t->family->name);
+    return NIB_OK;
+}
+
+static nib_status complete(const gemm_problem *p, gemm_tiling *t) {
+    bool tiled = t->family == &dot_tiled_family;
     if (tiled ? !is_power_of_two(t->block_m) || t->block_m < 16 || t->block_m > 128
               : t->block_m != 8)
         return refuse_tile(t, tiled ? "block_m is 16, 32, 64 or 128" : "block_m is 8");
@@ -52,26 +61,25 @@ static double stage_instructions(const gemm_problem *p, const gemm_tiling *t, do
     double scaling = format->gguf.minimum || p->packing.group == 16 ? 24 : 12;
     double loads = 6 * 4; /* as the load units are a quarter as many */
     double staging = ceil(tokens * t->block_k / 32 / t->threads) * (60 + 8 * dot);
-    double batch = t->kernel == NIB_KERNEL_DOT ? 1 : 4;
+    double batch = t->family == &dot_family ? 1 : 4;
     double own_tokens =
         batch * ceil(tokens / batch) / (double)ceil_div(t->block_m, MOST_OWN_TOKENS);
     return shares * decode + own_tokens * (shares * (32 * dot + scaling) + loads) + staging + 20;
 }
 
 /* From instruction counts and nominal rates. Nothing here was fitted. */
-double dot_microseconds(const gemm_problem *p, const gemm_plan *plan, double row_tiles,
-                        double tokens) {
+static double microseconds(const gemm_problem *p, const gemm_plan *plan, int64_t m) {
     const double clocks = 1500, latency = 0.5, start = 4; /* per microsecond; microseconds */
     const double l2_bytes_per_clock = 20;                 /* to one multiprocessor */
     const gemm_tiling *t = &plan->tiling;
-    nib_target target = p->desc->target;
-    double lanes = target == NIB_SM61 ? 128 : 64;
+    workload w = workload_of(p, t->block_m, m);
+    double row_tiles = w.row_tiles, tokens = w.rows_per_tile, lanes = p->profile->lanes;
     double blocks = row_tiles * (double)ceil_div(p->desc->n, t->block_n);
     double tiles = ceil(blocks / p->profile->multiprocessors);
     double steps = (double)ceil_div(p->desc->k, t->block_k);
     double instructions = stage_instructions(p, t, tokens);
 
-    double ends = t->kernel == NIB_KERNEL_DOT ? 400 : 700; /* instructions of a tile's own */
+    double ends = t->family == &dot_family ? 400 : 700; /* instructions of a tile's own */
     double issue = tiles * (steps * instructions + ends) * t->threads / lanes / clocks;
     double waiting =
         ceil(tiles / plan->ctas_per_sm) * (steps * (latency + 2 * instructions / clocks) + latency);
@@ -81,5 +89,35 @@ double dot_microseconds(const gemm_problem *p, const gemm_plan *plan, double row
         reads * (double)p->packing.slice_bytes / (0.8e-6 * p->profile->bytes_per_second);
     double loads = tiles * steps * t->block_k * (t->block_n * p->packing.bits / 8.0 + tokens) /
                    (l2_bytes_per_clock * clocks);
-    return start + cbrt(pow(issue, 3) + pow(waiting, 3) + pow(memory, 3) + pow(loads, 3));
+    return setup_time(p, plan, m) + start +
+           cbrt(pow(issue, 3) + pow(waiting, 3) + pow(memory, 3) + pow(loads, 3));
 }
+
+static void fix_order(const gemm_problem *p, nib_options *o) {
+    (void)p;
+    o->block_k = o->block_k ? o->block_k : 256;
+}
+
+static void define(const gemm_problem *p, const gemm_tiling *t, kernel_spec *spec) {
+    (void)t;
+    kernel_define(spec, "FORCE_VMAD", p->options->vmad);
+}
+
+#define DOT_LOOP                                                                                   \
+    "sm60/dot.cu", "nibble_dot", .fallback = true, .multiplier = BY_DOT_PRODUCTS,                  \
+                                 .grid = GRID_BANDED, .least_stages = 2, .most_stages = 2,         \
+                                 .route = route, .complete = complete, .fix_order = fix_order,     \
+                                 .define = define, .microseconds = microseconds
+
+const kernel_family dot_family = {NIB_KERNEL_DOT,
+                                  "dot",
+                                  DOT_LOOP,
+                                  .block_m = {8},
+                                  .block_n = {16, 32, 64},
+                                  .block_k = {256, 512, 1024}};
+const kernel_family dot_tiled_family = {NIB_KERNEL_DOT_TILED,
+                                        "dot_tiled",
+                                        DOT_LOOP,
+                                        .block_m = {16, 32, 64},
+                                        .block_n = {32, 64, 128, 256},
+                                        .block_k = {64, 128, 256}};

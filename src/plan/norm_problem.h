@@ -1,6 +1,6 @@
 /* A norm and one run of it, checked and complete, as the back ends receive them. */
-#ifndef NIB_NORM_H
-#define NIB_NORM_H
+#ifndef NIB_PLAN_NORM_PROBLEM_H
+#define NIB_PLAN_NORM_PROBLEM_H
 
 #include "base/base.h"
 

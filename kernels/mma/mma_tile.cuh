@@ -1,7 +1,7 @@
 // Multiplies one shared-memory stage of 16-bit operands with mma.sync, a unit at a time.
 #pragma once
 
-#include "common/warp_tile.cuh"
+#include "mma/warp_tile.cuh"
 
 DEVICE void mma(float4 &c, const u32 a[4], const u32 b[2]) {
 #if __CUDA_ARCH__ < 800

@@ -1,5 +1,5 @@
 // Top-k and softmax. A warp takes one token.
-#include "moe/routing.cuh"
+#include "routing/choice.cuh"
 
 extern "C" __global__ void __launch_bounds__(MOE_CHOOSE_THREADS)
     nibble_moe_choose(const __grid_constant__ moe_routing_args args) {

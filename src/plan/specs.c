@@ -1,7 +1,6 @@
-#include "cuda/specs.h"
+#include "plan/specs.h"
 
-#include "common/args.h"
-#include "format/format.h"
+#include "routing/args.h"
 
 #include <assert.h>
 
@@ -49,23 +48,9 @@ kernel_spec unpack_spec(const nib_weights_desc *desc) {
     return weights_spec(desc, gguf ? "pack/unpack_gguf.cu" : "pack/unpack.cu", "nibble_unpack");
 }
 
-int piece_bytes(const packed_layout *packing) {
-    int bytes = packing->chunk_bytes;
-    return bytes > MAX_BOX_ROW_BYTES ? bytes / 2 : bytes;
-}
-
 static kernel_spec multiply_spec(const gemm_problem *problem, const gemm_tiling *t, int stages) {
-    static const char *const names[][2] = {
-        [NIB_KERNEL_GENERAL] = {"general/general.cu", "nibble_general"},
-        [NIB_KERNEL_PORTABLE] = {"sm80/portable.cu", "nibble_portable"},
-        [NIB_KERNEL_STREAM] = {"sm90/stream.cu", "nibble_stream"},
-        [NIB_KERNEL_WGMMA] = {"sm90/wgmma.cu", "nibble_wgmma"},
-        [NIB_KERNEL_TCGEN05] = {"sm100/tcgen05.cu", "nibble_tcgen05"},
-        [NIB_KERNEL_SCALED] = {"sm120/scaled.cu", "nibble_scaled"},
-        [NIB_KERNEL_DOT] = {"sm60/dot.cu", "nibble_dot"},
-        [NIB_KERNEL_DOT_TILED] = {"sm60/dot.cu", "nibble_dot"},
-    };
-    kernel_spec spec = weights_spec(problem->desc, names[t->kernel][0], names[t->kernel][1]);
+    const kernel_family *family = t->family;
+    kernel_spec spec = weights_spec(problem->desc, family->source, family->entry);
     kernel_define(&spec, "OPERAND", t->operand);
     kernel_define(&spec, "OUT_TYPE", (int)problem->options->out_type);
     kernel_define(&spec, "ACTIVATION", (int)problem->options->activation);
@@ -77,35 +62,16 @@ static kernel_spec multiply_spec(const gemm_problem *problem, const gemm_tiling 
     kernel_define(&spec, "CTAS_PER_SM", t->most_ctas_per_sm);
     kernel_define(&spec, "HEADER_BYTES", t->header_bytes);
     kernel_define(&spec, "STAGE_BYTES", t->stage_bytes);
-    if (is_dot(t->kernel)) {
-        kernel_define(&spec, "FORCE_VMAD", problem->options->vmad);
-        return spec;
-    }
-    if (uses_pipeline(t))
+    if (family->compiles_stages)
         kernel_define(&spec, "STAGES", stages);
     else
         kernel_define(&spec, "MAX_STAGES", MAX_STAGES);
     if (uses_tma(t)) {
         kernel_define(&spec, "STAGING_BYTES", t->staging_bytes);
         kernel_define(&spec, "PIECE_BYTES", piece_bytes(&problem->packing));
-    } else {
-        kernel_define(&spec, "WARPS_N", t->warps_n);
-        kernel_define(&spec, "WARPS_K", t->warps_k);
     }
-    if (t->kernel == NIB_KERNEL_TCGEN05 || t->kernel == NIB_KERNEL_SCALED)
-        kernel_define(&spec, "X_GROUP",
-                      OPERAND_IS_SCALED(t->operand) ? problem->desc->acts.group : 0);
-    if (t->kernel == NIB_KERNEL_TCGEN05) {
-        kernel_define(&spec, "TMEM_COLUMNS", t->tmem_columns);
-        kernel_define(&spec, "ACCUMULATORS", t->accumulators);
-        kernel_define(&spec, "BUFFERS", t->buffers);
-    }
-    if (t->kernel == NIB_KERNEL_WGMMA) {
-        kernel_define(&spec, "X_GROUP_SCALES", has_x_group_scales(problem, t));
-        kernel_define(&spec, "HEIGHTS", t->heights);
-        kernel_define(&spec, "CONSUMER_REGISTERS", t->consumer_registers);
-        kernel_define(&spec, "PRODUCER_REGISTERS", t->producer_registers);
-    }
+    if (family->define)
+        family->define(problem, t, &spec);
     return spec;
 }
 
@@ -122,8 +88,9 @@ input_config input_config_of(const gemm_problem *problem, const gemm_tiling *til
 }
 
 gemm_tiling wide_rows_tiling(const gemm_problem *problem) {
-    gemm_tiling t = {NIB_KERNEL_GENERAL, OPERAND_BF16, .block_m = 8, .block_n = 64, .block_k = 64};
-    tiling_complete(problem, &t);
+    const kernel_family *f = &general_family;
+    gemm_tiling t = {f, OPERAND_BF16, f->block_m[0], f->block_n[0], f->block_k[0]};
+    f->complete(problem, &t);
     return t;
 }
 

@@ -1,8 +1,7 @@
-// From logits to ids and weights, and from ids to local experts.
+// From logits to ids and weights.
 #pragma once
 
-#include "common/base.cuh"
-#include "moe/args.h"
+#include "routing/ids.cuh"
 
 constexpr u32 ALL_LANES = ~0u;
 
@@ -84,19 +83,4 @@ DEVICE choice choose(const moe_routing_args &args, u32 token) {
     }
     float total = lanes_sum(part); // at least 1, if anything was chosen
     return {own_id, own_id >= 0 ? __fdividef(share, total) : 0.0f};
-}
-
-// Negative for an id beyond 32 bits.
-DEVICE int id_at(const moe_routing_args &args, u32 slot) {
-    if (!args.wide_ids)
-        return ((const int *)args.ids)[slot];
-    i64 id = ((const i64 *)args.ids)[slot];
-    return id == (int)id ? id : -1;
-}
-
-// args.experts for an id that is not local, so that it sorts after all that are.
-DEVICE u32 expert_of(const moe_routing_args &args, int id) {
-    if (args.expert_map)
-        id = (u32)id < (u32)args.expert_map_size ? args.expert_map[id] : -1;
-    return min((u32)id, (u32)args.experts);
 }

@@ -3,24 +3,7 @@
 // needs clearing.
 //
 // The order of rows within an expert varies from run to run; no row's result depends on it.
-#include "moe/routing.cuh"
-
-// Calls visit(slot, expert) for this thread's slots, with several loads in flight.
-template <typename Visit> DEVICE void for_each_slot(const moe_routing_args &args, Visit visit) {
-    constexpr int BATCH = 8;
-    u32 slots = args.tokens * args.top_k;
-    for (u32 first = threadIdx.x; first < slots; first += BATCH * MOE_SORT_THREADS) {
-        int values[BATCH];
-        UNROLL for (int i = 0; i < BATCH; i++) {
-            values[i] = id_at(args, min(first + i * MOE_SORT_THREADS, slots - 1));
-        }
-        UNROLL for (int i = 0; i < BATCH; i++) values[i] = expert_of(args, values[i]);
-        UNROLL for (int i = 0; i < BATCH; i++) {
-            if (first + i * MOE_SORT_THREADS < slots)
-                visit(first + i * MOE_SORT_THREADS, values[i]);
-        }
-    }
-}
+#include "routing/choice.cuh"
 
 extern "C" __global__ void __launch_bounds__(MOE_SORT_THREADS)
     nibble_moe_sort(const __grid_constant__ moe_routing_args args) {
@@ -31,8 +14,8 @@ extern "C" __global__ void __launch_bounds__(MOE_SORT_THREADS)
     let_next_kernel_start();
     wait_for_previous_kernel();
 
-    u32 own = blockIdx.x, before = 0, found = 0;
-    for_each_slot(args, [&](u32, u32 expert) {
+    u32 slots = args.tokens * args.top_k, own = blockIdx.x, before = 0, found = 0;
+    for_each_slot(args, slots, MOE_SORT_THREADS, [&](u32, u32 expert) {
         before += expert < own;
         found += expert == own;
     });
@@ -45,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(MOE_SORT_THREADS)
     position += offset;
     if (threadIdx.x == 0)
         args.offsets[own] = offset;
-    for_each_slot(args, [&](u32 slot, u32 expert) {
+    for_each_slot(args, slots, MOE_SORT_THREADS, [&](u32 slot, u32 expert) {
         if (expert == own)
             args.positions[slot] = own < args.experts ? (int)position++ : -1;
     });

@@ -1,0 +1,219 @@
+/* The three families whose warps share a tile with mma.sync, as kernels/mma/warp_tile.cuh says. */
+#include "plan/families/shared.h"
+
+#include "sm100/budget.h"
+
+/* What tells their tiles apart. */
+typedef struct warp_rules {
+    int most_m, least_k; /* the latter is the least part of a stage that a warp takes */
+    int warp_tiles;      /* of weights, if not the usual number */
+    int most_warps, copying_warps;
+    int other_registers, header_bytes;
+} warp_rules;
+
+/* A warp takes several weight tiles where it can, to share its loads of activations. */
+static nib_status share_tile(const gemm_problem *p, gemm_tiling *t, warp_rules rules) {
+    char rule[64];
+    if (t->block_m % 8 || t->block_m > rules.most_m) {
+        snprintf(rule, sizeof rule, "block_m is a multiple of 8, up to %d", rules.most_m);
+        return refuse_tile(t, rule);
+    }
+    if (t->block_n % 16 || t->block_n > 256)
+        return refuse_tile(t, "block_n is a multiple of 16, up to 256");
+    if (t->block_k < rules.least_k || t->block_k > 2048 || (t->block_k & (t->block_k - 1))) {
+        snprintf(rule, sizeof rule, "block_k is a power of two from %d to 2048", rules.least_k);
+        return refuse_tile(t, rule);
+    }
+
+    int tiles = t->block_n / 16, usual = tiles % 2 == 0 ? 2 : tiles % 3 == 0 ? 3 : 1;
+    int warp_tiles = rules.warp_tiles ? rules.warp_tiles : usual;
+    t->warps_n = tiles / warp_tiles;
+    t->warps_k = 1;
+    while (2 * t->warps_k * t->warps_n <= rules.most_warps &&
+           2 * rules.least_k * t->warps_k <= t->block_k)
+        t->warps_k *= 2;
+    t->threads = 32 * (t->warps_n * t->warps_k + rules.copying_warps);
+
+    /* Each of the four schedulers has a quarter of the registers. */
+    int need = warp_tiles * (t->block_m / 2 + 8 + packed_registers(p)) + rules.other_registers;
+    int limit = SM_REGISTERS / (int)round_up(t->threads, 128) / 8 * 8;
+    NIB_TRY(check_registers(t, need, (int)min_i64(limit, 255)));
+    t->most_ctas_per_sm = need <= limit / 16 * 8 ? 2 : 1;
+
+    t->header_bytes = (int)round_up(table_bytes(t) + rules.header_bytes, 128);
+    t->stage_bytes =
+        (int)round_up(stage_weight_bytes(p, t) + t->block_m * (stage_row_bytes(t) + 16) +
+                          512 * SCALE_TILES(t->block_m, 0, scale_words(p, t)),
+                      128);
+    if (rules.copying_warps || t->warps_k > 1)
+        t->partial_bytes = 4 * t->warps_k * t->block_m * t->block_n;
+    return NIB_OK;
+}
+
+static void define_warps(const gemm_problem *p, const gemm_tiling *t, kernel_spec *spec) {
+    kernel_define(spec, "WARPS_N", t->warps_n);
+    kernel_define(spec, "WARPS_K", t->warps_k);
+    if (OPERAND_IS_SCALED(t->operand))
+        kernel_define(spec, "X_GROUP", p->desc->acts.group);
+}
+
+/* ---- stream: few rows, through a ring of bulk copies ---- */
+
+static nib_status complete_stream(const gemm_problem *p, gemm_tiling *t) {
+    if (ceil_div(p->desc->n, t->block_n) > MAX_GRID_Y)
+        return UNSUPPORTED("N needs more than the stream kernel's %d tiles", MAX_GRID_Y);
+    return share_tile(p, t,
+                      (warp_rules){.most_m = 32,
+                                   .least_k = 64,
+                                   .most_warps = 16,
+                                   .copying_warps = 4,
+                                   .other_registers = t->block_m / 2 + 20,
+                                   .header_bytes = RING_BYTES});
+}
+
+static int stream_stages(const gemm_problem *p, const gemm_plan *plan, int ctas) {
+    int64_t all = max_i64(2, ceil_div(plan->k_per_split, plan->tiling.block_k));
+    return (int)min_i64(stages_in_flight(p, plan, ctas), all);
+}
+
+static void fix_stream_order(const gemm_problem *p, nib_options *o) {
+    (void)p;
+    o->block_n = o->block_n ? o->block_n : 64;
+    o->block_k = o->block_k ? o->block_k : 256;
+}
+
+static double stream_microseconds(const gemm_problem *p, const gemm_plan *plan, int64_t m) {
+    const gemm_tiling *t = &plan->tiling;
+    const fitted_costs *f = p->costs;
+    loop_costs c = usual_costs(p, plan, FITTED_RATES(f, stream));
+    c.issue = f->stream_issue;
+    c.issue_per_row_pair = f->stream_issue_per_column * t->block_k;
+    c.output = f->stream_per_partial_sum * t->block_m * t->warps_k * t->block_n;
+    c.output_per_row = f->stream_per_output * t->block_n;
+    c.restart += f->stream_next_block - f->next_block;
+    c.crowding = f->stream_crowding;
+    c.drain = f->stream_drain;
+    return loop_microseconds(p, plan, m, &c);
+}
+
+const kernel_family stream_family = {
+    NIB_KERNEL_STREAM,
+    "stream",
+    "sm90/stream.cu",
+    "nibble_stream",
+    .needs = HAS_CLUSTERS,
+    .grid = GRID_ROWS_BY_COLUMNS,
+    .claims_sm = true,
+    .block_m = {8, 16, 32},
+    .block_n = {16, 32, 64, 96, 128, 192, 224},
+    .block_k = {256, 512},
+    .split_k = {1, 2, 3, 4},
+    .most_split_k = MAX_CLUSTER,
+    .least_stages = 2,
+    .most_stages = MAX_STAGES,
+    .route = take_wide_route,
+    .complete = complete_stream,
+    .useful_stages = stream_stages,
+    .fix_order = fix_stream_order,
+    .define = define_warps,
+    .microseconds = stream_microseconds,
+};
+
+/* ---- portable and scaled: every thread helps to fill a pipeline. Their costs are not fitted. ----
+ */
+
+static warp_rules pipeline_rules(const gemm_tiling *t, int most_m, int least_k, int registers) {
+    return (warp_rules){most_m, least_k, .most_warps = t->block_m > 32 ? 4 : 8,
+                        .other_registers = registers, .header_bytes = 4 * t->block_m};
+}
+
+static int pipeline_stages(const gemm_problem *p, const gemm_plan *plan, int ctas) {
+    (void)plan, (void)ctas;
+    return p->profile->has & HAS_CP_ASYNC ? 4 : 2;
+}
+
+static nib_status complete_portable(const gemm_problem *p, gemm_tiling *t) {
+    warp_rules rules = pipeline_rules(t, 96, 64, 48);
+    rules.warp_tiles = t->block_m == 64 && t->block_n == 256 ? 4 : 0;
+    return share_tile(p, t, rules);
+}
+
+static double portable_microseconds(const gemm_problem *p, const gemm_plan *plan, int64_t m) {
+    loop_costs c = usual_costs(p, plan,
+                               (loop_rates){.start = 2.7,
+                                            .tensor = 1.5,
+                                            .decode = 13,
+                                            .stage = 0.048,
+                                            .lone_tensor = 0.61,
+                                            .lone_decode = 0.59});
+    return loop_microseconds(p, plan, m, &c);
+}
+
+const kernel_family portable_family = {
+    NIB_KERNEL_PORTABLE,
+    "portable",
+    "sm80/portable.cu",
+    "nibble_portable",
+    .needs = HAS_F16_MMA,
+    .fallback = true,
+    .grid = GRID_BANDED,
+    .compiles_stages = true,
+    .block_m = {8, 16, 32, 64, 96},
+    .block_n = {32, 64, 128, 256},
+    .block_k = {64, 128, 512},
+    .least_stages = 2,
+    .most_stages = MAX_STAGES,
+    .route = take_wide_route,
+    .complete = complete_portable,
+    .useful_stages = pipeline_stages,
+    .define = define_warps,
+    .microseconds = portable_microseconds,
+};
+
+static nib_status route_scaled(const gemm_problem *p, gemm_tiling *t) {
+    NIB_TRY(take_main_route(p, t));
+    if (OPERAND_IS_SCALED(t->operand))
+        return NIB_OK;
+    return UNSUPPORTED("the scaled kernel cannot be used on %s: it takes only block-scaled pairs, "
+                       "with K a multiple of 32 and a range up to 60",
+                       p->profile->name);
+}
+
+/* With 8-bit operands a span is four steps; the registers are fitted to ptxas's count. */
+static nib_status complete_scaled(const gemm_problem *p, gemm_tiling *t) {
+    int registers = 72 + (OPERAND_BITS(t->operand) == 8 ? t->block_m / 4 : 0);
+    return share_tile(p, t, pipeline_rules(t, 128, 128, registers));
+}
+
+/* These GPUs add 16-bit products at half rate. */
+static double scaled_microseconds(const gemm_problem *p, const gemm_plan *plan, int64_t m) {
+    double tensor = OPERAND_BITS(plan->tiling.operand) / 24.0;
+    loop_costs c = usual_costs(p, plan,
+                               (loop_rates){.start = 2.7,
+                                            .tensor = tensor,
+                                            .decode = 6,
+                                            .stage = 0.048,
+                                            .lone_tensor = 1,
+                                            .lone_decode = 0.6});
+    return loop_microseconds(p, plan, m, &c);
+}
+
+const kernel_family scaled_family = {
+    NIB_KERNEL_SCALED,
+    "scaled",
+    "sm120/scaled.cu",
+    "nibble_scaled",
+    .needs = HAS_SCALED_MMA,
+    .grid = GRID_BANDED,
+    .compiles_stages = true,
+    .block_m = {8, 16, 32, 64, 128},
+    .block_n = {32, 64, 128, 256},
+    .block_k = {128, 256, 1024},
+    .least_stages = 2,
+    .most_stages = MAX_STAGES,
+    .route = route_scaled,
+    .complete = complete_scaled,
+    .useful_stages = pipeline_stages,
+    .define = define_warps,
+    .microseconds = scaled_microseconds,
+};

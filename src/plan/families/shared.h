@@ -1,0 +1,32 @@
+/* What the families' records share. */
+#ifndef NIB_PLAN_FAMILIES_SHARED_H
+#define NIB_PLAN_FAMILIES_SHARED_H
+
+#include "plan/cost.h"
+
+#define UNSUPPORTED(...) nib_set_error(NIB_ERROR_UNSUPPORTED, __VA_ARGS__)
+
+enum { SM_REGISTERS = 65536, RING_BYTES = 16 * MAX_STAGES + 32, MAX_CLUSTER = 8 };
+
+/* For tensor cores: the pair's main route where the options allow it, or its 16-bit route. */
+nib_status take_main_route(const gemm_problem *problem, gemm_tiling *tiling);
+nib_status take_wide_route(const gemm_problem *problem, gemm_tiling *tiling);
+
+nib_status refuse_tile(const gemm_tiling *tiling, const char *rule);
+nib_status check_registers(const gemm_tiling *tiling, int need, int limit);
+
+/* Of the epilogue's table. */
+static inline int table_bytes(const gemm_tiling *t) { return 16 * t->block_m + 12 * t->block_n; }
+
+/* For one tile's packed words, and its scales before and after decoding. */
+int packed_registers(const gemm_problem *problem);
+
+/* The stages that keep memory busy. */
+int stages_in_flight(const gemm_problem *problem, const gemm_plan *plan, int ctas);
+
+/* Words of four block scales for each row of a stage; 0 unless the multiplier applies them. */
+static inline int scale_words(const gemm_problem *p, const gemm_tiling *t) {
+    return OPERAND_IS_SCALED(t->operand) ? t->block_k / (4 * p->desc->acts.group) : 0;
+}
+
+#endif

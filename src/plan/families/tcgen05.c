@@ -1,0 +1,80 @@
+/* tcgen05: sm100 and sm103, through tensor memory. Its costs are not fitted. */
+#include "plan/families/shared.h"
+
+#include "sm100/budget.h"
+
+enum { TCGEN05_BARRIER_BYTES = 8 * (3 * MAX_STAGES + 2 * MAX_BUFFERS + 2 * MAX_ACCUMULATORS) + 16 };
+
+/* A second accumulator hides the output, which is worth more than a third buffer of operands. */
+static nib_status fit_tensor_memory(const gemm_problem *p, gemm_tiling *t) {
+    int sums = ACCUMULATOR_COLUMNS(t->block_m, t->block_n);
+    int buffer = BUFFER_COLUMNS(t->block_m, t->block_n, stage_row_bytes(t), scale_words(p, t));
+    if (sums + 2 * buffer > TENSOR_COLUMNS)
+        return UNSUPPORTED("the tcgen05 kernel's tile with block_m %d, block_n %d and block_k %d "
+                           "needs %d columns of tensor memory, and the limit is %d",
+                           t->block_m, t->block_n, t->block_k, sums + 2 * buffer, TENSOR_COLUMNS);
+    t->accumulators = (int)min_i64(MAX_ACCUMULATORS, (TENSOR_COLUMNS - 2 * buffer) / sums);
+    t->buffers = (int)min_i64(MAX_BUFFERS, (TENSOR_COLUMNS - t->accumulators * sums) / buffer);
+    for (t->tmem_columns = 32; t->tmem_columns < t->accumulators * sums + t->buffers * buffer;)
+        t->tmem_columns *= 2;
+    return NIB_OK;
+}
+
+static nib_status complete(const gemm_problem *p, gemm_tiling *t) {
+    bool wide = OPERAND_BYTES(t->operand) == 2;
+    if (t->block_m % 16 || t->block_m > 256)
+        return refuse_tile(t, "block_m is a multiple of 16, up to 256");
+    if (t->block_n != PANEL_N && t->block_n != 2 * PANEL_N)
+        return refuse_tile(t, "block_n is 128 or 256");
+    if (t->block_k != 128 && t->block_k != 256 && (!wide || t->block_k != 64))
+        return refuse_tile(t, wide ? "block_k is 64, 128 or 256" : "block_k is 128 or 256");
+    t->threads = TCGEN05_THREADS;
+    NIB_TRY(fit_tensor_memory(p, t));
+
+    /* No sums stay in registers. A decoder holds a unit; an output warp, 32 sums and their scales.
+     */
+    int decoder = packed_registers(p) + OPERAND_BITS(t->operand) + 48, output = 2 * 32 + 48;
+    NIB_TRY(check_registers(t, (int)max_i64(decoder, output), TCGEN05_REGISTERS));
+    t->most_ctas_per_sm = 1;
+
+    int64_t loaded = round_up(t->block_m * stage_row_bytes(t) + stage_weight_bytes(p, t), 128);
+    int scales = 512 * SCALE_TILES(t->block_m, t->block_n, scale_words(p, t));
+    t->header_bytes = (int)round_up(table_bytes(t) + TCGEN05_BARRIER_BYTES, 1024);
+    t->stage_bytes = (int)round_up(loaded + scales, 1024);
+    t->staging_bytes = TCGEN05_STAGING_BYTES(format_get(p->options->out_type)->bits / 8);
+    return NIB_OK;
+}
+
+static void define(const gemm_problem *p, const gemm_tiling *t, kernel_spec *spec) {
+    kernel_define(spec, "X_GROUP", OPERAND_IS_SCALED(t->operand) ? p->desc->acts.group : 0);
+    kernel_define(spec, "TMEM_COLUMNS", t->tmem_columns);
+    kernel_define(spec, "ACCUMULATORS", t->accumulators);
+    kernel_define(spec, "BUFFERS", t->buffers);
+}
+
+static double microseconds(const gemm_problem *p, const gemm_plan *plan, int64_t m) {
+    const double per_output = 4.8e-5;
+    int bits = OPERAND_BITS(plan->tiling.operand);
+    loop_costs c = usual_costs(p, plan,
+                               (loop_rates){.start = 1.9,
+                                            .tensor = bits / 16.0,
+                                            .decode = bits == 16 ? 17 : 8,
+                                            .stage = 0.15,
+                                            .lone_decode = 1,
+                                            .warp = 0.0019});
+    c.warps = 8;
+    c.output_per_row = per_output * plan->tiling.block_n + p->costs->per_output_row;
+    return loop_microseconds(p, plan, m, &c);
+}
+
+/* Every stage is of use, since one is held while it is decoded, and then while it is multiplied. */
+const kernel_family tcgen05_family = {
+    NIB_KERNEL_TCGEN05,         "tcgen05",
+    "sm100/tcgen05.cu",         "nibble_tcgen05",
+    .needs = HAS_TENSOR_MEMORY, .grid = GRID_PERSISTENT,
+    .claims_sm = true,          .block_m = {16, 32, 64, 96, 128, 192, 256},
+    .block_n = {128, 256},      .block_k = {64, 128, 256},
+    .least_stages = 2,          .most_stages = MAX_STAGES,
+    .route = take_main_route,   .complete = complete,
+    .define = define,           .microseconds = microseconds,
+};

@@ -1,0 +1,93 @@
+/* The cost model's fitted constants, in microseconds unless they are ratios. bench/fit.py rewrites
+ * the values. It fits them together to the H100's timings in bench/timings, so that the first choice
+ * is near the fastest. None is a measurement in itself. */
+
+/* Each of these groups is a loop_rates. */
+COST(stream_start, 1.1)
+COST(stream_tensor, 0.779)
+COST(stream_decode, 10.1)
+COST(stream_stage, 0.112)
+COST(stream_lone_tensor, 1.75)
+COST(stream_lone_decode, 0.72)
+COST(stream_warp, 0.000418)
+COST(stream_fixed, 0.0132)
+COST(stream_clash, 5.78)
+COST(wgmma16_start, 1.44)
+COST(wgmma16_tensor, 0.894)
+COST(wgmma16_decode, 12.5)
+COST(wgmma16_stage, 0.00335)
+COST(wgmma16_lone_tensor, 0.641)
+COST(wgmma16_lone_decode, 1.3)
+COST(wgmma16_warp, 0.00303)
+COST(wgmma16_fixed, 0.0122)
+COST(wgmma16_clash, 0.0825)
+COST(wgmma8_start, 1.43)
+COST(wgmma8_tensor, 0.421)
+COST(wgmma8_decode, 6.64)
+COST(wgmma8_stage, 0.0753)
+COST(wgmma8_lone_tensor, 1.12)
+COST(wgmma8_lone_decode, 1.03)
+COST(wgmma8_warp, 0.00696)
+COST(wgmma8_fixed, 0.0183)
+COST(wgmma8_clash, 0.995)
+
+COST(decode_misplaced, 1.34) /* where the bits were placed for another route */
+COST(decode_gguf, 1.27)
+COST(decode_gguf_small_scales, 2.69)
+COST(paired_blocks, 0.759) /* the chance that a dependent launch doubles blocks up */
+COST(routed_extra_tiles, 1.41)
+COST(routed_extra_waves, 0.158)
+COST(split_start, 0.14)
+COST(split_per_block, 0.00783)
+COST(multicast_start, 0.962)
+COST(routing_kernel, 1.61)
+COST(input_pass_start, 0.897)
+COST(input_pass_rate, 0.459) /* elements, for each byte of memory bandwidth */
+COST(memory_rate, 1.32)      /* over the nominal */
+COST(weight_bytes_per_us, 7.17e+04) /* to one multiprocessor */
+COST(token_bytes_per_us, 2.2e+05)
+COST(per_l2_byte, 6.4e-09) /* that traffic draws power, and so lowers the clock */
+COST(load_latency, 1.05)
+COST(load_queueing, 0.799)
+COST(load_per_byte, 3.61e-07)
+COST(unhidden_work, 0.0172)
+COST(unhidden_loads, 0.178)
+COST(unhidden_refills, 0.0028)
+COST(unhidden_lone_work, 0.0117)
+COST(dry_ring, 0.0292)
+COST(dry_ring_routed, 0.585)
+COST(routed_per_byte, 2.09e-06)
+COST(start_per_block, 0.454)
+COST(start_per_stage, 0.0211)
+COST(start_under_caller, 0.689) /* the share of those that a dependent launch leaves */
+
+/* The usual values in a loop_costs. */
+COST(per_output, 7.58e-05)
+COST(per_gated_output, 6.35e-05)
+COST(per_output_row, 0.00269)
+COST(next_tile, 0.438)
+COST(next_tile_multicast, 0.556)
+COST(next_block, 2.7)
+COST(stages_held, 1.35)
+COST(crowding, 0.416)
+COST(drain, 2.19)
+
+COST(stream_per_output, 6.4e-05)
+COST(stream_per_partial_sum, 6.73e-05)
+COST(stream_issue, 0.0444)
+COST(stream_issue_per_column, 0.00016)
+COST(stream_next_block, 1.49)
+COST(stream_crowding, 0.442)
+COST(stream_drain, 1.35)
+
+COST(wgmma_issue, 0.135)
+COST(wgmma_split_per_output, 7.55e-05)
+COST(wgmma_split_per_column, 0.00239)
+COST(wgmma_split_per_partial_row, 0.00338)
+COST(wgmma_lone_store_per_row, 0.0046)
+COST(wgmma_tallest_tile, 1.13)
+COST(wgmma_flattest_stage, 0.0244)
+COST(wgmma_stages_held, 1.09)
+COST(wgmma_read_ahead_columns, 46.8)
+COST(wgmma_drift, 0.291)
+COST(wgmma_two_stages, 1.09)
