@@ -3,6 +3,7 @@
 #define NIB_KERNEL_ARGS_H
 
 #include "common/types.h"
+#include "tables/epilogue.h"
 
 /* After a slice's tiles, one for each packed row: value = decoded * 2^shift * scale. GGUF types
  * need no shift, and keep only the scale. */
@@ -46,12 +47,9 @@ typedef struct gemm_args {
     long long row_info_offset, column_order_offset; /* in a slice; the latter 0 if not to apply */
     const float *x_row_scales, *x_tensor_scale, *x_group_scales;
     long long x_group_stride; /* floats */
-    const int *only_rows;     /* general kernel: if set, rows of x whose entry is 0 are skipped */
-    unsigned char *y;
-    long long y_stride;
-    const void *bias;
-    const float *row_weights;
-    int bias_type;
+    /* Optional. Non-zero for the rows of x that the general kernel redoes; it takes no others. */
+    const int *wide_rows;
+    epilogue_params epilogue;
     int split_halves; /* packed row p is source row p / 2 + p % 2 * n / 2 */
 
     const unsigned char *x_scales; /* block-scaled operands */

@@ -8,11 +8,13 @@
 #include "common/activation.cuh"
 #include "common/tiles.cuh"
 
-constexpr bool GATED = ACTIVATION >= ACT_SWIGLU;
-constexpr int TOKEN_GROUPS = BLOCK_M / 8;
+constexpr int TOKEN_GROUPS = BLOCK_M / 8, OUT_BYTES = OUT_TYPE == FORMAT_F32 ? 4 : 2;
 
 struct __align__(16) epilogue_table {
     u8 *y_row[BLOCK_M]; // null past the tile's last row
+#if RESIDUAL
+    const u8 *residual_row[BLOCK_M]; // null where y_row is, or if the run has none
+#endif
     float x_scale[BLOCK_M], row_weight[BLOCK_M];
     float factor[BLOCK_N], scale[BLOCK_N], bias[BLOCK_N];
 };
@@ -34,9 +36,10 @@ DEVICE void fill_channels(epilogue_table &table, const gemm_args &args, const ti
         int row = min(at.channel + first + i * STRIDE, args.n - 1);
         i64 bias_index = (i64)at.expert * args.n + source_row(row, args.n, args.split_halves);
         info[i] = load_row_info(infos, row);
-        if (args.bias)
-            bias[i] = args.bias_type == FORMAT_F32 ? ((const u32 *)args.bias)[bias_index]
-                                                   : ((const u16 *)args.bias)[bias_index];
+        if (args.epilogue.bias)
+            bias[i] = args.epilogue.bias_type == FORMAT_F32
+                          ? ((const u32 *)args.epilogue.bias)[bias_index]
+                          : ((const u16 *)args.epilogue.bias)[bias_index];
     }
     UNROLL for (int i = 0; i < COUNT; i++) {
         int channel = first + i * STRIDE;
@@ -44,14 +47,15 @@ DEVICE void fill_channels(epilogue_table &table, const gemm_args &args, const ti
             break;
         table.scale[channel] = as_float(info[i].x);
         table.factor[channel] = decoded ? scalbnf(1.0f, info[i].y + extra_shift) : 1.0f;
-        table.bias[channel] = widen_float(bias[i], args.bias_type);
+        table.bias[channel] = widen_float(bias[i], args.epilogue.bias_type);
     }
 }
 
-// `decoded`: the sums are of weights that still carry their row's shift, less `extra_shift`.
+// `decoded`: the sums are of weights that still carry their row's shift, less `extra_shift`. Rows
+// that another kernel will redo are `left` unwritten if there is a residual, since Y may hold that.
 template <int FILLERS>
 DEVICE void fill_epilogue_table(epilogue_table &table, const gemm_args &args, const tile &at,
-                                bool decoded, int extra_shift, int thread) {
+                                bool decoded, int extra_shift, int thread, const int *left) {
     constexpr int EACH = (BLOCK_N + FILLERS - 1) / FILLERS, COUNT = EACH < 4 ? EACH : 4;
     NO_UNROLL for (int first = thread; first < BLOCK_N; first += COUNT * FILLERS) {
         fill_channels<COUNT, FILLERS>(table, args, at, decoded, extra_shift, first);
@@ -61,10 +65,23 @@ DEVICE void fill_epilogue_table(epilogue_table &table, const gemm_args &args, co
         int x_row = x_row_of(args, position), y_row = y_row_of(args, position);
         float x_scale = args.x_row_scales ? args.x_row_scales[x_row] : 1.0f;
         float tensor_scale = args.x_tensor_scale ? *args.x_tensor_scale : 1.0f;
-        table.row_weight[token] = args.row_weights ? args.row_weights[y_row] : 1.0f;
+        table.row_weight[token] =
+            args.epilogue.row_weights ? args.epilogue.row_weights[y_row] : 1.0f;
         table.x_scale[token] = x_scale * tensor_scale;
-        table.y_row[token] = token < at.count ? args.y + y_row * args.y_stride : nullptr;
+        const epilogue_params &e = args.epilogue;
+        bool live = token < at.count && !(RESIDUAL && left && left[x_row]);
+        table.y_row[token] = live ? e.y + y_row * e.y_stride : nullptr;
+#if RESIDUAL
+        table.residual_row[token] =
+            live && e.residual ? e.residual + y_row * e.residual_stride : nullptr;
+#endif
     }
+}
+
+template <int FILLERS>
+DEVICE void fill_epilogue_table(epilogue_table &table, const gemm_args &args, const tile &at,
+                                bool decoded, int extra_shift, int thread) {
+    fill_epilogue_table<FILLERS>(table, args, at, decoded, extra_shift, thread, args.wide_rows);
 }
 
 // A lane's two neighbouring channels.
@@ -80,12 +97,32 @@ DEVICE channel_pair channels_of(const epilogue_table &table, const tile &at, int
             *(const float2 *)&table.bias[channel], at.channel + channel};
 }
 
+// Of a token's two channels, as stored. Adding negative zero changes nothing.
+DEVICE uint2 load_residual(const gemm_args &args, const epilogue_table &table, int token,
+                           u32 channel) {
+    u32 bits[2] = {1u << 8 * OUT_BYTES - 1, 1u << 8 * OUT_BYTES - 1};
+#if RESIDUAL
+    const u8 *row = table.residual_row[token];
+    UNROLL for (int i = 0; i < (IS_GATED ? 1 : 2); i++) {
+        u64 column = IS_GATED ? channel / 2 : channel + i;
+        if (row && channel + i < args.n)
+            bits[i] = OUT_BYTES == 4 ? ((const u32 *)row)[column] : ((const u16 *)row)[column];
+    }
+#endif
+    return make_uint2(bits[0], bits[1]);
+}
+
 // A gated activation leaves its one result in x.
-DEVICE float2 finish_pair(const channel_pair &c, float2 sums, float x_scale, float row_weight) {
+DEVICE float2 finish_pair(const gemm_args &args, const channel_pair &c, float2 sums, float x_scale,
+                          float row_weight, uint2 residual) {
     float a = fmaf(sums.x * (c.factor.x * x_scale), c.scale.x, c.bias.x);
     float b = fmaf(sums.y * (c.factor.y * x_scale), c.scale.y, c.bias.y);
-    return make_float2(row_weight * activate(ACTIVATION, a, b),
-                       row_weight * activate(ACTIVATION, b, a));
+    float2 v = make_float2(row_weight * activate(args.epilogue.activation, a, b),
+                           row_weight * activate(args.epilogue.activation, b, a));
+    if (!RESIDUAL)
+        return v;
+    return make_float2(__fadd_rn(v.x, widen_float(residual.x, OUT_TYPE)),
+                       __fadd_rn(v.y, widen_float(residual.y, OUT_TYPE)));
 }
 
 DEVICE u32 round_pair(float2 v) {
@@ -108,28 +145,49 @@ template <int BYTES> DEVICE void store_if(bool wanted, u8 *to, u32 low, u32 high
 }
 
 DEVICE void store_pair(const gemm_args &args, u8 *row, u32 channel, float2 v) {
-    constexpr int BYTES = OUT_TYPE == FORMAT_F32 ? 4 : 2;
-    u8 *to = row + (u64)(GATED ? channel / 2 : channel) * BYTES;
+    constexpr int BYTES = OUT_BYTES;
+    u8 *to = row + (u64)(IS_GATED ? channel / 2 : channel) * BYTES;
     u32 first = BYTES == 4 ? as_bits(v.x) : round_pair(v);
     u32 second = BYTES == 4 ? as_bits(v.y) : first >> 16;
-    bool live = row && channel < args.n, paired = !GATED && args.paired_stores;
+    bool live = row && channel < args.n, paired = !IS_GATED && args.paired_stores;
     store_if<BYTES>(live && !paired, to, first);
-    if (!GATED) {
+    if (!IS_GATED) {
         store_if<BYTES>(row && channel + 1 < args.n && !paired, to + BYTES, second);
         store_if<2 * BYTES>(live && paired, to, first, second);
     }
 }
 
+// Loaded apart from the stores, which no load can pass, so that several may be in flight.
+struct fragment_residual {
+    uint2 even, odd;
+};
+
+DEVICE fragment_residual residual_of(const gemm_args &args, const epilogue_table &table,
+                                     const channel_pair &c, int token_group, u32 lane) {
+    int token = 8 * token_group + lane % 4 * 2;
+    return {load_residual(args, table, token, c.channel),
+            load_residual(args, table, token + 1, c.channel)};
+}
+
 DEVICE void store_fragment(const gemm_args &args, const epilogue_table &table,
-                           const channel_pair &c, int token_group, u32 lane, float4 sums) {
+                           const channel_pair &c, int token_group, u32 lane, float4 sums,
+                           const fragment_residual &residual) {
     int token = 8 * token_group + lane % 4 * 2;
     ulonglong2 rows = *(const ulonglong2 *)&table.y_row[token];
     float2 x_scales = *(const float2 *)&table.x_scale[token];
     float2 weights = *(const float2 *)&table.row_weight[token];
-    store_pair(args, (u8 *)rows.x, c.channel,
-               finish_pair(c, make_float2(sums.x, sums.z), x_scales.x, weights.x));
-    store_pair(args, (u8 *)rows.y, c.channel,
-               finish_pair(c, make_float2(sums.y, sums.w), x_scales.y, weights.y));
+    store_pair(
+        args, (u8 *)rows.x, c.channel,
+        finish_pair(args, c, make_float2(sums.x, sums.z), x_scales.x, weights.x, residual.even));
+    store_pair(
+        args, (u8 *)rows.y, c.channel,
+        finish_pair(args, c, make_float2(sums.y, sums.w), x_scales.y, weights.y, residual.odd));
+}
+
+DEVICE void store_fragment(const gemm_args &args, const epilogue_table &table,
+                           const channel_pair &c, int token_group, u32 lane, float4 sums) {
+    store_fragment(args, table, c, token_group, lane, sums,
+                   residual_of(args, table, c, token_group, lane));
 }
 
 DEVICE void store_fragment(const gemm_args &args, const epilogue_table &table, const tile &at,

@@ -30,12 +30,4 @@
 #define FORMAT_INT8 11
 #define FORMAT_Q8_1 12
 
-/* nib_activation's values, likewise. */
-#define ACT_NONE 0
-#define ACT_SILU 1
-#define ACT_GELU 2
-#define ACT_RELU2 3
-#define ACT_SWIGLU 4
-#define ACT_SWIGLU_CLAMPED 5
-
 #endif

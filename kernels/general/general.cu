@@ -41,7 +41,7 @@ DEVICE void add_step(float sums[2][BLOCK_M], const gemm_args &args, const u8 *co
             continue;
         if (QUAD_ORDER)
             column = 64 * unit + 16 * step + threadIdx.x % 4 * 2 + (i >> 1) + 8 * (i & 1);
-        column = order ? order[column] : column;
+        column = order ? min((u32)order[column], args.k - 1) : column; // whatever bytes it holds
         UNROLL for (int token = 0; token < BLOCK_M; token++) {
             float x = load_float(x_rows[token], column, X_TYPE);
             UNROLL for (int row = 0; row < 2; row++) products[row][token] =
@@ -102,12 +102,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (int done = 0; done < rows.count; done += BLOCK_M) {
         tile at = {rows.expert, rows.first + done, min(BLOCK_M, rows.count - done), 0};
         bool wanted = threadIdx.x < at.count &&
-                      (!args.only_rows || args.only_rows[x_row_of(args, at.first + threadIdx.x)]);
+                      (!args.wide_rows || args.wide_rows[x_row_of(args, at.first + threadIdx.x)]);
         if (!__syncthreads_or(wanted))
             continue;
         for (u32 column = blockIdx.y; column < divide_up(args.n, BLOCK_N); column += gridDim.y) {
             at.channel = column * BLOCK_N;
-            fill_epilogue_table<THREADS>(table, args, at, false, 0, threadIdx.x);
+            fill_epilogue_table<THREADS>(table, args, at, false, 0, threadIdx.x, nullptr);
             __syncthreads();
             if (threadIdx.x < BLOCK_M && !wanted)
                 table.y_row[threadIdx.x] = nullptr;

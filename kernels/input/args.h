@@ -2,6 +2,8 @@
 #ifndef NIB_KERNEL_INPUT_ARGS_H
 #define NIB_KERNEL_INPUT_ARGS_H
 
+#include "tables/epilogue.h"
+
 /* A chunk is 16 columns of one row, and belongs to one thread. A tile is `thread_chunks` chunks for
  * each thread of a block. Block (x, y, z) takes `block_tiles` tiles of row x + z * gridDim.x. */
 enum { CHUNK_COLS = 16, INPUT_MAX_THREADS = 1024, FLOAT_SCALE_GROUP = 128 };
@@ -50,6 +52,7 @@ typedef struct input_args {
     int survey;                   /* the result depends on a value taken over the whole row */
     unsigned bank_rows;           /* of an MMQ image */
     weight_prefetch prefetch;     /* by blocks that follow the rows */
+    activation_params activation;
 } input_args;
 
 #endif

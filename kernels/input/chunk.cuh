@@ -2,7 +2,7 @@
 //
 //   ACTS          FORMAT_* of the activations     GROUPED       FP8 or int8 with group scales
 //   FROM_FLOAT    else from standard form         TO_PREPARED   else to standard form
-//   ACTIVATION    ACT_*                           INTERLEAVED   else split halves, if gated
+//   ACTIVATION    nib_activation                  INTERLEAVED   else split halves, if gated
 //   PRECISE       PyTorch's roundings             OPERAND       OPERAND_* of the prepared form
 //   QUAD_ORDER    as in plan/prepared.h           COLUMN_ORDER, BLOCK_ORDER  likewise
 //   CHUNKS        the most chunks in a thread     ROTATION      columns rotated together, or 0

@@ -4,7 +4,6 @@
 #include "common/activation.cuh"
 #include "input/chunk.cuh"
 
-constexpr bool IS_GATED = ACTIVATION == ACT_SWIGLU || ACTIVATION == ACT_SWIGLU_CLAMPED;
 // A span is 16 adjacent input columns. A gated chunk is made from two.
 constexpr int SPANS = IS_GATED ? 2 : 1;
 
@@ -67,31 +66,12 @@ DEVICE values read_span(const input_args &args, const u8 *row, u32 chunk, int sp
     return v;
 }
 
-// PyTorch's CUDA formulas, with the result of each of its operations rounded to the tensor's type.
-DEVICE float activate_precisely(float x, float up, int type) {
-    auto stored = [type](float value) {
+DEVICE float activate_precisely(const input_args &args, float x, float up) {
+    return activate<true>(args.activation, x, up, [type = args.float_type](float value) {
         float bf16 = bf16_to_float(pack_bf16(value, 0.0f));
         float f16 = f16_to_float(pack_f16(value, 0.0f));
         return type == FORMAT_BF16 ? bf16 : type == FORMAT_F16 ? f16 : value;
-    };
-    switch (ACTIVATION) {
-    case ACT_SILU:
-        return stored(x / (1.0f + expf(-x)));
-    case ACT_GELU:
-        return stored(x * 0.5f * (1.0f + erff(x * 0.70710678118654752440f)));
-    case ACT_RELU2:
-        return stored(x < 0.0f ? 0.0f : x * x);
-    case ACT_SWIGLU:
-        return stored(stored(x / (1.0f + expf(-x))) * up);
-    case ACT_SWIGLU_CLAMPED: {
-        x = x > 7.0f ? 7.0f : x;
-        up = up > 7.0f ? 7.0f : up < -7.0f ? -7.0f : up;
-        float gate = stored(1.0f / (1.0f + expf(-stored(1.702f * x))));
-        return stored(stored(up + 1.0f) * stored(x * gate));
-    }
-    default:
-        return x;
-    }
+    });
 }
 
 // The butterflies of a Hadamard transform, nearest columns first, each rounded as on the CPU. Every
@@ -136,7 +116,7 @@ DEVICE float_chunk read_floats(const input_args &args, const u8 *row, u32 chunk,
     UNROLL for (int i = 0; i < CHUNK_COLS; i++) {
         float x = INTERLEAVED ? spans[i / 8].at[i % 8 * 2] : spans[0].at[i];
         float up = INTERLEAVED ? spans[i / 8].at[i % 8 * 2 + 1] : spans[SPANS - 1].at[i];
-        x = PRECISE ? activate_precisely(x, up, args.float_type) : activate(ACTIVATION, x, up);
+        x = PRECISE ? activate_precisely(args, x, up) : activate(args.activation, x, up);
         result.v.at[i] = x;
         result.amax = max_magnitude(result.amax, x);
     }

@@ -55,6 +55,7 @@ typedef struct moe_sum_args {
     long long results_stride;
     moe_token_rows y;
     int top_k;
+    moe_token_rows residual; /* of no bytes if there is none */
 } moe_sum_args;
 
 #endif

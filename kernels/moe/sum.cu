@@ -1,4 +1,5 @@
 // A block adds up one token's results, each times its router weight, in FP32 and in slot order.
+// Any residual comes last.
 #include "moe/rows.cuh"
 
 constexpr int BATCH = 4; // rows in flight
@@ -45,12 +46,15 @@ extern "C" __global__ void __launch_bounds__(MOE_ROW_THREADS, 2)
     wait_for_previous_kernel();
     NO_UNROLL for (i64 at = 16 * threadIdx.x; at < args.y.bytes; at += 16 * blockDim.x) {
         float2 sums[4] = {};
+        piece residual = args.residual.bytes ? load_piece(args.residual, token, at) : piece{};
         NO_UNROLL for (u32 first = 0; first < args.top_k; first += BATCH) {
             add_batch(args, slots, first, at, sums);
         }
         piece total;
         UNROLL for (int word = 0; word < 4; word++) {
-            total.words[word] = narrow(sums[word], OUT_TYPE);
+            float2 v = widen(residual.words[word], OUT_TYPE);
+            total.words[word] =
+                narrow(make_float2(sums[word].x + v.x, sums[word].y + v.y), OUT_TYPE);
         }
         store_piece(args.y, token, at, total);
     }

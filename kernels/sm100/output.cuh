@@ -6,20 +6,19 @@
 #include "sm100/budget.h"
 #include "sm100/instructions.cuh"
 
-constexpr int OUT_BYTES = OUT_TYPE == FORMAT_F32 ? 4 : 2,
-              STAGING_PITCH = STAGING_ROW_BYTES(OUT_BYTES);
+constexpr int STAGING_PITCH = STAGING_ROW_BYTES(OUT_BYTES);
 constexpr int BATCH_GROUPS = BLOCK_M % 32 ? 2 : 4; // of eight tokens, in registers at once
 static_assert(TCGEN05_STAGING_BYTES(OUT_BYTES) <= STAGING_BYTES,
               "the planner's staging is too small");
 
-DEVICE u32 output_offset(u32 channel) { return (GATED ? channel / 2 : channel) * OUT_BYTES; }
+DEVICE u32 output_offset(u32 channel) { return (IS_GATED ? channel / 2 : channel) * OUT_BYTES; }
 
 DEVICE void stage_pair(u8 *to, float2 v) {
-    if (OUT_BYTES == 4 && GATED)
+    if (OUT_BYTES == 4 && IS_GATED)
         *(float *)to = v.x;
     else if (OUT_BYTES == 4)
         *(float2 *)to = v;
-    else if (GATED)
+    else if (IS_GATED)
         *(u16 *)to = round_pair(v);
     else
         *(u32 *)to = round_pair(v);
@@ -35,19 +34,21 @@ DEVICE void store_staged(const gemm_args &args, const epilogue_table &table, u8 
         UNROLL for (int j = 0; j < 2; j++) {
             float4 v = sums[j][i / 2];
             float2 pair = i % 2 ? make_float2(v.y, v.w) : make_float2(v.x, v.z);
-            stage_pair(staging + row * STAGING_PITCH + output_offset(16 * j + lane / 4 * 2),
-                       finish_pair(channels[j], pair, x_scale, weight));
+            stage_pair(
+                staging + row * STAGING_PITCH + output_offset(16 * j + lane / 4 * 2),
+                finish_pair(args, channels[j], pair, x_scale, weight,
+                            load_residual(args, table, first_token + row, channels[j].channel)));
         }
     }
     __syncwarp();
-    constexpr u32 PIECES = (GATED ? 1 : 2) * OUT_BYTES; // of 16 bytes, in a row
+    constexpr u32 PIECES = (IS_GATED ? 1 : 2) * OUT_BYTES; // of 16 bytes, in a row
     u32 channel = channels[0].channel / 32 * 32 + lane % PIECES * (32 / PIECES);
     UNROLL for (u32 i = 0; i < 8 * BATCH_GROUPS * PIECES; i += 32) {
         u32 row = (i + lane) / PIECES;
         uint4 piece = *(const uint4 *)(staging + row * STAGING_PITCH + lane % PIECES * 16);
         u8 *y = table.y_row[first_token + row];
         if (y && channel < args.n)
-            *(uint4 *)(y + (u64)(GATED ? channel / 2 : channel) * OUT_BYTES) = piece;
+            *(uint4 *)(y + (u64)(IS_GATED ? channel / 2 : channel) * OUT_BYTES) = piece;
     }
     __syncwarp();
 }

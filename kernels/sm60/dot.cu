@@ -170,7 +170,8 @@ DEVICE void store_partials(const gemm_args &args, const tile &at, const thread_s
         }
         int token = first_token + i;
         store_pair(args, table.y_row[token], c.channel,
-                   finish_pair(c, sum, table.x_scale[token], table.row_weight[token]));
+                   finish_pair(args, c, sum, table.x_scale[token], table.row_weight[token],
+                               load_residual(args, table, token, c.channel)));
     }
 }
 

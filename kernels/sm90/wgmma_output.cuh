@@ -10,7 +10,7 @@ constexpr int SUMS = BLOCK_M / 2;
 
 // Each 64 channels have a panel: [token][their outputs], swizzled for TMA. It may not hold all
 // tokens.
-constexpr int PANEL_ROW_BYTES = GATED ? 64 : 128, ROW_PIECES = PANEL_ROW_BYTES / 16;
+constexpr int PANEL_ROW_BYTES = IS_GATED ? 64 : 128, ROW_PIECES = PANEL_ROW_BYTES / 16;
 constexpr int STAGED_TOKENS = STAGING_BYTES / (BLOCK_N / 64 * PANEL_ROW_BYTES);
 constexpr int BOX_TOKENS = GROUPED || !STAGED_TOKENS ? GROUPED_BOX_TOKENS : STAGED_TOKENS;
 static_assert(STAGED_TOKENS % 16 == 0 && STAGED_TOKENS <= BLOCK_M, "the planner's staging");
@@ -20,6 +20,10 @@ DEVICE int weight_tile_of(int warp, int i) { return (warp / 4 * TILES + i) * 4 +
 DEVICE float4 fragment_of(const float *sums, int group) {
     return make_float4(sums[4 * group], sums[4 * group + 1], sums[4 * group + 2],
                        sums[4 * group + 3]);
+}
+
+DEVICE u8 *panel_at(const gemm_args &args, int index) {
+    return shared + args.spare_offset + index * STAGED_TOKENS * PANEL_ROW_BYTES;
 }
 
 // Of a token's `piece`th 16 bytes.
@@ -34,13 +38,34 @@ DEVICE void store_transposed(u8 *to, const u32 pairs[2]) {
         "r"(pairs[0]), "r"(pairs[1]));
 }
 
+DEVICE uint2 halves_of(u32 pair) { return make_uint2(pair & 0xFFFF, pair >> 16); }
+
+// Copies the residual of the warpgroup's panels into them, 16 bytes to a thread.
+template <int TOKENS>
+DEVICE void stage_residual(const gemm_args &args, const epilogue_table &table, const tile &at,
+                           u32 warp, u32 lane) {
+#if RESIDUAL
+    static_assert(!IS_GATED || !STAGED_TOKENS, "a gated panel is written transposed");
+    UNROLL for (int i = 0; i < TILES; i++) {
+        u32 index = warp / 4 * TILES + i, channel = at.channel + 64 * index + lane % 8 * 8;
+        NO_UNROLL for (u32 token = warp % 4 * 4 + lane / 8; token < TOKENS; token += 16) {
+            if (table.residual_row[token] && channel < args.n)
+                copy_16_bytes(panel_at(args, index) + panel_offset(token, lane % 8),
+                              table.residual_row[token] + 2ull * channel);
+        }
+    }
+    wait_for_own_copies();
+    sync_threads(2 + warp / 4, 128);
+#endif
+}
+
 template <int TOKENS, bool X_SCALES>
-DEVICE void fill_panel(u8 *panel, const epilogue_table &table, const tile &at, const float *sums,
-                       u32 weight_tile, u32 lane) {
+DEVICE void fill_panel(const gemm_args &args, u8 *panel, const epilogue_table &table,
+                       const tile &at, const float *sums, u32 weight_tile, u32 lane) {
     channel_pair c = channels_of(table, at, weight_tile, lane);
-    u32 row = lane % 4 * 2, piece = GATED ? weight_tile % 4 : weight_tile % 4 * 2 + lane / 16;
-    u8 *even = panel + (GATED ? panel_offset(lane % 16, piece)
-                              : panel_offset(row, piece) + lane / 4 % 4 * 4);
+    u32 row = lane % 4 * 2, piece = IS_GATED ? weight_tile % 4 : weight_tile % 4 * 2 + lane / 16;
+    u8 *even = panel + (IS_GATED ? panel_offset(lane % 16, piece)
+                                 : panel_offset(row, piece) + lane / 4 % 4 * 4);
     u8 *odd = panel + panel_offset(row + 1, piece) + lane / 4 % 4 * 4;
     UNROLL for (int first = 0; first < TOKENS; first += 32) {
         // Loaded ahead, because the compiler cannot move them past the stores.
@@ -49,19 +74,25 @@ DEVICE void fill_panel(u8 *panel, const epilogue_table &table, const tile &at, c
             x_scales[i] = X_SCALES ? *(const float2 *)&table.x_scale[first + 8 * i + row]
                                    : make_float2(1.0f, 1.0f);
         }
-        u32 pairs[4];
+        u32 pairs[4], held[4][2]; // the residual, which the panel holds until it is replaced
+        UNROLL for (int i = 0; RESIDUAL && i < 8 && first + 4 * i < TOKENS; i++) {
+            u8 *from = (i % 2 ? odd : even) + (first + i / 2 * 8) * PANEL_ROW_BYTES;
+            held[i / 2][i % 2] = args.epilogue.residual ? *(const u32 *)from : 0x80008000;
+        }
         UNROLL for (int i = 0; i < 4 && first + 8 * i < TOKENS; i++) {
             float4 v = fragment_of(sums, first / 8 + i);
-            float2 a = finish_pair(c, make_float2(v.x, v.z), x_scales[i].x, 1.0f);
-            float2 b = finish_pair(c, make_float2(v.y, v.w), x_scales[i].y, 1.0f);
-            if (GATED) {
+            float2 a = finish_pair(args, c, make_float2(v.x, v.z), x_scales[i].x, 1.0f,
+                                   halves_of(held[i][0]));
+            float2 b = finish_pair(args, c, make_float2(v.y, v.w), x_scales[i].y, 1.0f,
+                                   halves_of(held[i][1]));
+            if (IS_GATED) {
                 pairs[i] = round_pair(make_float2(a.x, b.x));
             } else {
                 *(u32 *)(even + (first + 8 * i) * PANEL_ROW_BYTES) = round_pair(a);
                 *(u32 *)(odd + (first + 8 * i) * PANEL_ROW_BYTES) = round_pair(b);
             }
         }
-        UNROLL for (int i = 0; GATED && i < 4 && first + 8 * i < TOKENS; i += 2) {
+        UNROLL for (int i = 0; IS_GATED && i < 4 && first + 8 * i < TOKENS; i += 2) {
             store_transposed(even + (first + 8 * i) * PANEL_ROW_BYTES, pairs + i);
         }
     }
@@ -74,7 +105,7 @@ DEVICE void send_panel(const tma_args &all, const u8 *panel, const epilogue_tabl
     int boxed = GROUPED && all.gemm.order ? 0 : live - live % BOX_TOKENS;
     if (lane == 0) {
         NO_UNROLL for (int token = warp % 4 * BOX_TOKENS; token < boxed; token += 4 * BOX_TOKENS) {
-            store_box(all.y, GATED ? channel / 2 : channel, at.first + token,
+            store_box(all.y, IS_GATED ? channel / 2 : channel, at.first + token,
                       panel + token * PANEL_ROW_BYTES);
         }
     }
@@ -83,7 +114,7 @@ DEVICE void send_panel(const tma_args &all, const u8 *panel, const epilogue_tabl
     if (GROUPED && channel < all.gemm.n) {
         NO_UNROLL for (int token = boxed + (warp % 4 * 32 + lane) / ROW_PIECES; token < live;
                        token += 128 / ROW_PIECES) {
-            *(uint4 *)(table.y_row[token] + (GATED ? 1ull : 2ull) * channel) =
+            *(uint4 *)(table.y_row[token] + (IS_GATED ? 1ull : 2ull) * channel) =
                 *(const uint4 *)(panel + panel_offset(token, piece));
         }
     }
@@ -98,14 +129,17 @@ DEVICE void store_staged(const tma_args &all, const epilogue_table &table, const
     if (lane == 0)
         wait_for_box_stores();
     sync_threads(2 + warpgroup, 128);
+    stage_residual<TOKENS>(all.gemm, table, at, warp, lane);
     UNROLL for (int i = 0; i < TILES; i++) {
         int index = warpgroup * TILES + i;
-        u8 *panel = shared + all.gemm.spare_offset + index * STAGED_TOKENS * PANEL_ROW_BYTES;
+        u8 *panel = panel_at(all.gemm, index);
         if (GROUPED || OPERAND_BYTES(OPERAND) == 1 || all.gemm.x_row_scales ||
             all.gemm.x_tensor_scale)
-            fill_panel<TOKENS, true>(panel, table, at, totals[i], weight_tile_of(warp, i), lane);
+            fill_panel<TOKENS, true>(all.gemm, panel, table, at, totals[i], weight_tile_of(warp, i),
+                                     lane);
         else
-            fill_panel<TOKENS, false>(panel, table, at, totals[i], weight_tile_of(warp, i), lane);
+            fill_panel<TOKENS, false>(all.gemm, panel, table, at, totals[i],
+                                      weight_tile_of(warp, i), lane);
         fence_for_copies();
         sync_threads(2 + warpgroup, 128);
         send_panel(all, panel, table, at, at.channel + 64 * index, warp, lane);
@@ -164,11 +198,21 @@ DEVICE void store_directly(const gemm_args &args, const epilogue_table &table, c
     UNROLL for (int i = 0; i < TILES; i++) {
         channels[i] = channels_of(table, at, weight_tile_of(warp, i), lane);
     }
+    constexpr int AHEAD = 4 / TILES; // groups whose residual is in flight together
+    fragment_residual residuals[AHEAD][TILES];
     UNROLL for (int group = FIRST; group < END; group++) {
+        int place = (group - FIRST) % AHEAD;
+        UNROLL for (int i = 0; RESIDUAL && place == 0 && i < AHEAD * TILES; i++) {
+            int ahead = group + i / TILES;
+            if (ahead < END && ahead >= groups.x && ahead < groups.y)
+                residuals[i / TILES][i % TILES] =
+                    residual_of(args, table, channels[i % TILES], ahead, lane);
+        }
         if (group < groups.x || group >= groups.y)
             continue;
         UNROLL for (int i = 0; i < TILES; i++) {
-            store_fragment(args, table, channels[i], group, lane, fragment_of(totals[i], group));
+            store_fragment(args, table, channels[i], group, lane, fragment_of(totals[i], group),
+                           residuals[place][i]);
         }
     }
 }

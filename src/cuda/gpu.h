@@ -28,6 +28,9 @@ nib_status gpu_wait(void *stream);
 /* Refuses, by `name`, a pointer that the GPU cannot address. NULL passes. Safe under capture. */
 nib_status gpu_check_pointer(const void *pointer, const char *name);
 
+/* Packed weights must lie on the current GPU itself, even if it can address another's. */
+nib_status gpu_check_weights(const void *packed);
+
 /* Zeroed words, at one address for host and GPU, that carry a kernel's findings back. */
 enum { MAILBOX_WORDS = 128 };
 nib_status mailbox_take(int32_t **words);

@@ -67,6 +67,7 @@ static void describe_source(const input_config *config, const nib_matrix *x, inp
         return;
     }
     args->float_type = (int)x->encoding.format;
+    args->activation = config->activation;
     args->round_up_bias = round_up_bias(config);
     int64_t half_bytes = (int64_t)args->cols * format_get(x->encoding.format)->bits / 8;
     if (input_is_gated(config) && config->halves != NIB_HALVES_INTERLEAVED && half_bytes % 16 != 0)

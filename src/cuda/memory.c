@@ -53,6 +53,18 @@ nib_status gpu_check_pointer(const void *pointer, const char *name) {
     return driver_check(result, "checking %s", name);
 }
 
+nib_status gpu_check_weights(const void *packed) {
+    int holder, current;
+    NIB_TRY(gpu_check_pointer(packed, "the packed weights' memory"));
+    NIB_TRY(DRIVER_CALL(cuPointerGetAttribute, &holder, POINTER_DEVICE_INDEX, packed));
+    NIB_TRY(DRIVER_CALL(cuCtxGetDevice, &current));
+    if (holder == current)
+        return NIB_OK;
+    return nib_set_error(NIB_ERROR_ARGUMENT,
+                         "the packed weights lie on device %d, but the current device is %d",
+                         holder, current);
+}
+
 /* ---- Mailboxes ---- */
 
 /* Pinning is slow, so pages are kept. Each serves one context, as it is freed along with it. */

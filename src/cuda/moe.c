@@ -215,6 +215,8 @@ static nib_status sum_results(const moe_job *job, launch *how) {
         .y = token_rows(args->y, args->y_stride, matrix_row_bytes(&job->results)),
         .top_k = job->top_k,
     };
+    if (args->residual)
+        sum.residual = token_rows((void *)args->residual, args->residual_stride, sum.y.bytes);
     return launch_step(job, MOE_SUM, job->tokens, row_threads(sum.y.bytes), how, &sum);
 }
 

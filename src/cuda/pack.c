@@ -52,7 +52,7 @@ static nib_status read_findings(const nib_weights_desc *desc, const int32_t *fin
                                 int32_t *range) {
     if (findings[PACK_BAD_ZERO_POINT])
         return nib_set_error(NIB_ERROR_ARGUMENT, "a zero point is %d; %s weights take %s",
-                             findings[PACK_BAD_ZERO_POINT], nib_format_name(desc->weights.format),
+                             findings[PACK_BAD_ZERO_POINT], format_get(desc->weights.format)->name,
                              desc->weights.format == NIB_INT8 ? "-128 to 128" : "0 to 127");
     const uint8_t *seen = (const uint8_t *)(findings + PACK_RANGE_FLAGS);
     for (*range = NIB_RANGE_ANY; *range > 0 && !seen[*range];)
@@ -88,7 +88,7 @@ nib_status cuda_pack(const nib_weights_desc *desc, const nib_matrix *source, voi
                      int32_t limit, void *stream, int32_t *range) {
     gpu device;
     NIB_TRY(gpu_of_target(desc->target, &device));
-    NIB_TRY(gpu_check_pointer(slice, "the packed weights' memory"));
+    NIB_TRY(gpu_check_weights(slice));
     NIB_TRY(check_matrix_pointers(source, "source"));
     pack_args args = pack_args_of(desc, source, slice);
     NIB_TRY(survey(&device, desc, args, stream, range));

@@ -134,6 +134,7 @@ static void keep_available(const gemm_problem *p, plan_list *list) {
 
 static nib_status load_op(cuda_op *op) {
     NIB_TRY(gpu_of_target(op->desc.target, &op->device));
+    NIB_TRY(gpu_check_weights(op->packed));
     op->problem = problem_of(&op->desc, &op->options, &op->device.profile);
     plan_list list;
     NIB_TRY(plans_list(&op->problem, &list));

@@ -1,6 +1,8 @@
 /* The stand-alone quantiser: the input processor, to any of its sinks. */
 #include "cuda/quantizer.h"
 
+#include "backend/epilogue.h"
+
 #include <stdlib.h>
 
 static nib_status load_quantizer(cuda_quantizer *q, const nib_quantizer_desc *desc) {
@@ -14,7 +16,7 @@ static nib_status load_quantizer(cuda_quantizer *q, const nib_quantizer_desc *de
             .from_float = true,
             .to_prepared = i > 0,
             .rounding = desc->rounding,
-            .activation = desc->activation,
+            .activation = ACTIVATION_OF(desc),
             .halves = desc->halves,
             .precise = desc->precise,
             .rotation = desc->rotation,

@@ -1,4 +1,5 @@
 /* One run: the input pass, routing, and the main loop's launch. */
+#include "backend/epilogue.h"
 #include "backend/shape.h"
 #include "cuda/op.h"
 #include "plan/prefetch.h"
@@ -15,8 +16,7 @@ typedef struct run {
     const kernel *const *kernels; /* by role */
     workspace_layout workspace;
     int64_t x_rows, row_tiles; /* the latter at most, under a grouped layout */
-    const int *wide_rows;
-    bool pdl; /* for the next launch */
+    bool pdl;                  /* for the next launch */
     bool weights_prefetched;
     gemm_args gemm;
 } run;
@@ -115,7 +115,7 @@ static void use_prepared(run *r, const unsigned char *prepared) {
     g->x_row_scales = (const float *)(prepared + layout.row_scales);
     g->x_group_scales = (const float *)(prepared + layout.group_scales);
     g->x_group_stride = ceil_div(g->k, 128);
-    r->wide_rows = (const int *)(prepared + layout.wide_rows);
+    g->wide_rows = r->kernels[ROLE_WIDE_ROWS] ? (const int *)(prepared + layout.wide_rows) : NULL;
 }
 
 static nib_status take_input(run *r) {
@@ -180,14 +180,19 @@ static int64_t x_row_bytes(const run *r) {
     return (int64_t)r->gemm.x_cols * OPERAND_BITS(r->plan->tiling.operand) / 8;
 }
 
-/* Staged output leaves in pieces of 16 bytes: by TMA from wgmma, and by vector stores otherwise. */
+/* Staged output leaves in pieces of 16 bytes: by TMA from wgmma, and by vector stores otherwise.
+ * TMA cannot leave out a wide row, whose residual may lie in Y. */
 static bool can_stage_stores(const run *r) {
     const gemm_args *g = &r->gemm;
-    bool by_tma = r->plan->tiling.staged_rows;
-    if (!r->plan->tiling.staging_bytes || (by_tma && (g->split_k > 1 || g->row_weights)))
+    const epilogue_params *e = &g->epilogue;
+    bool by_tma = r->plan->tiling.staged_rows,
+         leaves_rows = r->op->options.adds_residual && g->wide_rows;
+    if (!r->plan->tiling.staging_bytes ||
+        (by_tma && (g->split_k > 1 || e->row_weights || leaves_rows)))
         return false;
     uintptr_t row_bytes = output_cols(&r->op->desc) * format_get(r->op->options.out_type)->bits / 8;
-    return ((uintptr_t)g->y | (uintptr_t)g->y_stride | row_bytes) % 16 == 0;
+    uintptr_t residual = e->residual ? (uintptr_t)e->residual | (uintptr_t)e->residual_stride : 0;
+    return ((uintptr_t)e->y | (uintptr_t)e->y_stride | residual | row_bytes) % 16 == 0;
 }
 
 /* The last tile's rows, where the host knows them, and otherwise half a tile. */
@@ -225,11 +230,11 @@ static nib_status encode_maps(const run *r, tma_args *all) {
     int token_bytes = staged_row_bytes(&r->op->problem, t),
         panel_bytes = token_bytes * 64 / t->block_n;
     tensor_map_desc y = {
-        .base = g->y,
+        .base = g->epilogue.y,
         .element_bytes = 2,
         .rank = 2,
         .extent = {output_cols(&r->op->desc), y_rows(r->op, g->m)},
-        .stride = {0, g->y_stride},
+        .stride = {0, g->epilogue.y_stride},
         .box = {panel_bytes / 2, g->tiles ? GROUPED_BOX_TOKENS : t->staged_rows},
         .swizzle_bytes = panel_bytes,
     };
@@ -271,7 +276,6 @@ static nib_status redo_wide_rows(run *r) {
     int64_t row_tiles = r->gemm.tiles ? r->row_tiles : ceil_div(r->args->m, t.block_m);
     int64_t columns = min_i64(ceil_div(r->gemm.n, t.block_n),
                               ceil_div(r->op->device.profile.multiprocessors, row_tiles));
-    r->gemm.only_rows = r->wide_rows;
     return launch_role(r, ROLE_WIDE_ROWS, (launch){{row_tiles, columns}, .threads = t.threads},
                        &r->gemm);
 }
@@ -319,11 +323,7 @@ static gemm_args gemm_args_of(const cuda_op *op, const gemm_plan *p, const nib_r
         .spare_offset = p->spare_offset,
         .k_per_split = (int)p->k_per_split,
         .cluster_n = p->cluster_n,
-        .y = args->y,
-        .y_stride = args->y_stride,
-        .bias = args->bias,
-        .bias_type = (int)args->bias_type,
-        .row_weights = args->row_weights,
+        .epilogue = epilogue_of(&op->options, args),
         .split_halves = op->desc.halves == NIB_HALVES_SPLIT,
         .paired_stores = op->desc.n % 2 == 0 &&
                          ((uintptr_t)args->y | (uintptr_t)args->y_stride) % pair_bytes == 0,

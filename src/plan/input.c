@@ -1,7 +1,7 @@
 #include "plan/input.h"
 
 bool input_is_gated(const input_config *config) {
-    return config->from_float && ACTIVATIONS[config->activation].gated;
+    return config->from_float && ACTIVATIONS[config->activation.kind].gated;
 }
 
 static bool is_grouped(const input_config *config) {
@@ -9,7 +9,7 @@ static bool is_grouped(const input_config *config) {
 }
 
 static bool is_precise(const input_config *config) {
-    return config->from_float && config->precise && config->activation != NIB_ACT_NONE;
+    return config->from_float && config->precise && config->activation.kind;
 }
 
 static bool writes_operands(const input_config *config) {
@@ -39,7 +39,7 @@ bool input_may_survey(const input_config *config) {
 
 /* Up to 64 bytes of loads in flight for each thread, within 64 registers. */
 int input_most_thread_chunks(const input_config *config) {
-    if (config->from_float && (config->activation != NIB_ACT_NONE || config->rotation))
+    if (config->from_float && (config->activation.kind || config->rotation))
         return 1;
     return config->from_float || format_get(config->acts.format)->bits == 16 ? 2 : 4;
 }
@@ -51,7 +51,7 @@ void input_kernel_spec(const input_config *config, kernel_spec *spec) {
     kernel_define(spec, "ACTS", (int)config->acts.format);
     kernel_define(spec, "GROUPED", is_grouped(config));
     kernel_define(spec, "FROM_FLOAT", config->from_float);
-    kernel_define(spec, "ACTIVATION", config->from_float ? (int)config->activation : ACT_NONE);
+    kernel_define(spec, "ACTIVATION", config->from_float ? config->activation.kind : NIB_ACT_NONE);
     kernel_define(spec, "INTERLEAVED",
                   input_is_gated(config) && config->halves == NIB_HALVES_INTERLEAVED);
     kernel_define(spec, "PRECISE", is_precise(config));

@@ -14,8 +14,8 @@ typedef struct input_config {
     bool to_prepared; /* to `form`; else to `acts` in standard form */
     bool precise;     /* as in nib_quantizer_desc */
     prepared_form form;
-    nib_rounding rounding; /* the rest apply only from floats */
-    nib_activation activation;
+    nib_rounding rounding;        /* the rest apply only from floats */
+    activation_params activation; /* of which only the kind selects a kernel */
     nib_halves halves;
     int rotation;
     nib_mmq mmq; /* to that image, with `to_prepared` false */

@@ -10,9 +10,6 @@ static_assert(FORMAT_F32 == NIB_F32 && FORMAT_BF16 == NIB_BF16 && FORMAT_F16 == 
                   FORMAT_INT3 == NIB_INT3 && FORMAT_INT4 == NIB_INT4 && FORMAT_INT8 == NIB_INT8 &&
                   FORMAT_Q8_1 == NIB_Q8_1,
               "kernels and host number the formats alike");
-static_assert(ACT_SILU == NIB_ACT_SILU && ACT_GELU == NIB_ACT_GELU && ACT_RELU2 == NIB_ACT_RELU2 &&
-                  ACT_SWIGLU == NIB_ACT_SWIGLU && ACT_SWIGLU_CLAMPED == NIB_ACT_SWIGLU_CLAMPED,
-              "and the activations");
 static_assert((int)ROUTE_INDEXED == NIB_INDEXED && (int)ROUTE_CONTIGUOUS == NIB_CONTIGUOUS &&
                   (int)ROUTE_MASKED == NIB_MASKED,
               "and the layouts");
@@ -54,6 +51,7 @@ static kernel_spec multiply_spec(const gemm_problem *problem, const gemm_tiling 
     kernel_define(&spec, "OPERAND", t->operand);
     kernel_define(&spec, "OUT_TYPE", (int)problem->options->out_type);
     kernel_define(&spec, "ACTIVATION", (int)problem->options->activation);
+    kernel_define(&spec, "RESIDUAL", problem->options->adds_residual);
     kernel_define(&spec, "GROUPED", problem->options->layout != NIB_DENSE);
     kernel_define(&spec, "BLOCK_M", t->block_m);
     kernel_define(&spec, "BLOCK_N", t->block_n);

@@ -44,7 +44,7 @@ static const struct {
     bool shared;
 } selectors[] = {
     {"OPERAND"},       {"GROUPED"},          {"X_GROUP_SCALES"}, {"W_FORMAT", true},
-    {"W_ZEROS", true}, {"ACTIVATION", true}, {"OUT_TYPE", true},
+    {"W_ZEROS", true}, {"ACTIVATION", true}, {"OUT_TYPE", true}, {"RESIDUAL"},
 };
 
 enum { TRAITS = NIB_COUNT(selectors) + 1 };

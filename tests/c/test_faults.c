@@ -85,7 +85,7 @@ static void a_bundle_holds_every_kernel_that_runs(void **state) {
         if (w.target == NIB_CPU)
             continue;
         w.tokens = 40;
-        w.quantizes = false;
+        w.normalises = false; /* a bundle holds no norm */
         fake_cuda_start(w.target);
         assert_int_equal(workload_write_bundle(&w, scratch_path("")), NIB_OK);
         fake_cuda_remove_nvrtc();
@@ -95,6 +95,22 @@ static void a_bundle_holds_every_kernel_that_runs(void **state) {
             fail_msg("%s: %s", nib_target_name(w.target), nib_last_error());
         scratch_clear();
     }
+}
+
+static void weights_on_another_gpu_are_refused(void **state) {
+    (void)state;
+    const char *reason = "the packed weights lie on device 80, but the current device is 90";
+    workload w = {NIB_SM90, NIB_BF16, .tokens = 1};
+    fake_cuda_start(w.target);
+    assert_int_equal(workload_pack(&w), NIB_OK);
+    fake_cuda_move_memory(NIB_SM80);
+    assert_int_equal(workload_prepare(&w), NIB_ERROR_ARGUMENT);
+    assert_string_equal(nib_last_error(), reason);
+    workload_destroy(&w);
+    w = (workload){NIB_SM90, NIB_BF16, .tokens = 1};
+    assert_int_equal(workload_pack(&w), NIB_ERROR_ARGUMENT);
+    assert_string_equal(nib_last_error(), reason);
+    workload_destroy(&w);
 }
 
 typedef struct checkpoint {
@@ -141,6 +157,7 @@ int main(void) {
         cmocka_unit_test(loading_kernels_survives_every_fault),
         cmocka_unit_test(a_bundle_is_whole_or_absent),
         cmocka_unit_test(a_bundle_holds_every_kernel_that_runs),
+        cmocka_unit_test(weights_on_another_gpu_are_refused),
         cmocka_unit_test(reading_survives_every_fault),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

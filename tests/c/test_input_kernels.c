@@ -18,10 +18,10 @@ static void quantizers_stay_in_registers(void **state) {
     (void)state;
     static const input_config configs[] = {
         {.acts = {.format = NIB_MXFP4}},
-        {.acts = {.format = NIB_NVFP4}, .activation = NIB_ACT_GELU},
-        {.acts = {.format = NIB_MXFP8}, .activation = NIB_ACT_SWIGLU, .halves = NIB_HALVES_SPLIT},
+        {.acts = {.format = NIB_NVFP4}, .activation = {NIB_ACT_GELU}},
+        {.acts = {.format = NIB_MXFP8}, .activation = {NIB_ACT_SWIGLU}, .halves = NIB_HALVES_SPLIT},
         {.acts = {.format = NIB_INT8, .group = 128},
-         .activation = NIB_ACT_SWIGLU_CLAMPED,
+         .activation = {NIB_ACT_SWIGLU_CLAMPED},
          .halves = NIB_HALVES_INTERLEAVED,
          .precise = true},
         {.acts = {.format = NIB_Q8_1}},

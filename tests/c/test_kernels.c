@@ -162,8 +162,13 @@ static void epilogues(void) {
     nib_weights_desc desc = layer(NIB_SM90, plain(NIB_MXFP4), plain(NIB_BF16));
     add_plans(&desc, (nib_options){.out_type = NIB_F32}, 2048);
     add_plans(&desc, (nib_options){.out_type = NIB_F16, .activation = NIB_ACT_GELU}, 2048);
+    for (int64_t m = 8; m <= 2048; m *= 16)
+        add_main_loop(&desc, (nib_options){.adds_residual = true}, m);
     desc.halves = NIB_HALVES_INTERLEAVED;
     desc.experts = 32;
+    add_main_loop(&desc, (nib_options){.layout = NIB_INDEXED, .activation = NIB_ACT_GEGLU}, 8192);
+    add_main_loop(&desc, (nib_options){.layout = NIB_INDEXED, .activation = NIB_ACT_GEGLU_TANH},
+                  8192);
     for (int64_t m = 4; m <= 32768; m *= 16)
         add_plans(&desc, (nib_options){.layout = NIB_INDEXED, .activation = NIB_ACT_SWIGLU_CLAMPED},
                   m);

@@ -46,7 +46,7 @@ static nib_status complete(const gemm_problem *p, gemm_tiling *t) {
     t->threads = two ? 128 : (int)shares_of(t);
     t->warps_k = t->block_k / 64;
     t->most_ctas_per_sm = (two ? 384 : 512) / t->threads;
-    t->header_bytes = (int)round_up(table_bytes(t) + 8 * t->block_m, 128);
+    t->header_bytes = (int)round_up(table_bytes(p, t) + 8 * t->block_m, 128);
     t->stage_bytes = t->block_m * t->block_k / 32 * TOKEN_RUN_BYTES;
     t->partial_bytes = 64 * t->threads;
     return NIB_OK;

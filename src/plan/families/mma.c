@@ -40,7 +40,7 @@ static nib_status share_tile(const gemm_problem *p, gemm_tiling *t, warp_rules r
     NIB_TRY(check_registers(t, need, (int)min_i64(limit, 255)));
     t->most_ctas_per_sm = need <= limit / 16 * 8 ? 2 : 1;
 
-    t->header_bytes = (int)round_up(table_bytes(t) + rules.header_bytes, 128);
+    t->header_bytes = (int)round_up(table_bytes(p, t) + rules.header_bytes, 128);
     t->stage_bytes =
         (int)round_up(stage_weight_bytes(p, t) + t->block_m * (stage_row_bytes(t) + 16) +
                           512 * SCALE_TILES(t->block_m, 0, scale_words(p, t)),

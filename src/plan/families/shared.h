@@ -16,7 +16,9 @@ nib_status refuse_tile(const gemm_tiling *tiling, const char *rule);
 nib_status check_registers(const gemm_tiling *tiling, int need, int limit);
 
 /* Of the epilogue's table. */
-static inline int table_bytes(const gemm_tiling *t) { return 16 * t->block_m + 12 * t->block_n; }
+static inline int table_bytes(const gemm_problem *p, const gemm_tiling *t) {
+    return (p->options->adds_residual ? 24 : 16) * t->block_m + 12 * t->block_n;
+}
 
 /* For one tile's packed words, and its scales before and after decoding. */
 int packed_registers(const gemm_problem *problem);

@@ -39,7 +39,7 @@ static nib_status complete(const gemm_problem *p, gemm_tiling *t) {
 
     int64_t loaded = round_up(t->block_m * stage_row_bytes(t) + stage_weight_bytes(p, t), 128);
     int scales = 512 * SCALE_TILES(t->block_m, t->block_n, scale_words(p, t));
-    t->header_bytes = (int)round_up(table_bytes(t) + TCGEN05_BARRIER_BYTES, 1024);
+    t->header_bytes = (int)round_up(table_bytes(p, t) + TCGEN05_BARRIER_BYTES, 1024);
     t->stage_bytes = (int)round_up(loaded + scales, 1024);
     t->staging_bytes = TCGEN05_STAGING_BYTES(format_get(p->options->out_type)->bits / 8);
     return NIB_OK;

@@ -36,7 +36,7 @@ static nib_status complete_wgmma(const gemm_problem *p, gemm_tiling *t) {
     NIB_TRY(check_registers(t, need, t->consumer_registers));
 
     int scale_barriers = has_x_group_scales(p, t) ? 8 * MAX_STAGES : 0;
-    t->header_bytes = (int)round_up(table_bytes(t) + RING_BYTES + scale_barriers, 1024);
+    t->header_bytes = (int)round_up(table_bytes(p, t) + RING_BYTES + scale_barriers, 1024);
     t->stage_bytes = (int)round_up(t->block_m * stage_row_bytes(t) + stage_weight_bytes(p, t) +
                                        (x_scales ? 4 * t->block_m : 0),
                                    1024);
@@ -46,7 +46,7 @@ static nib_status complete_wgmma(const gemm_problem *p, gemm_tiling *t) {
     bool activates_each = p->options->activation != NIB_ACT_NONE && !p->desc->halves;
     bool has_registers = need + 4 <= t->consumer_registers && !activates_each; /* GELU spills */
     if (t->block_m >= 96 && 2 * staged >= t->block_m && has_registers &&
-        p->options->out_type != NIB_F32)
+        p->options->out_type != NIB_F32 && !(p->options->adds_residual && p->desc->halves))
         t->staged_rows = staged;
     t->staging_bytes = t->staged_rows * staged_row_bytes(p, t);
 

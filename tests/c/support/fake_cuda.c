@@ -12,16 +12,19 @@
 
 static nib_target device; /* its index too */
 static unsigned long long context_id;
+static nib_target memory_device;
 static bool has_nvrtc;
 static atomic_int resources;
 static char handle; /* of every library, context, module and function */
 
 void fake_cuda_start(nib_target target) {
-    device = target;
+    device = memory_device = target;
     context_id++;
     has_nvrtc = true;
     setenv("NIBBLE_CACHE_DIR", "/dev/null", 1);
 }
+
+void fake_cuda_move_memory(nib_target target) { memory_device = target; }
 
 void fake_cuda_remove_nvrtc(void) {
     has_nvrtc = false;
@@ -54,9 +57,10 @@ static int give_context_id(void *context, unsigned long long *to) {
     return ANSWER(driver_call, to, context_id);
 }
 
-static int give_address(const void **to, int attribute, const void *pointer) {
-    (void)attribute;
-    return ANSWER(succeed, to, pointer);
+static int give_pointer_fact(void *to, int attribute, const void *pointer) {
+    if (attribute == POINTER_DEVICE_INDEX)
+        return ANSWER(succeed, (int *)to, (int)memory_device);
+    return ANSWER(succeed, (const void **)to, pointer);
 }
 
 static int give_error_text(int error, const char **to) {
@@ -140,7 +144,7 @@ static const struct {
     {"cuMemFree_v2", release},
     {"cuMemcpy", copy},
     {"cuMemHostAlloc", allocate_pinned},
-    {"cuPointerGetAttribute", give_address},
+    {"cuPointerGetAttribute", give_pointer_fact},
     {"cuModuleLoadData", give_handle},
     {"cuModuleUnload", succeed},
     {"cuModuleGetFunction", give_handle},

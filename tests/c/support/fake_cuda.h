@@ -9,8 +9,9 @@
  * is turned off, so that no fake kernel reaches it. */
 void fake_cuda_start(nib_target target);
 
-/* Until the next start. */
+/* Until the next start. A device's index is its target's number. */
 void fake_cuda_remove_nvrtc(void);
+void fake_cuda_move_memory(nib_target target);
 
 /* Device allocations and NVRTC programs that have not been given back. */
 int fake_cuda_resources(void);

@@ -18,7 +18,7 @@ bool workload_case(int index, workload *w) {
         return false;
     *w = cases[index];
     w->tokens = 2;
-    w->quantizes = w->acts != NIB_BF16;
+    w->quantizes = w->normalises = w->acts != NIB_BF16;
     return true;
 }
 
@@ -70,6 +70,8 @@ nib_status workload_prepare(workload *w) {
         return NIB_OK;
     nib_quantizer_desc desc = {sizeof desc, w->target, {w->acts}, .consumer = w->op};
     NIB_TRY(nib_quantizer_create(&desc, &w->quantizer));
+    if (!w->normalises)
+        return NIB_OK;
     nib_norm_desc norm = {sizeof norm, w->target, .width = SIZE, .type = NIB_BF16,
                           .quantizer = w->quantizer};
     NIB_TRY(nib_norm_create(&norm, &w->norm));
@@ -145,6 +147,8 @@ static nib_status multiply(const workload *w, const buffers *b) {
     args.prepared = b->prepared;
     NIB_TRY(nib_run(w->op, &args));
     NIB_TRY(check_and_clear(w, b->y, 1));
+    if (!w->normalises)
+        return NIB_OK;
     nib_norm_args norm = {sizeof norm,
                           w->tokens,
                           .residual = {b->x},

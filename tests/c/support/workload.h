@@ -9,7 +9,7 @@ typedef struct workload {
     nib_target target;
     nib_format acts;
     int64_t tokens;
-    bool quantizes; /* also through a quantiser and a norm, which no bundle holds */
+    bool quantizes, normalises; /* also through a quantiser, and then through a norm */
 
     void *memory[2];
     nib_weights *gate_up, *down;
