@@ -24,7 +24,7 @@ PASCAL_NVRTC = nvidia-cuda-nvrtc-cu12==12.9.86
 NVRTC_12 = $(VENV)/nvrtc12/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
 
 DEEP_ANALYSIS = --config='{InheritParentConfig: true, \
-	ExtraArgs: [-Xclang, -analyzer-config, -Xclang, max-nodes=75000]}'
+	ExtraArgsBefore: [-Xclang, -analyzer-config, -Xclang, max-nodes=75000]}'
 
 # uv takes a third of pip's time. A mirror may take minutes to start sending PyTorch.
 UV = uv==0.13.15
