@@ -36,7 +36,9 @@ if TYPE_CHECKING:
     from ._binding.sinkhorn import Sinkhorn
     from ._binding.tensors import target_of
     from ._binding.weights import Weights, pack
+    from ._pytorch.whole_model import quantize_module
     from ._transformers.pretrained import from_pretrained
+    from ._transformers.quantizer import NibbleConfig
 
 __version__: str = _lib.nib_version().decode()
 
@@ -47,6 +49,7 @@ __all__ = [
     "Matrix",
     "MoE",
     "Model",
+    "NibbleConfig",
     "Norm",
     "NormPlan",
     "Normed",
@@ -73,6 +76,7 @@ __all__ = [
     "plans",
     "prepare",
     "quantize",
+    "quantize_module",
     "record_plan",
     "supports",
     "target_of",

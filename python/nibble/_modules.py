@@ -23,6 +23,8 @@ HOMES = {
     "nibble.sinkhorn": "nibble._binding.sinkhorn",
     "nibble.checkpoint": "nibble._binding.checkpoint",
     "nibble.nn": "nibble._pytorch.nn",
+    "nibble.whole_model": "nibble._pytorch.whole_model",
+    "nibble.hf_quantizer": "nibble._transformers.quantizer",
     "nibble.pretrained": "nibble._transformers.pretrained",
 }
 

@@ -80,8 +80,8 @@ def test_wrong_input_is_named_and_the_next_call_works(device):
         layer(x.double())
     with pytest.raises(nibble.Error, match="dtype is torch.float32"):
         layer.float()
-    with pytest.raises(AttributeError, match="weight is packed"):
-        x @ layer.weight.T
+    with pytest.raises(nibble.Error, match="a packed weight cannot be written"):
+        layer.weight.data += 1
     assert_same_bits(experts(x, ids, weights), want)
     assert_product(layer, x)
 

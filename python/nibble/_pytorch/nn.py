@@ -29,6 +29,7 @@ from .._binding.tensors import (
 from .._binding.weights import Weights, pack
 from . import custom_ops, gradients
 from .inputs import autocast, is_direct, on_dense
+from .packed_weight import PackedWeight, refuse_write
 from .saved import Reader, quantize_weights
 
 __all__ = ["Linear", "MoE"]
@@ -50,7 +51,7 @@ class _Packed(torch.nn.Module):
         group: "dist.ProcessGroup | None",
         options: Options,
     ) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)
         if "out_type" in options:
             raise Error("out_type has no place in a module, whose output is of its dtype")
         acts = _acts(next(iter(weights.values())).problem).format
@@ -134,6 +135,7 @@ class _Packed(torch.nn.Module):
         }
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         own = {f"packed_{name}" for name in self.weights}
+        state.pop("_weight", None)
         buffers = {name: buffer for name, buffer in self._buffers.items() if name not in own}
         return state | {"weights": unpacked, "op": None, "_buffers": buffers}
 
@@ -230,14 +232,16 @@ def _scale_steps(scale: Tensor | None, sources: list[Reader]) -> Iterator[Callab
         yield lambda: scale.copy_(torch.stack(values).amax(0))
 
 
-class Linear(_Packed):
+class Linear(_Packed, torch.nn.Linear):
     """y = x @ W.T + bias, for x of shape [..., K] and of type `dtype`.
 
     `input_scale` is the static scale against which x is quantised. With a process `group`, each
     rank has a share of K, the ranks' outputs are added, and only the first adds its bias.
+
+    It is a torch.nn.Linear, so that PEFT adapts it. Its `weight` is a read-only view.
     """
 
-    bias: Tensor | None
+    bias: Any
 
     def __init__(
         self,
@@ -274,15 +278,21 @@ class Linear(_Packed):
         bias = None if linear.bias is None else linear.bias.detach().clone()
         return cls(packed, bias, dtype=weight.dtype, **options)
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "weight":
-            raise AttributeError("this layer's weight is packed; to read it, exclude the layer")
-        return super().__getattr__(name)
+    @property
+    def weight(self) -> PackedWeight:  # type: ignore[override]
+        return self._weight
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif value is not self.weight:  # PEFT gives a layer its own weight back
+            refuse_write()
 
     def _prepare(self, weights: dict[str, Weights], out_dtype: torch.dtype) -> None:
         self.op = prepare(weights["weight"], out_dtype, **self.options)
+        self._weight = PackedWeight(weights["weight"], self.dtype)
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         x: Tensor | None = None,
         *,

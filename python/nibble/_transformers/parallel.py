@@ -2,36 +2,15 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import torch
 
 from .._binding.library import Error
-from .._binding.shards import ALL
-
-# For a layer's name: the rows and the columns that a share is a multiple of. 0 if it has no shares.
-Blocks = Callable[[str], tuple[int, int]]
+from .._pytorch.packing import Packing, Share
 
 _ATTENTION = "q_proj", "k_proj", "v_proj", "o_proj"
 _MLP = "gate_proj", "up_proj", "down_proj"
-
-
-class Share(NamedTuple):
-    """Of a layer or a parameter. For experts, `cols` is down's, and gate_up has those rows."""
-
-    rows: slice = ALL
-    cols: slice = ALL
-    experts: slice = ALL
-
-    @property
-    def is_summed(self) -> bool:
-        return self.cols != ALL or self.experts != ALL
-
-
-def is_experts(module: torch.nn.Module) -> bool:
-    """transformers keeps a block's experts stacked, and marks how."""
-    return hasattr(module, "is_concatenated") and hasattr(module, "down_proj")
 
 
 def _deal(count: int, unit: int, rank: int, ranks: int) -> slice | None:
@@ -65,29 +44,32 @@ def _attention_items(module: torch.nn.Module) -> tuple[int, dict[str, int]] | No
     return count, widths | ({"sinks": group} if "sinks" in sizes else {})
 
 
-def _items(module: torch.nn.Module) -> tuple[int, dict[str, int]] | None:
+def _items(
+    packing: Packing, name: str, module: torch.nn.Module
+) -> tuple[int, dict[str, int]] | None:
     """What a block is split into, key-value heads or columns, and their width in each part."""
-    if is_experts(module):
-        down = module.get_parameter("down_proj")
-        return down.shape[1 if module.is_transposed else 2], {"gate_up_proj": 1, "down_proj": 1}
+    if (block := packing.blocks.get(name)) and block.fused:
+        return block.sources.stacks[1].shape[2], dict.fromkeys(block.layout.stacks, 1)
     if hasattr(module, "up_proj") and _has_only(module, _MLP, set()):
         return len(module.get_parameter("up_proj.weight")), dict.fromkeys(_MLP, 1)
     return _attention_items(module) if hasattr(module, "q_proj") else None
 
 
 def _tensor_shares(
-    name: str, module: torch.nn.Module, blocks: Blocks, rank: int, ranks: int
+    packing: Packing, name: str, module: torch.nn.Module, rank: int, ranks: int
 ) -> Iterator[tuple[str, Share]]:
-    if not (items := _items(module)):
+    if not (items := _items(packing, name, module)):
         return
     count, widths = items
+    if any(f"{name}.{part}" not in packing.matrices for part in widths if part != "sinks"):
+        return
     summed = {part: part in ("o_proj", "down_proj") for part in widths}
-    sizes = {part: blocks(f"{name}.{part}")[summed[part]] for part in widths}
+    sizes = {part: packing.units(f"{name}.{part}")[summed[part]] for part in widths}
     unit = math.lcm(*(sizes[part] // math.gcd(sizes[part], widths[part]) for part in widths))
     if not (own := _deal(count, unit, rank, ranks)):
         reason = f"it has fewer than {ranks} parts" if unit else "its columns are in act-order"
         warnings.warn(f"{type(module).__name__} stays whole on every rank: {reason}", stacklevel=1)
-    elif is_experts(module):
+    elif name in packing.blocks:
         yield name, Share(cols=own)
     else:
         for part, width in widths.items():
@@ -95,19 +77,18 @@ def _tensor_shares(
             yield f"{name}.{part}", Share(cols=cut) if summed[part] else Share(rows=cut)
 
 
-def plan_shares(
-    model: torch.nn.Module, parallel: str, blocks: Blocks, rank: int, ranks: int
-) -> dict[str, Share]:
+def plan_shares(packing: Packing, parallel: str, rank: int, ranks: int) -> dict[str, Share]:
     """By the name of a module or a parameter. Any other is whole on every rank."""
     shares: dict[str, Share] = {}
-    for name, module in model.named_modules():
+    for name, module in packing.model.named_modules():
         if parallel == "tensor":
-            shares.update(_tensor_shares(name, module, blocks, rank, ranks))
-        elif is_experts(module):
-            count = len(module.get_parameter("down_proj"))
+            shares.update(_tensor_shares(packing, name, module, rank, ranks))
+        elif (block := packing.blocks.get(name)) and block.fused:
+            count = block.layout.count
             if not (own := _deal(count, 1, rank, ranks)):
                 raise Error(f"{name} has {count} experts, which is fewer than the {ranks} ranks")
             shares[name] = Share(experts=own)
     if not shares:
-        raise Error(f"parallel is {parallel!r}, but {type(model).__name__} has nothing to split so")
+        kind = type(packing.model).__name__
+        raise Error(f"parallel is {parallel!r}, but {kind} has nothing to split so")
     return shares

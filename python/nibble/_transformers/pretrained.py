@@ -1,28 +1,34 @@
-"""A checkpoint as a transformers model whose weights stay packed."""
+"""transformers' from_pretrained under a NibbleConfig, for the class that a checkpoint names."""
 
 import contextlib
-import json
 import os
 import re
-import warnings
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 import huggingface_hub
 import torch
 import torch.distributed as dist
 import transformers
-from transformers.utils.logging import tqdm
 
-from .._binding.checkpoint import Model
 from .._binding.encoding import Encoding
 from .._binding.library import Error, Status
-from .._binding.planning import Options, options_struct
-from .._binding.tensors import FLOAT_TYPES, dtype_named, float_format, resolve
-from .._pytorch.saved_config import quantization_config
-from .loader import Acts, Loader, Settings, widest_group
-from .parallel import plan_shares
+from .._binding.planning import Options
+from .._binding.tensors import resolve
+from .._pytorch.selection import Acts
+from .._pytorch.whole_model import forget_quantization
+from .folders import readable
+from .quantizer import NibbleConfig
+
+_OWN = {*Options.__annotations__, "fuse_experts"}
+_HUB = "revision", "token", "cache_dir", "local_files_only", "force_download"
+
+# While transformers builds a model, it changes PyTorch's default type and some functions. Two loads
+# at once would each put back what the other had set, and leave that behind.
+_one_load = threading.RLock()
+os.register_at_fork(after_in_child=_one_load._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def from_pretrained(
@@ -35,122 +41,102 @@ def from_pretrained(
     dtype: torch.dtype | None = None,
     parallel: str | None = None,
     group: "dist.ProcessGroup | None" = None,
-    **options: Unpack[Options],
+    **options: Any,
 ) -> Any:
-    """Loads a causal language model from a folder, or by its name on the Hugging Face hub.
+    """Loads a model from a folder, or by its name on the Hugging Face hub, with packed weights.
 
-    `weights` quantises the layers that are not quantised yet, except heads, routers and modules
-    whose names match a glob in `exclude`. `acts` is the activation format of quantised layers, or
-    a mapping to it from their weight format. `parallel` is "tensor" or "expert", over `group`.
-    `options` are those of `prepare`.
+    The arguments are NibbleConfig's. Any others, such as `revision` or `device_map`, go to
+    transformers. A tensor that the checkpoint lacks is an error.
     """
-    options_struct(options)
-    if parallel not in (None, "tensor", "expert"):
-        raise Error(f"parallel is {parallel!r}; allowed: None, 'tensor', 'expert'")
-    if parallel and not dist.is_initialized():
-        raise Error(f"parallel is {parallel!r}; call torch.distributed.init_process_group first")
-    if group is not None and not parallel:
-        raise Error("group is given, so parallel must be 'tensor' or 'expert'")
-    encoding = None if weights is None else Encoding.of(weights)
-    if encoding:
-        encoding.bytes(1, 256)  # refuses an unknown one
-    rank, ranks = (dist.get_rank(group), dist.get_world_size(group)) if parallel else (0, 1)
-    folder = _folder_of(model)
-    with Model(folder) as checkpoint:
-        config = _config_of(checkpoint)
-        dtype = _dtype_of(dtype, config, encoding, acts)
-        exclude = [exclude] if isinstance(exclude, str) else exclude
-        group = (group or dist.group.WORLD) if ranks > 1 else None
-        with _blaming_config(checkpoint):
-            loaded = _skeleton(config, dtype)
-        if weights in ("int2", "int3", "int4"):
-            encoding = Encoding(str(weights), widest_group(loaded), 1, float_format("dtype", dtype))
-        settings = Settings(resolve(device), dtype, encoding, acts, exclude, group, options)
-        loader = Loader(checkpoint, loaded, settings)
-        if parallel and ranks > 1:
-            loader.shares = plan_shares(loaded, parallel, loader.blocks, rank, ranks)
-        if unused := loader.unused_layers():
-            message = f"{folder} has {len(unused)} layers that its config has no place for"
-            warnings.warn(f"{message}, such as {unused[0]}", stacklevel=2)
-        steps = loader.steps()
-        for step in steps if rank else tqdm(steps, desc="Loading weights"):
-            step()
-    if (path := Path(folder, "generation_config.json")).exists():
-        loaded.generation_config = transformers.GenerationConfig.from_dict(_read_json(path))
-    loaded._weight_conversions = []  # save_pretrained keeps the state dict's own names
-    if described := quantization_config(loaded):
-        loaded.config.quantization_config = described
-    return loaded.to(settings.device).eval()
-
-
-def _folder_of(model: str | os.PathLike[str]) -> str:
-    is_name = isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", model, re.ASCII)
-    if not is_name or os.path.exists(model):
-        return os.path.expanduser(model)
-    wanted = ["*.json", "*.safetensors"]
-    try:
-        return huggingface_hub.snapshot_download(
-            str(model), allow_patterns=wanted, ignore_patterns="*/*"
+    own = {key: options.pop(key) for key in _OWN & options.keys()}
+    settings = NibbleConfig(weights, acts, exclude=exclude, parallel=parallel, group=group, **own)
+    if options.get("device_map") is None:
+        settings.device = resolve(device)
+    elif str(device) != "cpu":
+        raise Error(f"device is {device}, but device_map is given too")
+    dtype = dtype or options.pop("torch_dtype", None)
+    if dtype := getattr(torch, str(dtype), None) if isinstance(dtype, str) else dtype:
+        settings.settings.dtype(dtype, dtype)  # refuses one that does not fit
+    wants_report = options.pop("output_loading_info", False)
+    with _located(model, options) as (place, folder), _one_load, _as_errors(model):
+        config = options.pop("config", None) or _config_of(model, folder, options)
+        loaded, report = _class_of(config).from_pretrained(
+            place,
+            config=config,
+            dtype=dtype or config.dtype or torch.bfloat16,
+            quantization_config=settings,
+            output_loading_info=True,
+            **options,
         )
-    except OSError as error:
-        message = f"{model} is not a folder, and the hub does not give it: {error}"
-        raise Error(message, Status.FILE) from error
-
-
-def _read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise Error(f"{path}: {error}", Status.FILE) from None
+    if missing := report["missing_keys"]:
+        kind = type(loaded).__name__
+        raise Error(f"{model} has no {min(missing)}, which {kind} needs", Status.FILE)
+    loaded.name_or_path = loaded.config.name_or_path = os.fspath(model)
+    loaded.is_quantized = False  # or transformers would refuse half(), which packed layers take
+    if not getattr(loaded, "peft_config", None):
+        loaded.requires_grad_(False)
+    return (loaded, report) if wants_report else loaded
 
 
 @contextlib.contextmanager
-def _blaming_config(checkpoint: Model) -> Iterator[None]:
-    """transformers refuses a setting with exceptions of many kinds, which name no file."""
+def _located(model: str | os.PathLike[str], options: dict[str, Any]) -> Iterator[tuple[str, Path]]:
+    """What transformers is to load, and the folder that holds its settings."""
+    is_name = isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", model, re.ASCII)
+    if not is_name or os.path.exists(model):
+        with readable(Path(model, options.pop("subfolder", "")).expanduser()) as folder:
+            yield str(folder), folder
+        return
+    # transformers would not fetch files such as hf_quant_config.json.
+    hub, subfolder = {k: options[k] for k in _HUB if k in options}, options.get("subfolder", "")
+    wanted = [str(Path(subfolder, pattern)) for pattern in ("*config.json", "*.py")]
+    try:
+        snapshot = huggingface_hub.snapshot_download(str(model), allow_patterns=wanted, **hub)
+    except OSError as error:
+        message = f"{model} is not a folder, and the hub does not give it: {error}"
+        raise Error(message, Status.FILE) from error
+    yield str(model), Path(snapshot, subfolder)
+
+
+@contextlib.contextmanager
+def _as_errors(model: object) -> Iterator[None]:
+    """transformers refuses a model with exceptions of many kinds, which name no file."""
     try:
         yield
+    except (Error, MemoryError, torch.OutOfMemoryError, Warning):
+        raise
     except Exception as error:
-        path = Path(checkpoint.path, "config.json")
-        raise Error(f"{path}: transformers refuses it: {error!r}", Status.FILE) from error
+        message = f"{model}: transformers cannot load it by its config.json: {error!r}"
+        raise Error(message, Status.FILE) from error
 
 
-def _config_of(checkpoint: Model) -> Any:
-    if checkpoint.config is None:
-        raise Error(f"{checkpoint.path} has no config.json", Status.FILE)
-    values = json.loads(checkpoint.config)
-    for section in (values, values.get("text_config") or {}):
-        for key in ("quantization_config", "compression_config"):  # the reader has applied them
-            section.pop(key, None)
-    if (kind := values.get("model_type")) not in transformers.CONFIG_MAPPING:
+def _config_of(model: object, folder: Path, options: dict[str, Any]) -> Any:
+    """Without its quantisation, which is for Nibble's reader to understand or refuse."""
+    if not (folder / "config.json").is_file():
+        raise Error(f"{model} has no config.json", Status.FILE)
+    values = transformers.PreTrainedConfig.get_config_dict(folder)[0]
+    remote = options.get("trust_remote_code", False)
+    if (kind := values.get("model_type")) not in transformers.CONFIG_MAPPING and not remote:
         library = f"transformers {transformers.__version__}"
-        raise Error(f"{checkpoint.path}: {library} has no model_type {kind!r}", Status.UNSUPPORTED)
-    with _blaming_config(checkpoint):
-        config = transformers.CONFIG_MAPPING[kind].from_dict(values)
-    config.name_or_path = checkpoint.path
+        raise Error(f"{model}: {library} has no model_type {kind!r}", Status.UNSUPPORTED)
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=remote)
+    for key in [key for key in options if key in vars(config)]:  # such as use_cache
+        setattr(config, key, options.pop(key))
+    forget_quantization(config)
     return config
 
 
-def _dtype_of(
-    dtype: torch.dtype | None, config: Any, weights: Encoding | None, acts: Acts
-) -> torch.dtype:
-    """A 16-bit format among the arguments is the model's type too."""
-    formats = [Encoding.of(e).format for e in (weights, acts) if isinstance(e, Encoding | str)]
-    implied = [dtype_named(FLOAT_TYPES[format]) for format in formats if format in FLOAT_TYPES]
-    own = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
-    dtype = dtype or next(iter(implied), own)
-    if dtype not in (torch.bfloat16, torch.float16):
-        raise Error(f"dtype is {dtype}; allowed: torch.bfloat16, torch.float16")
-    if any(other != dtype for other in implied):
-        raise Error(f"dtype is {dtype}, which does not go with {' and '.join(formats)}")
-    return dtype
-
-
-def _skeleton(config: Any, dtype: torch.dtype) -> Any:
-    """Parameters take no memory, but buffers such as rotary frequencies are computed as usual."""
-
-    def on_meta(module: object, name: str, parameter: Any) -> Any:
-        return parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), False)
-
-    factory: Any = transformers.AutoModelForCausalLM
-    with torch.nn.modules.module.register_module_parameter_registration_hook(on_meta):
-        return factory.from_config(config, dtype=dtype)
+def _class_of(config: Any) -> Any:
+    """The class that saved the checkpoint, unless that is a decoder without its tied head."""
+    named = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if isinstance(config, getattr(named, "config_class", None) or ()):
+        is_decoder = is_causal and type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        is_bare = named is transformers.MODEL_MAPPING.get(type(config), None)
+        is_alone = not config.sub_configs and not config.is_encoder_decoder
+        if not (
+            is_decoder and is_bare and is_alone and getattr(config, "tie_word_embeddings", None)
+        ):
+            return named
+    if is_causal or "AutoModelForCausalLM" in getattr(config, "auto_map", ()):
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModel

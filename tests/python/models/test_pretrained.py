@@ -196,7 +196,7 @@ def test_arguments_that_cannot_be_met_are_named(tmp_path):
         ("exclude has 'lm_haed'", plain, {"weights": "fp8", "exclude": ["lm_haed"]}),
         ("dtype is torch.float32", packed, {"dtype": torch.float32}),
         ("init_process_group", packed, {"parallel": "tensor"}),
-        ("no option 'device_map'", packed, {"device_map": "auto"}),
+        ("max_n", packed, {"max_n": 3}),
     ]:
         with pytest.raises(nibble.Error, match=message):
             load(folder, **arguments)

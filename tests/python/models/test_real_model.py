@@ -36,7 +36,7 @@ def original():
             NAME, allow_patterns=["*.json", "*.safetensors"], ignore_patterns="*/*"
         )
     except OSError as error:
-        pytest.skip(f"cannot download {NAME}: {error}")
+        pytest.skip(f"no network: cannot download {NAME}: {error}")
 
 
 @pytest.fixture(scope="module")
