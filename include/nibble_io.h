@@ -18,8 +18,9 @@ extern "C" {
 
 typedef struct nib_model nib_model;
 
-/* `path` is a safetensors file, a model folder, a GGUF file or any part of a split one. Every
- * header, and the shapes and types of every layer, are checked here. */
+/* `path` is a safetensors file, a model folder, a GGUF file or any part of a split one. It fails
+ * only for a missing or damaged file. A layer whose tensors or settings are not all understood is
+ * listed with the reason, and the others load. */
 NIB_API nib_status nib_model_open(const char *path, nib_model **model);
 NIB_API void nib_model_close(nib_model *model);
 
@@ -43,6 +44,8 @@ typedef struct nib_tensor {
     int64_t shape[NIB_MAX_RANK]; /* in elements, slowest first, in a GGUF file too */
     const void *data;            /* read-only, and not necessarily aligned */
     size_t bytes;
+    const char *layer;   /* the listed layer that it belongs to, or NULL, as for a norm */
+    bool is_calibration; /* a scale or zero point for activations or a KV cache, not a weight */
 } nib_tensor;
 
 /* A model of `count` tensors in host memory, which stays the caller's and must outlive it. Each is

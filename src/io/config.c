@@ -1,170 +1,211 @@
-/* What a model's config files say about its quantisation. */
+/* Finds a model's quantisation settings and their method, and checks their keys. */
 #include <limits.h>
+#include <stdarg.h>
 #include <stdio.h>
-#include <string.h>
+#include <stdlib.h>
 #include <strings.h>
 
-#include "layer.h"
+#include "config.h"
 
-/* "" if there is none. */
-static const char *text_at(const json_t *object, const char *key) {
-    const char *text = json_string_value(json_object_get(object, key));
-    return text ? text : "";
+json_t *value_at(const json_t *object, const char *key) {
+    json_t *value = json_object_get(object, key);
+    bool is_set = json_is_number(value) || json_is_boolean(value) || json_string_length(value) ||
+                  json_array_size(value) || json_object_size(value);
+    return is_set ? value : NULL;
 }
 
-/* 0 for anything that is not a number in range. */
-static int64_t count_of(const json_t *value) {
-    double number = json_number_value(value);
-    return number >= -1 && number <= INT32_MAX ? (int64_t)number : 0;
-}
-
-static int64_t count_at(const json_t *object, const char *key) {
-    return count_of(json_object_get(object, key));
-}
-
-static void refuse(model_config *config, const char *key, const char *value) {
-    snprintf(config->unsupported, sizeof config->unsupported,
-             "the config's %s \"%.60s\" is not supported", key, value);
-}
-
-static void read_integer_bits(int64_t bits, model_config *config) {
-    config->scheme.encoding.format = integer_format(bits);
-    if (bits != 0 && config->scheme.encoding.format == NIB_FORMAT_NONE)
-        snprintf(config->unsupported, sizeof config->unsupported,
-                 "%" PRId64 "-bit integers are not supported", bits);
-}
-
-static void read_block(const json_t *block, model_config *config) {
-    if (json_array_size(block) != 2)
+void refuse(refusal *why, const char *format, ...) {
+    if (why->text[0])
         return;
-    config->scheme.encoding.group_rows = count_of(json_array_get(block, 0));
-    config->scheme.encoding.group = count_of(json_array_get(block, 1));
+    va_list values;
+    va_start(values, format);
+    vsnprintf(why->text, sizeof why->text, format, values);
+    va_end(values);
 }
 
-typedef struct named_format {
-    const char *name;
-    nib_format format; /* NONE where it may differ between layers */
-} named_format;
+typedef struct spelling {
+    char text[64];
+} spelling;
 
-static void read_format(const json_t *settings, const char *key, const named_format *known,
-                        model_config *config) {
-    const char *name = text_at(settings, key);
-    while (known->name && strcasecmp(known->name, name) != 0)
-        known++;
-    config->scheme.encoding.format = known->format;
-    if (!known->name && name[0])
-        refuse(config, key, name);
+static spelling spell(const json_t *value) {
+    spelling result;
+    const char *text = json_is_string(value)    ? json_string_value(value)
+                       : json_is_boolean(value) ? (json_is_true(value) ? "true" : "false")
+                       : json_is_array(value)   ? "[...]"
+                                                : "{...}";
+    if (json_is_number(value))
+        snprintf(result.text, sizeof result.text, "%g", json_number_value(value));
+    else
+        snprintf(result.text, sizeof result.text, "%.*s", quoted_length(text), text);
+    return result;
 }
 
-static void read_compressed_tensors(const json_t *settings, model_config *config) {
-    static const named_format formats[] = {
-        {"nvfp4-pack-quantized", NIB_NVFP4},
-        {"mxfp4-pack-quantized", NIB_MXFP4},
-        {"mxfp8-quantized", NIB_MXFP8},
-        {"float-quantized", NIB_FP8},
-        {"int-quantized", NIB_INT8},
-        {.name = "pack-quantized"},
-        {.name = "naive-quantized"},
-        {.name = "mixed-precision"},
-        {.name = "dense"},
-        {0},
-    };
-    read_format(settings, "format", formats, config);
-    const char *status = text_at(settings, "quantization_status");
-    config->uncompressed = !strcmp(text_at(settings, "format"), "dense") ||
-                           (status[0] && strcmp(status, "compressed") != 0);
+void refuse_value(refusal *why, const json_t *object, const char *key) {
+    refuse(why, "the config's %.*s \"%s\" is not supported", quoted_length(key), key,
+           spell(json_object_get(object, key)).text);
+}
 
-    /* Several schemes choose their layers by class and pattern; the tensors then tell which. */
-    json_t *schemes = json_object_get(settings, "config_groups");
-    if (json_object_size(schemes) != 1) {
-        config->scheme.encoding.format = NIB_FORMAT_NONE;
-        return;
+/* `rule` is what follows the key in its entry. */
+static bool obeys(const json_t *value, const char *rule) {
+    if (*rule == '#')
+        return json_is_number(value) && json_number_value(value) == count_of(value);
+    if (*rule == '?')
+        return json_is_boolean(value);
+    if (*rule != '=')
+        return true;
+    spelling given = spell(value);
+    for (size_t length; *rule == '=' || *rule == '|'; rule += length) {
+        length = strcspn(++rule, "| ");
+        if (length == strlen(given.text) && !strncasecmp(rule, given.text, length))
+            return true;
     }
-    const json_t *weights =
-        json_object_get(json_object_iter_value(json_object_iter(schemes)), "weights");
-    config->scheme.encoding.group = count_at(weights, "group_size");
-    if (json_is_false(json_object_get(weights, "symmetric")))
-        config->scheme.encoding.flags |= NIB_HAS_ZERO_POINTS;
-    if (!strcmp(text_at(weights, "actorder"), "group"))
-        config->scheme.encoding.flags |= NIB_HAS_COLUMN_ORDER;
-    read_block(json_object_get(weights, "block_structure"), config);
-    if (!strcmp(text_at(settings, "format"), "pack-quantized"))
-        read_integer_bits(count_at(weights, "num_bits"), config);
+    return false;
 }
 
-static void read_modelopt(const json_t *settings, model_config *config) {
-    static const named_format algorithms[] = {
-        {"NVFP4", NIB_NVFP4},
-        {"NVFP4_AWQ", NIB_NVFP4},
-        {"W4A16_NVFP4", NIB_NVFP4},
-        {"FP8", NIB_FP8},
-        {"FP8_PER_CHANNEL_PER_TOKEN", NIB_FP8},
-        {.name = "MIXED_PRECISION"},
-        {0},
-    };
-    const json_t *nested = json_object_get(settings, "quantization");
-    read_format(nested ? nested : settings, "quant_algo", algorithms, config);
+/* NULL if the key is not listed. */
+static const char *rule_of(const char *known, const char *key) {
+    for (; *known; known += strcspn(known, " "), known += *known == ' ') {
+        size_t length = strcspn(known, "#?= ");
+        if (length == strlen(key) && !memcmp(known, key, length))
+            return known + length;
+    }
+    return NULL;
 }
 
-static void read_gptq(const json_t *settings, model_config *config) {
-    const char *key =
-        json_object_get(settings, "checkpoint_format") ? "checkpoint_format" : "format";
-    read_format(settings, key, (const named_format[]){{.name = "gptq"}, {.name = "gptq_v2"}, {0}},
-                config);
-    config->gptq_v2 = !strcasecmp(text_at(settings, key), "gptq_v2");
-    if (json_object_size(json_object_get(settings, "dynamic")) > 0) /* settings per layer */
-        return;
-    read_integer_bits(count_at(settings, "bits"), config);
-    config->scheme.encoding.group = count_at(settings, "group_size");
-    config->symmetric = json_is_true(json_object_get(settings, "sym"));
-    if (json_is_true(json_object_get(settings, "desc_act")) &&
-        !json_is_true(json_object_get(settings, "static_groups")))
-        config->scheme.encoding.flags |= NIB_HAS_COLUMN_ORDER;
+void check_keys(const json_t *object, const char *known, refusal *unknown, refusal *unsupported) {
+    if (object && !json_is_object(object))
+        refuse(unknown, "the config has \"%s\" where it needs an object of settings",
+               spell(object).text);
+    const char *key;
+    json_t *value;
+    json_object_foreach((json_t *)object, key, value) {
+        if (!value_at(object, key))
+            continue;
+        const char *rule = rule_of(known, key);
+        if (!rule)
+            refuse(unknown, "the config's %.*s is not understood, and may change the result",
+                   quoted_length(key), key);
+        else if (!obeys(value, rule))
+            refuse_value(unsupported, object, key);
+    }
 }
 
-static void read_awq(const json_t *settings, model_config *config) {
-    const char *key = text_at(settings, "version")[0] ? "version" : "format";
-    read_format(settings, key, (const named_format[]){{.name = "gemm"}, {0}}, config);
-    bool old_keys = json_object_get(settings, "w_bit") != NULL;
-    read_integer_bits(count_at(settings, old_keys ? "w_bit" : "bits"), config);
-    config->scheme.encoding.group = count_at(settings, old_keys ? "q_group_size" : "group_size");
+void read_integer_bits(int32_t bits, scheme *to) {
+    to->encoding.format = integer_format(bits);
+    if (bits != 0 && to->encoding.format == NIB_FORMAT_NONE)
+        refuse(&to->unsupported, "%d-bit integers are not supported", bits);
 }
 
-static void read_fp8(const json_t *settings, model_config *config) {
-    read_block(json_object_get(settings, "weight_block_size"), config);
+void read_block(const json_t *object, const char *key, scheme *to) {
+    const json_t *block = value_at(object, key);
+    int32_t rows = count_of(json_array_get(block, 0)), cols = count_of(json_array_get(block, 1));
+    /* Early versions of compressed-tensors wrote "128x128". */
+    if (json_is_string(block)) {
+        char *end;
+        rows = (int32_t)min_i64(strtol(json_string_value(block), &end, 10), INT32_MAX);
+        cols = *end == 'x' ? (int32_t)min_i64(strtol(end + 1, NULL, 10), INT32_MAX) : 0;
+    }
+    if (rows && cols && json_array_size(block) <= 2) {
+        to->encoding.group_rows = rows;
+        to->encoding.group = cols;
+    } else if (block) {
+        refuse_value(&to->unsupported, object, key);
+    }
 }
 
-static const struct {
-    const char *name;
-    quant_method method;
-    void (*read)(const json_t *settings, model_config *config);
+static bool same_scheme(const scheme *a, const scheme *b) {
+    return !memcmp(&a->encoding, &b->encoding, sizeof a->encoding) &&
+           a->input_format == b->input_format && a->one_to_a_byte == b->one_to_a_byte &&
+           !strcmp(a->unsupported.text, b->unsupported.text);
+}
+
+nib_status add_named_scheme(model_config *config, const scheme *added, const char *name) {
+    int index = 0;
+    while (index < config->scheme_count && !same_scheme(&config->schemes[index], added))
+        index++;
+    if (index == MAX_SCHEMES) {
+        refuse(&config->unsupported, "the config has more than %d schemes", MAX_SCHEMES);
+        return NIB_OK;
+    }
+    if (index == config->scheme_count)
+        config->schemes[config->scheme_count++] = *added;
+    if (!name)
+        return NIB_OK;
+    config->named = config->named ? config->named : json_object();
+    return json_object_set_new_nocheck(config->named, name, json_integer(index)) ? OUT_OF_MEMORY()
+                                                                                 : NIB_OK;
+}
+
+nib_status add_scheme(model_config *config, const scheme *added) {
+    return add_named_scheme(config, added, NULL);
+}
+
+/* A method with no reader is known to store its quantised layers in tensors of their own kind, and
+ * to leave the others as they were. */
+static const struct method {
+    const char *names;
+    const char *telling_keys; /* which identify settings that name no method */
+    const char *own_file;
+    quant_method id;
+    nib_status (*read)(const json_t *settings, model_config *config);
 } methods[] = {
-    {"compressed-tensors", METHOD_COMPRESSED_TENSORS, read_compressed_tensors},
-    {"compressed_tensors", METHOD_COMPRESSED_TENSORS, read_compressed_tensors},
-    {"modelopt", METHOD_MODELOPT, read_modelopt},
-    {"gptq", METHOD_GPTQ, read_gptq},
-    {"awq", METHOD_AWQ, read_awq},
-    {"fp8", METHOD_FP8, read_fp8},
-    {"mxfp4", METHOD_MXFP4, NULL},
+    {"modelopt", "quant_algo quantization", "hf_quant_config.json", METHOD_MODELOPT, read_modelopt},
+    {"compressed-tensors compressed_tensors", "config_groups", NULL, METHOD_COMPRESSED_TENSORS,
+     read_compressed_tensors},
+    {"gptq", "checkpoint_format desc_act damp_percent", "quantize_config.json", METHOD_GPTQ,
+     read_gptq},
+    {"awq", "w_bit zero_point", "quant_config.json", METHOD_AWQ, read_awq},
+    {"auto-round intel/auto-round", "", "quantization_config.json", METHOD_UNSTATED,
+     read_autoround},
+    {"fp8 mxfp8", "weight_block_size", NULL, METHOD_FP8, read_fp8},
+    {"mxfp4", "", NULL, METHOD_MXFP4, read_mxfp4},
+    {"quark", "", NULL, METHOD_QUARK, read_quark},
+    {"bitsandbytes", "load_in_4bit load_in_8bit"},
+    {"torchao", ""},
+    {"mlx", ""},
 };
 
-/* `implied` is the method if the settings neither name one nor have its keys. */
-static void read_settings(const json_t *settings, const char *implied, model_config *config) {
-    const char *name = text_at(settings, "quant_method");
-    if (!name[0])
-        name = json_object_get(settings, "quant_algo")          ? "modelopt"
-               : json_object_get(settings, "checkpoint_format") ? "gptq"
-                                                                : implied;
-    for (int i = 0; i < NIB_COUNT(methods); i++) {
-        if (strcasecmp(name, methods[i].name) != 0)
-            continue;
-        config->method = methods[i].method;
-        if (methods[i].read)
-            methods[i].read(settings, config);
-        return;
+/* NULL if the settings name an unknown method, or tell none. */
+static const struct method *method_of(const json_t *settings) {
+    spelling name = spell(json_object_get(settings, "quant_method"));
+    for (char *letter = name.text; *letter; letter++)
+        *letter = (char)(*letter >= 'A' && *letter <= 'Z' ? *letter - 'A' + 'a' : *letter);
+    bool is_named = value_at(settings, "quant_method") != NULL;
+    for (const struct method *method = methods; method < methods + NIB_COUNT(methods); method++) {
+        const char *key;
+        json_t *value;
+        if (is_listed(method->names, name.text))
+            return method;
+        json_object_foreach(is_named ? NULL : (json_t *)settings, key, value) {
+            if (is_listed(method->telling_keys, key))
+                return method;
+        }
     }
-    if (name[0])
-        refuse(config, "quant_method", name);
+    return NULL;
+}
+
+static nib_status read_settings(const json_t *settings, const struct method *method,
+                                model_config *config) {
+    if (method && method->read) {
+        config->method = method->id;
+        return method->read(settings, config);
+    }
+    if (method)
+        config->foreign = method->names;
+    else if (value_at(settings, "quant_method"))
+        refuse_value(&config->unknown, settings, "quant_method");
+    else
+        check_settings(settings, "bits group_size", config);
+    return NIB_OK;
+}
+
+static const json_t *settings_in(const json_t *root) {
+    static const char *const sections[] = {"text_config", "llm_config", "language_config",
+                                           "thinker_config"};
+    const json_t *settings = value_at(root, "quantization_config");
+    for (int i = 0; !settings && i < NIB_COUNT(sections); i++)
+        settings = value_at(json_object_get(root, sections[i]), "quantization_config");
+    return settings ? settings : value_at(root, "compression_config");
 }
 
 /* `object` is NULL if there is no such file. */
@@ -173,35 +214,44 @@ static nib_status read_optional(const char *folder, const char *name, json_t **o
     char path[PATH_MAX];
     *object = NULL;
     NIB_TRY(path_join(path, folder, name));
-    return path_exists(path) ? file_read_json(path, object, text) : NIB_OK;
+    return path_exists(path) ? file_read_json(path, &CONFIG_LIMITS, object, text) : NIB_OK;
+}
+
+/* A tool's own file may say more than config.json does, so it is read too, unless another method's
+ * checkpoint has merely inherited it. */
+static nib_status read_own_file(const char *folder, const struct method *implied,
+                                const struct method **chosen, model_config *config) {
+    json_t *settings;
+    NIB_TRY(read_optional(folder, implied->own_file, &settings, NULL));
+    if (!settings)
+        return NIB_OK;
+    const struct method *method = method_of(settings);
+    if (!method && !value_at(settings, "quant_method"))
+        method = implied;
+    nib_status status = NIB_OK;
+    if (!*chosen || method == *chosen)
+        status = read_settings(settings, *chosen = method, config);
+    json_decref(settings);
+    return status;
 }
 
 nib_status config_read(const char *folder, model_config *config) {
-    static const struct {
-        const char *name, *method;
-    } own_files[] = {
-        {"hf_quant_config.json", "modelopt"},
-        {"quantize_config.json", "gptq"},
-        {"quant_config.json", "awq"},
-    };
     json_t *root;
     NIB_TRY(read_optional(folder, "config.json", &root, &config->text));
-    config->conv1d = !strcmp(text_at(root, "model_type"), "gpt2");
-    const json_t *settings = json_object_get(root, "quantization_config");
-    if (!json_is_object(settings))
-        settings = json_object_get(json_object_get(root, "text_config"), "quantization_config");
-    if (!json_is_object(settings))
-        settings = json_object_get(root, "compression_config");
-    read_settings(settings, "", config);
+    config->conv1d = text_is(root, "model_type", "gpt2");
+    const json_t *settings = settings_in(root);
+    const struct method *chosen = method_of(settings);
+    nib_status status = NIB_OK;
+    if (!chosen && !value_at(settings, "quant_method") &&
+        value_at(json_object_get(root, "quantization"), "group_size"))
+        config->foreign = "mlx";
+    else
+        status = read_settings(settings, chosen, config);
     json_decref(root);
+    NIB_TRY(status);
 
-    for (int i = 0; i < NIB_COUNT(own_files); i++) {
-        if (config->method != METHOD_UNSTATED || config->unsupported[0])
-            break;
-        NIB_TRY(read_optional(folder, own_files[i].name, &root, NULL));
-        if (root)
-            read_settings(root, own_files[i].method, config);
-        json_decref(root);
-    }
+    for (int i = 0; i < NIB_COUNT(methods) && !config->unknown.text[0] && !config->foreign; i++)
+        if (methods[i].own_file && (!chosen || chosen == &methods[i]))
+            NIB_TRY(read_own_file(folder, &methods[i], &chosen, config));
     return NIB_OK;
 }

@@ -39,6 +39,7 @@ static const char *expert_number(const char *name) {
 static layer *add_gathered(nib_model *model, const char *name, const layer *first) {
     layer *gathered = &model->layers[model->layer_count + model->gathered_count++];
     *gathered = (layer){.name = strdup(name),
+                        .model = model,
                         .convention = first->convention,
                         .encoding = first->encoding,
                         .n = first->n,
@@ -93,7 +94,7 @@ static nib_status gather_from(nib_model *model, const layer *first) {
     layer *gathered = add_gathered(model, renamed(first->name, prefix, number + 1).text, first);
     if (!gathered->name)
         return OUT_OF_MEMORY();
-    return layer_keep_unsupported(gathered, collect_experts(model, first, prefix, gathered));
+    return layer_keep_refusal(gathered, collect_experts(model, first, prefix, gathered));
 }
 
 /* Gathering stops at the first absent number, so an expert past it would be left out. */
@@ -107,7 +108,7 @@ static nib_status check_no_gap(nib_model *model, const layer *member) {
                                     renamed(member->name, number - member->name - 1, rest).text);
     if (!gathered || gathered->unsupported || expert < gathered->experts)
         return NIB_OK;
-    return layer_keep_unsupported(gathered, UNSUPPORTED("expert %d is missing", gathered->experts));
+    return layer_keep_refusal(gathered, UNSUPPORTED("expert %d is missing", gathered->experts));
 }
 
 /* ---- Joining gate and up ---- */
@@ -168,7 +169,7 @@ static nib_status join_from(nib_model *model, const layer *gate, layer *layers, 
         layer *joined = add_gathered(model, renamed(gate->name, block, names->gate_up).text, gate);
         if (!joined->name)
             return OUT_OF_MEMORY();
-        return layer_keep_unsupported(joined, join_halves(joined, gate, up));
+        return layer_keep_refusal(joined, join_halves(joined, gate, up));
     }
     return NIB_OK;
 }

@@ -22,6 +22,8 @@ static nib_status map_descriptor(int descriptor, const char *path, mapped_file *
         return FILE_ERROR(path, "cannot be mapped: %s", strerror(errno));
     file->data = data;
     file->bytes = (size_t)info.st_size;
+    file->device = info.st_dev;
+    file->inode = info.st_ino;
     return NIB_OK;
 }
 
@@ -90,20 +92,37 @@ static void blank_non_finite(char *text) {
     }
 }
 
+static size_t count_items(const char *text, size_t bytes) {
+    size_t items = 0;
+    bool in_string = false;
+    for (size_t i = 0; i < bytes; i++) {
+        if (text[i] == '"')
+            in_string = !in_string;
+        else if (in_string)
+            i += text[i] == '\\';
+        else
+            items += text[i] == '{' || text[i] == '[' ? 4 : text[i] == ',';
+    }
+    return items;
+}
+
 /* Jansson reports most failed allocations as bad syntax. */
-nib_status parse_json(const char *text, size_t bytes, size_t flags, json_t **value,
-                      json_error_t *error) {
+nib_status parse_json(const char *path, const char *text, size_t bytes, size_t most_items,
+                      size_t flags, json_t **value, json_error_t *error) {
+    if (count_items(text, bytes) > most_items)
+        return FILE_ERROR(path, "its JSON is over the limit of %zu items", most_items);
     errno = 0;
     *value = json_loadb(text, bytes, flags, error);
     return !*value && errno == ENOMEM ? OUT_OF_MEMORY() : NIB_OK;
 }
 
-static nib_status read_object(const mapped_file *file, json_t **object, char **text) {
+static nib_status read_object(const mapped_file *file, const json_limits *limits, json_t **object,
+                              char **text) {
     if (file->bytes == 0)
         return FILE_ERROR(file->path, "the file is empty");
-    if (file->bytes > MAX_JSON_BYTES)
-        return FILE_ERROR(file->path, "%zu bytes of JSON, and the limit is %d", file->bytes,
-                          MAX_JSON_BYTES);
+    if (file->bytes > limits->bytes)
+        return FILE_ERROR(file->path, "%zu bytes of JSON, and the limit is %zu", file->bytes,
+                          limits->bytes);
     if (memchr(file->data, 0, file->bytes))
         return FILE_ERROR(file->path, "not UTF-8 text: it holds a zero byte");
     size_t mark = file->bytes >= 3 && !memcmp(file->data, "\xEF\xBB\xBF", 3) ? 3 : 0;
@@ -113,7 +132,7 @@ static nib_status read_object(const mapped_file *file, json_t **object, char **t
         return OUT_OF_MEMORY();
     blank_non_finite(copy);
     json_error_t error;
-    nib_status status = parse_json(copy, file->bytes - mark,
+    nib_status status = parse_json(file->path, copy, file->bytes - mark, limits->items,
                                    JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, object, &error);
     free(copy);
     NIB_TRY(status);
@@ -126,11 +145,12 @@ static nib_status read_object(const mapped_file *file, json_t **object, char **t
     return text && !*text ? OUT_OF_MEMORY() : NIB_OK;
 }
 
-nib_status file_read_json(const char *path, json_t **object, char **text) {
+nib_status file_read_json(const char *path, const json_limits *limits, json_t **object,
+                          char **text) {
     mapped_file file;
     *object = NULL;
     NIB_TRY(file_map(path, &file));
-    nib_status status = read_object(&file, object, text);
+    nib_status status = read_object(&file, limits, object, text);
     file_unmap(&file);
     if (status != NIB_OK) {
         json_decref(*object);

@@ -16,7 +16,7 @@ nib_status path_join(char *path, const char *folder, const char *name) {
     size_t length = strlen(folder);
     const char *separator = length && folder[length - 1] == '/' ? "" : "/";
     if (snprintf(path, PATH_MAX, "%s%s%s", folder, separator, name) >= PATH_MAX)
-        return FILE_ERROR(folder, "the path of %.60s is too long", name);
+        return FILE_ERROR(folder, "the path of %.*s is too long", quoted_length(name), name);
     return NIB_OK;
 }
 
@@ -32,6 +32,22 @@ nib_status model_map_file(nib_model *model, const char *path) {
     model->files = grown;
     NIB_TRY(file_map(path, &grown[model->file_count]));
     model->file_count++;
+    return NIB_OK;
+}
+
+const mapped_file *model_file_of(const nib_model *model, const tensor *t) {
+    for (int64_t i = 0; i < model->file_count; i++)
+        if (model->files[i].path == t->file)
+            return &model->files[i];
+    return NULL;
+}
+
+nib_status model_check_mapped(const nib_model *model, const tensor *t) {
+    const mapped_file *file = model_file_of(model, t);
+    struct stat now;
+    if (file && stat(file->path, &now) == 0 && now.st_dev == file->device &&
+        now.st_ino == file->inode && (size_t)now.st_size != file->bytes)
+        return TENSOR_ERROR(t, "the file has changed size since the model was opened");
     return NIB_OK;
 }
 
@@ -103,7 +119,7 @@ static nib_status read_mapped_shards(nib_model *model, const char *index_path, j
 
 static nib_status read_index(nib_model *model, const char *path) {
     json_t *index;
-    NIB_TRY(file_read_json(path, &index, NULL));
+    NIB_TRY(file_read_json(path, &TABLE_LIMITS, &index, NULL));
     nib_status status = read_mapped_shards(model, path, json_object_get(index, "weight_map"));
     json_decref(index);
     return status;

@@ -11,18 +11,15 @@ bool gguf_holds_a_layer(const tensor *t) {
     return t->type->block || t->rank == 2 || (t->rank == 3 && strstr(t->name, "_exps"));
 }
 
-/* One float, or one for each expert. Some architectures give other vectors these names. */
+/* One float, or one for each expert. Some architectures give a float router a vector of this name,
+ * which the model applies itself. */
 static nib_status find_scale(const nib_model *model, layer *l, const char *suffix,
                              const tensor **scale) {
     const tensor *t = layer_part(model, l, suffix);
-    if (!t)
-        return NIB_OK;
-    if (tensor_is(t, DTYPES_FLOAT) && (t->count == 1 || t->count == l->experts))
+    if (t && tensor_is(t, DTYPES_FLOAT) && (t->count == 1 || t->count == l->experts))
         *scale = t;
-    else if (l->encoding.format == NIB_NVFP4)
+    else if (t && !tensor_is(l->codes, DTYPES_FLOAT))
         return UNSUPPORTED("%s is not one float for each expert", t->name);
-    else
-        l->bytes -= (int64_t)t->bytes;
     return NIB_OK;
 }
 
@@ -47,9 +44,9 @@ nib_status describe_gguf(const nib_model *model, layer *l) {
         l->halves = NIB_HALVES_SPLIT;
     if (l->bias && (!tensor_is(l->bias, DTYPES_FLOAT) || l->bias->count != experts * n))
         return UNSUPPORTED("%s is not one float for each output", l->bias->name);
+    l->input_format = l->encoding.format == NIB_NVFP4 ? NIB_NVFP4 : NIB_FORMAT_NONE;
     NIB_TRY(find_scale(model, l, ".scale", &l->tensor_scale));
-    return l->encoding.format == NIB_NVFP4 ? find_scale(model, l, ".input_scale", &l->input_scale)
-                                           : NIB_OK;
+    return find_scale(model, l, ".input_scale", &l->input_scale);
 }
 
 /* Byte j of `from` holds elements j and j + `bytes`. */

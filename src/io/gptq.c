@@ -5,7 +5,6 @@
 static nib_status describe_awq(layer *l, int64_t n) {
     l->convention = "awq";
     l->encoding.format = NIB_INT4;
-    l->encoding.flags = NIB_HAS_ZERO_POINTS;
     l->code_order = CODES_AWQ;
     l->zero_order = ZEROS_AWQ;
     NIB_TRY(layer_set_shape(l, n, l->codes->shape[0]));
@@ -13,13 +12,11 @@ static nib_status describe_awq(layer *l, int64_t n) {
 }
 
 static nib_status describe_gptq(const nib_model *model, layer *l, int64_t n) {
-    const model_config *config = &model->config;
     l->code_order = CODES_TRANSPOSED;
     l->zero_order = ZEROS_PACKED_BY_ROW;
-    l->encoding.flags = config->symmetric ? 0 : NIB_HAS_ZERO_POINTS;
     l->group_index = layer_part(model, l, ".g_idx");
 
-    int64_t words = l->codes->shape[0], bits = integer_bits(l->scheme.encoding.format);
+    int64_t words = l->codes->shape[0], bits = integer_bits(l->stated.format);
     if (!bits && l->group_index)
         bits = words * 32 / max_i64(l->group_index->count, 1);
     if (!bits)
@@ -31,13 +28,16 @@ static nib_status describe_gptq(const nib_model *model, layer *l, int64_t n) {
     return tensor_expect_matrix(l->codes, DTYPE_I32, ceil_div(l->k * bits, 32), n);
 }
 
-/* Only a config tells the versions apart, except in symmetric layers: read as version 1, version
- * 2's zero points would all be one past the centre, which no quantiser writes. */
+/* Version 1 stores each zero point less one. Files that do not, Qwen's among them, often lack the
+ * label of version 2. In a symmetric layer the zero points themselves tell: read as version 1, they
+ * would all be one past the centre, which no quantiser writes. */
 static bool is_version_2(const model_config *config, const layer *l) {
-    if (config->method == METHOD_GPTQ)
+    if (config->gptq_v2 || (config->some_asymmetric && !config->some_symmetric))
         return config->gptq_v2;
     int bits = integer_bits(l->encoding.format);
-    for (int64_t group = 0; group < l->zeros->shape[0]; group++)
+    /* Where the config says that all are at the centre, loading checks the other groups. */
+    int64_t groups = l->encoding.flags & NIB_HAS_ZERO_POINTS ? l->zeros->shape[0] : 1;
+    for (int64_t group = 0; group < groups; group++)
         for (int64_t n = 0; n < l->n; n++)
             if (code_at(l->zeros->data + group * 4 * l->zeros->shape[1], 4, bits, n) !=
                 (1U << bits) / 2)
@@ -46,21 +46,60 @@ static bool is_version_2(const model_config *config, const layer *l) {
 }
 
 nib_status describe_qweight(const nib_model *model, layer *l) {
+    const model_config *config = &model->config;
     NIB_TRY(layer_required_part(model, l, ".scales", &l->scales));
     NIB_TRY(layer_required_part(model, l, ".qzeros", &l->zeros));
     int64_t groups = l->scales->shape[0], n = l->scales->shape[1];
     NIB_TRY(tensor_expect_matrix(l->scales, DTYPES_FLOAT, groups, n));
 
-    quant_method method = model->config.method;
-    bool awq = method == METHOD_AWQ || (method != METHOD_GPTQ && l->codes->shape[1] * 8 == n);
+    bool awq = config->method == METHOD_AWQ ||
+               (config->method != METHOD_GPTQ && l->codes->shape[1] * 8 == n);
     NIB_TRY(awq ? describe_awq(l, n) : describe_gptq(model, l, n));
     NIB_TRY(tensor_expect_matrix(l->zeros, DTYPE_I32, groups,
                                  ceil_div(n * integer_bits(l->encoding.format), 32)));
-    if (!awq) {
-        l->zero_offset = is_version_2(&model->config, l) ? 0 : 1;
-        l->convention = l->zero_offset ? "gptq" : "gptq-v2";
-    }
+    l->encoding.flags =
+        config->some_symmetric && !config->some_asymmetric ? 0 : NIB_HAS_ZERO_POINTS;
     l->offset_binary = true;
     l->grid.transposed = true;
-    return layer_set_grid(l, n, groups, awq ? GROUPS_WHOLE : GROUPS_RAGGED);
+    NIB_TRY(layer_set_grid(l, n, groups, awq ? GROUPS_WHOLE : GROUPS_RAGGED));
+    if (!awq) {
+        l->zero_order = is_version_2(config, l) ? ZEROS_PACKED_BY_ROW : ZEROS_LESS_ONE;
+        l->convention = l->zero_order == ZEROS_LESS_ONE ? "gptq" : "gptq-v2";
+    }
+    return NIB_OK;
+}
+
+static uint32_t word_at(const uint8_t *row, int64_t index) {
+    uint32_t word;
+    memcpy(&word, row + 4 * index, sizeof word);
+    return word;
+}
+
+/* A zero point of 0 has no code in version 1, and writers differ:
+ *   GPTQModel  subtracts from whole words, so the field is all ones and borrows from the next one;
+ *              3-bit fields, which straddle words, wrap on their own
+ *   AutoRound  stores 1 in its place, which needs nothing here
+ *   AutoGPTQ   ORs in -1, which sets every higher bit of the word and loses those zero points */
+unsigned gptq_zero_point(const uint8_t *row, int bits, int64_t n) {
+    unsigned mask = (1U << bits) - 1;
+    if (bits == 3)
+        return (code_at(row, 4, bits, n) + 1) & mask;
+    return (word_at(row, n * bits / 32) + UINT32_MAX / mask) >> (n * bits % 32) & mask;
+}
+
+nib_status gptq_check_zero_points(const layer *l) {
+    int bits = integer_bits(l->encoding.format);
+    bool lost = false;
+    for (int64_t i = 0; !l->model->config.gptqmodel && i < l->zeros->shape[0] * l->n; i++) {
+        const uint8_t *row = l->zeros->data + i / l->n * 4 * l->zeros->shape[1];
+        int64_t n = i % l->n, shift = n * bits % 32;
+        if (code_at(row, 4, bits, n) != (1U << bits) - 1 || shift + bits >= 32)
+            continue;
+        if (~word_at(row, n * bits / 32) >> shift)
+            return NIB_OK; /* not AutoGPTQ's */
+        lost = true;
+    }
+    return lost ? TENSOR_ERROR(l->zeros, "a zero point of 0 has overwritten its neighbours, as "
+                                         "AutoGPTQ does when it packs one")
+                : NIB_OK;
 }

@@ -7,15 +7,18 @@
 
 #include "model.h"
 
-/* From a convention, this lists the layer with the reason, and the rest of the model is read. */
+/* From a convention, this or a FILE_ERROR lists the layer with the reason, and the rest of the
+ * model is read. */
 #define UNSUPPORTED(...) (nib_set_error(NIB_ERROR_UNSUPPORTED, __VA_ARGS__), NIB_ERROR_UNSUPPORTED)
 
-enum { MAX_EXPERTS = 1024 };
+enum { MAX_EXPERTS = 1024, MAX_PARTS = 12 };
 
 typedef enum code_order {
     CODES_BY_ROW,     /* the standard form */
     CODES_TRANSPOSED, /* its transpose, in units of the tensor's type */
     CODES_AWQ,        /* [K, N / 8] words of shuffled nibbles */
+    CODES_IN_BYTES,   /* one signed integer to a byte */
+    CODES_BY_TENS,    /* ten 3-bit codes to a word, as compressed-tensors once packed them */
     CODES_GGUF_FP4,   /* ggml's blocks, each with its scales */
 } code_order;
 
@@ -23,24 +26,32 @@ typedef enum zero_order {
     ZEROS_SIGNED,           /* I8 or I16, shaped like the scales */
     ZEROS_PACKED_BY_COLUMN, /* [words, groups]: each column is a stream of N codes */
     ZEROS_PACKED_BY_ROW,    /* [groups, words]: each row is */
-    ZEROS_AWQ,              /* likewise, shuffled */
+    ZEROS_LESS_ONE,         /* likewise, as in GPTQ's version 1 */
+    ZEROS_AWQ,              /* by row, shuffled */
 } zero_order;
 
 /* Float scales as stored: `rows` x `cols` of them, each for `height` x `width` weights. */
 typedef struct scale_grid {
     int64_t rows, cols, height, width;
-    bool transposed;
+    bool transposed, divides;
 } scale_grid;
 
 typedef struct layer {
     char *name;
+    const nib_model *model;
     char *unsupported;
+    nib_status refused_as;
     const char *convention;
-    scheme scheme;
+    const scheme *scheme; /* the config's */
+    nib_encoding stated;  /* the scheme's, unless a tensor of the layer states its own */
+    bool exact;           /* as in a scheme */
     nib_encoding encoding;
     int32_t experts; /* stacked along the first dimension of every part */
     int64_t n, k, bytes;
     nib_halves halves;
+
+    const tensor *parts[MAX_PARTS]; /* those that the convention has looked at */
+    int part_count;
 
     const tensor *codes;
     code_order code_order;
@@ -51,11 +62,11 @@ typedef struct layer {
 
     const tensor *zeros;
     zero_order zero_order;
-    int zero_offset; /* added to each stored zero point */
 
     const tensor *group_index;                /* [K], where groups are not runs of columns */
     const tensor *tensor_scale, *input_scale; /* one float, or one for each expert */
     bool scales_divide;                       /* those two hold reciprocals */
+    nib_format input_format;                  /* that input_scale is for */
     const tensor *row_scales;                 /* [N], in place of the tensor scale */
     const tensor *bias;
 
@@ -66,7 +77,7 @@ typedef struct layer {
 
 /* ---- For conventions (layer_tensors.c, scale_groups.c) ---- */
 
-/* The tensor named layer + suffix, or NULL. Each call adds it to the layer's bytes. */
+/* The tensor named layer + suffix, or NULL. The layer then answers for it. */
 const tensor *layer_part(const nib_model *model, layer *l, const char *suffix);
 nib_status layer_required_part(const nib_model *model, layer *l, const char *suffix,
                                const tensor **part);
@@ -111,8 +122,8 @@ static inline void code_put(uint8_t *stream, int64_t word_stride, int bits, int6
         stream[(byte + 1) / 4 * word_stride + (byte + 1) % 4] |= (uint8_t)(window >> 8);
 }
 
-/* Keeps the message of NIB_ERROR_UNSUPPORTED in the layer, and later gives it as an error. */
-nib_status layer_keep_unsupported(layer *l, nib_status status);
+/* Keeps a refusal and its message in the layer, and later gives them as an error. */
+nib_status layer_keep_refusal(layer *l, nib_status status);
 nib_status layer_check_supported(const nib_model *model, const layer *l);
 
 /* NONE for a width that has no format, and 0 for a format that is no integer. */
@@ -121,18 +132,27 @@ int integer_bits(nib_format format);
 
 /* ---- Conventions: each starts from a layer with its name and `codes` ---- */
 
-nib_status describe_weight(const nib_model *model, layer *l);
-nib_status describe_packed_weight(const nib_model *model, layer *l);
-nib_status describe_qweight(const nib_model *model, layer *l);
-nib_status describe_gpt_oss(const nib_model *model, layer *l);
-nib_status describe_gguf(const nib_model *model, layer *l);
+typedef nib_status describer(const nib_model *model, layer *l);
+describer describe_weight, describe_packed_weight, describe_qweight, describe_gpt_oss,
+    describe_gguf;
+
+/* Zero point `n` of a row in ZEROS_LESS_ONE, and whether the layer's can all be recovered. */
+unsigned gptq_zero_point(const uint8_t *row, int bits, int64_t n);
+nib_status gptq_check_zero_points(const layer *l);
 
 bool gguf_holds_a_layer(const tensor *t);
 
 /* Brings one expert's MXFP4 or NVFP4 blocks into standard form. */
 void gguf_split_fp4(const layer *l, const uint8_t *blocks, uint8_t *codes, uint8_t *scales);
 
-/* ---- For the model (layers.c, experts.c, load.c) ---- */
+/* ---- For the model (layers.c, schemes.c, ownership.c, experts.c, load.c) ---- */
+
+/* Describes the layer under whichever scheme of the config is its own. */
+nib_status describe_quantised(describer *describe, layer *l);
+
+/* Gives each tensor its layer, and each listed layer its bytes and any refusal that they earn. */
+nib_status layers_claim_tensors(nib_model *model);
+bool tensor_is_calibration(const tensor *t);
 
 nib_status layers_discover(nib_model *model);
 void layers_free(nib_model *model);

@@ -23,8 +23,8 @@ const tensor *layer_part(const nib_model *model, layer *l, const char *suffix) {
     char name[MAX_NAME_BYTES + 64];
     snprintf(name, sizeof name, "%s%s", l->name, suffix);
     const tensor *part = model_tensor(model, name);
-    if (part)
-        l->bytes += (int64_t)part->bytes;
+    if (part && l->part_count < MAX_PARTS)
+        l->parts[l->part_count++] = part;
     return part;
 }
 
@@ -46,14 +46,17 @@ const tensor *scales_beside(const nib_model *model, const tensor *weight) {
     return scales;
 }
 
-nib_status layer_keep_unsupported(layer *l, nib_status status) {
-    if (status != NIB_ERROR_UNSUPPORTED)
+nib_status layer_keep_refusal(layer *l, nib_status status) {
+    if (status != NIB_ERROR_UNSUPPORTED && status != NIB_ERROR_FILE)
         return status;
+    l->refused_as = status;
     l->unsupported = strdup(nib_last_error());
     return l->unsupported ? NIB_OK : OUT_OF_MEMORY();
 }
 
 nib_status layer_check_supported(const nib_model *model, const layer *l) {
+    if (l->refused_as == NIB_ERROR_FILE) /* whose message names the file and the tensor */
+        return nib_set_error(NIB_ERROR_FILE, "%s", l->unsupported);
     return l->unsupported ? UNSUPPORTED("%s: layer %s: %s", model->path, l->name, l->unsupported)
                           : NIB_OK;
 }

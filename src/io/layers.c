@@ -7,7 +7,7 @@
 
 typedef struct anchor {
     const char *suffix; /* of the tensor that holds the codes */
-    nib_status (*describe)(const nib_model *model, layer *l);
+    describer *describe;
 } anchor;
 
 static nib_status describe_sparse(const nib_model *model, layer *l) {
@@ -24,11 +24,25 @@ static nib_status describe_stacked(const nib_model *model, layer *l) {
     return UNSUPPORTED("experts stacked in one tensor are supported only as GPT-OSS's MXFP4");
 }
 
+/* Scales whose weights are gone would otherwise be a layer that silently vanished. */
+static nib_status describe_orphan(const nib_model *model, layer *l) {
+    if (model->config.method == METHOD_AWQ && stem_length(l->codes->name, ".scales"))
+        return UNSUPPORTED("tensor %s divides an activation, which is not supported",
+                           l->codes->name);
+    return TENSOR_ERROR(l->codes, "the weights that it belongs to are missing");
+}
+
+static const anchor orphans[] = {
+    {".weight_scale", describe_orphan},  {".weight_scale_inv", describe_orphan},
+    {".qzeros", describe_orphan},        {"_proj_scales", describe_orphan},
+    {"_weight.scales", describe_orphan}, {".scales", describe_orphan},
+};
+
 static const anchor anchors[] = {
     {".weight", describe_weight},         {".weight_packed", describe_packed_weight},
     {".qweight", describe_qweight},       {"_proj_blocks", describe_gpt_oss},
     {"_weight.blocks", describe_gpt_oss}, {".compressed", describe_sparse},
-    {"_proj", describe_stacked},
+    {"_proj", describe_stacked},          {"._weight_qdata", describe_orphan},
 };
 
 size_t stem_length(const char *name, const char *suffix) {
@@ -52,22 +66,22 @@ layer *layers_search(layer *layers, int64_t count, const char *name) {
     return bsearch(&key, layers, (size_t)count, sizeof key, compare_layers);
 }
 
-/* The listed layer that `name` names once `suffix` is taken off. */
-static const layer *find_stem(const nib_model *model, const char *name, const char *suffix) {
+/* The layer that `name` names once `suffix` is taken off. */
+static const layer *find_stem(layer *layers, int64_t count, const char *name, const char *suffix) {
     char stem[MAX_NAME_BYTES + 1];
     size_t length = stem_length(name, suffix);
     if (length == 0 || length > MAX_NAME_BYTES)
         return NULL;
     snprintf(stem, sizeof stem, "%.*s", (int)length, name);
-    return layers_search(model->layers, model->layer_count, stem);
+    return layers_search(layers, count, stem);
 }
 
 const layer *layers_find(const nib_model *model, const char *name) {
-    const layer *found = find_stem(model, name, "");
+    const layer *found = find_stem(model->layers, model->layer_count, name, "");
     for (int i = 0; !found && i < NIB_COUNT(anchors); i++)
-        found = find_stem(model, name, anchors[i].suffix);
+        found = find_stem(model->layers, model->layer_count, name, anchors[i].suffix);
     if (!found)
-        found = find_stem(model, name, "_weight");
+        found = find_stem(model->layers, model->layer_count, name, "_weight");
     return found ? found
                  : layers_search(model->layers + model->layer_count, model->gathered_count, name);
 }
@@ -81,19 +95,39 @@ static bool has_conv1d(const nib_model *model) {
     return false;
 }
 
+/* The tool that wrote a quantised layer which Nibble cannot read, by its config or its tensors. */
+static const char *foreign_tool(const nib_model *model, layer *l) {
+    static const struct {
+        const char *suffix, *tool;
+    } marks[] = {{".weight.absmax", "bitsandbytes"},
+                 {".SCB", "bitsandbytes"},
+                 {"._weight_qdata", "torchao"},
+                 {".biases", "mlx"}};
+    for (int i = 0; i < NIB_COUNT(marks); i++)
+        if (layer_part(model, l, marks[i].suffix))
+            return marks[i].tool;
+    if (!strcmp(l->codes->type->name, "U32") && layer_part(model, l, ".scales"))
+        return "mlx";
+    return tensor_is(l->codes, DTYPES_FLOAT) ? NULL : model->config.foreign;
+}
+
 static nib_status describe(const nib_model *model, const anchor *kind, layer *l) {
     const model_config *config = &model->config;
+    if (config->unknown.text[0])
+        return UNSUPPORTED("%s", config->unknown.text);
+    const char *tool = foreign_tool(model, l);
+    if (tool) {
+        l->convention = tool;
+        return UNSUPPORTED("it is quantised by %s, whose formats are not supported",
+                           strcmp(tool, "mlx") ? tool : "MLX");
+    }
     bool quantised = !tensor_is(l->codes, DTYPES_FLOAT);
-    if (quantised && config->unsupported[0])
-        return UNSUPPORTED("%s", config->unsupported);
-    l->scheme = config->scheme;
-    NIB_TRY(kind->describe(model, l));
-    nib_format stated = l->scheme.encoding.format;
-    if (quantised && stated && stated != l->encoding.format)
-        return TENSOR_ERROR(l->codes, "the layer's tensors are %s, but the config says %s",
-                            nib_format_name(l->encoding.format), nib_format_name(stated));
-    if (layer_part(model, l, ".pre_quant_scale"))
-        return UNSUPPORTED("pre_quant_scale is not supported");
+    if (quantised && config->unsupported.text[0])
+        return UNSUPPORTED("%s", config->unsupported.text);
+    if (quantised || kind->describe == describe_packed_weight || kind->describe == describe_qweight)
+        NIB_TRY(describe_quantised(kind->describe, l));
+    else
+        NIB_TRY(kind->describe(model, l));
     if (kind->describe == describe_gpt_oss)
         return NIB_OK;
     l->bias = layer_part(model, l, ".bias");
@@ -116,9 +150,9 @@ static bool holds_a_layer(const nib_model *model, const anchor *kind, const tens
 static layer *add_layer(nib_model *model, const tensor *t, size_t length) {
     layer *l = &model->layers[model->layer_count++];
     *l = (layer){.name = strndup(t->name, length),
+                 .model = model,
                  .convention = "unknown",
                  .experts = 1,
-                 .bytes = (int64_t)t->bytes,
                  .codes = t};
     return l;
 }
@@ -128,28 +162,53 @@ static nib_status add_gguf_layer_of(nib_model *model, const tensor *t) {
         return NIB_OK;
     size_t length = stem_length(t->name, ".weight");
     layer *l = add_layer(model, t, length ? length : strlen(t->name));
-    return l->name ? layer_keep_unsupported(l, describe_gguf(model, l)) : OUT_OF_MEMORY();
+    return l->name ? layer_keep_refusal(l, describe_gguf(model, l)) : OUT_OF_MEMORY();
+}
+
+static nib_status add_described(nib_model *model, const anchor *kind, const tensor *t) {
+    layer *l = add_layer(model, t, stem_length(t->name, kind->suffix));
+    return l->name ? layer_keep_refusal(l, describe(model, kind, l)) : OUT_OF_MEMORY();
 }
 
 static nib_status add_layer_of(nib_model *model, const tensor *t) {
-    for (const anchor *kind = anchors; kind < anchors + NIB_COUNT(anchors); kind++) {
-        size_t length = stem_length(t->name, kind->suffix);
-        if (!length || !holds_a_layer(model, kind, t))
-            continue;
-        layer *l = add_layer(model, t, length);
-        return l->name ? layer_keep_unsupported(l, describe(model, kind, l)) : OUT_OF_MEMORY();
-    }
+    for (const anchor *kind = anchors; kind < anchors + NIB_COUNT(anchors); kind++)
+        if (stem_length(t->name, kind->suffix) && holds_a_layer(model, kind, t))
+            return add_described(model, kind, t);
     return NIB_OK;
 }
 
-/* Scales whose weights are gone would otherwise be a layer that silently vanished. */
-static nib_status check_has_weights(const nib_model *model, const tensor *t) {
-    static const char *const suffixes[] = {".weight_scale", ".weight_scale_inv", ".qzeros",
-                                           "_proj_scales", "_weight.scales"};
-    for (int i = 0; i < NIB_COUNT(suffixes); i++)
-        if (stem_length(t->name, suffixes[i]) && !find_stem(model, t->name, suffixes[i]))
-            return TENSOR_ERROR(t, "the weights that it belongs to are missing");
+/* The first `sorted` layers are those that have weights. Other models than AWQ's may have a
+ * parameter of their own that is called "scales". */
+static nib_status add_orphan_of(nib_model *model, int64_t sorted, const tensor *t) {
+    int kinds = NIB_COUNT(orphans) - (model->config.method != METHOD_AWQ);
+    for (const anchor *kind = orphans; kind < orphans + kinds; kind++)
+        if (stem_length(t->name, kind->suffix))
+            return find_stem(model->layers, sorted, t->name, kind->suffix)
+                       ? NIB_OK
+                       : add_described(model, kind, t);
     return NIB_OK;
+}
+
+/* Sorts the layers. Two of one name become one that is refused. */
+static nib_status merge_namesakes(nib_model *model) {
+    layers_sort(model->layers, model->layer_count);
+    nib_status status = NIB_OK;
+    int64_t kept = 0;
+    for (layer *l = model->layers; l < model->layers + model->layer_count; l++) {
+        layer *last = kept ? &model->layers[kept - 1] : NULL;
+        if (!last || compare_layers(last, l) != 0) {
+            model->layers[kept++] = *l;
+            continue;
+        }
+        if (!last->unsupported && status == NIB_OK)
+            status = layer_keep_refusal(last, TENSOR_ERROR(l->codes,
+                                                           "%s holds the weights of the same layer",
+                                                           last->codes->name));
+        free(l->name);
+        free(l->unsupported);
+    }
+    model->layer_count = kept;
+    return status;
 }
 
 nib_status layers_discover(nib_model *model) {
@@ -157,18 +216,16 @@ nib_status layers_discover(nib_model *model) {
     model->layers = calloc(3 * (size_t)model->tensor_count + 1, sizeof(layer));
     if (!model->layers)
         return OUT_OF_MEMORY();
-    model->config.conv1d |= has_conv1d(model);
+    model->config.conv1d |= !model->config.schemes[0].exact && has_conv1d(model);
     for (int64_t i = 0; i < model->tensor_count; i++)
         NIB_TRY((model->is_gguf ? add_gguf_layer_of : add_layer_of)(model, &model->tensors[i]));
 
-    layer *layers = model->layers;
-    layers_sort(layers, model->layer_count);
-    for (int64_t i = 1; i < model->layer_count; i++)
-        if (!compare_layers(&layers[i - 1], &layers[i]))
-            return TENSOR_ERROR(layers[i].codes, "%s holds the weights of the same layer",
-                                layers[i - 1].codes->name);
-    for (int64_t i = 0; i < model->tensor_count && !model->config.unsupported[0]; i++)
-        NIB_TRY(check_has_weights(model, &model->tensors[i]));
+    int64_t sorted = model->layer_count;
+    layers_sort(model->layers, sorted);
+    for (int64_t i = 0; i < model->tensor_count && !model->is_gguf; i++)
+        NIB_TRY(add_orphan_of(model, sorted, &model->tensors[i]));
+    NIB_TRY(merge_namesakes(model));
+    NIB_TRY(layers_claim_tensors(model));
     return experts_gather(model);
 }
 

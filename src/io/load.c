@@ -59,6 +59,29 @@ static void unshuffle_awq(const layer *l, uint8_t *to, int64_t stride) {
                     code_at(l->codes->data + k * row_bytes, 4, 4, awq_position(n)) << (k % 2 * 4);
 }
 
+/* Ten 3-bit codes fill a word from its low end, and words lie `word_stride` bytes apart. */
+static unsigned code_by_tens(const uint8_t *stream, int64_t word_stride, int64_t index) {
+    return code_at(stream + index / 10 * word_stride, 4, 3, index % 10);
+}
+
+/* From CODES_IN_BYTES or CODES_BY_TENS. */
+static nib_status close_up_codes(const layer *l, uint8_t *to, int64_t stride) {
+    int bits = integer_bits(l->encoding.format);
+    for (int64_t n = 0; n < l->n; n++) {
+        const uint8_t *row = l->codes->data + n * ((int64_t)l->codes->bytes / l->n);
+        for (int64_t k = 0; k < l->k; k++) {
+            unsigned code = l->code_order == CODES_BY_TENS
+                                ? code_by_tens(row, 4, k)
+                                : (unsigned)((int8_t)row[k] + (1 << bits) / 2);
+            if (code >> bits)
+                return TENSOR_ERROR(l->codes, "it holds %d, but the config says %d bits",
+                                    (int8_t)row[k], bits);
+            code_put(to + n * stride, 4, bits, k, code);
+        }
+    }
+    return NIB_OK;
+}
+
 /* Sorts the columns by group, keeping their order within each. */
 static nib_status sort_columns(loaded_layer *out, const layer *l) {
     nib_matrix *matrix = &out->matrix;
@@ -100,8 +123,10 @@ static nib_status load_codes(loaded_layer *out, const layer *l, int32_t expert) 
         return load_gguf_fp4(out, l, expert);
     nib_matrix *matrix = &out->matrix;
     bool flip_signs = l->offset_binary && l->encoding.format == NIB_INT8;
-    matrix->data_stride = l->code_order == CODES_AWQ ? ceil_div(l->k, 2)
-                                                     : (int64_t)l->codes->bytes / l->experts / l->n;
+    bool spaced = l->code_order == CODES_IN_BYTES || l->code_order == CODES_BY_TENS;
+    matrix->data_stride = spaced || l->code_order == CODES_AWQ
+                              ? ceil_div(l->k * integer_bits(l->encoding.format), 8)
+                              : (int64_t)l->codes->bytes / l->experts / l->n;
     if (l->code_order == CODES_BY_ROW && !flip_signs && !l->group_index)
         return borrow(out, l, l->codes, expert, &matrix->data);
 
@@ -113,6 +138,8 @@ static nib_status load_codes(loaded_layer *out, const layer *l, int32_t expert) 
         transpose(l->codes, codes);
     else if (l->code_order == CODES_AWQ)
         unshuffle_awq(l, codes, matrix->data_stride);
+    else if (spaced)
+        NIB_TRY(close_up_codes(l, codes, matrix->data_stride));
     else
         memcpy(codes, l->codes->data, (size_t)bytes);
     for (int64_t i = 0; flip_signs && i < bytes; i++)
@@ -126,13 +153,18 @@ static int64_t grid_index(const scale_grid *grid, int64_t n, int64_t k) {
     return grid->transposed ? col * grid->rows + row : row * grid->cols + col;
 }
 
+static float scale_at(const layer *l, const tensor *t, int64_t index) {
+    float stored = tensor_float(t, index);
+    return t == l->scales && l->grid.divides ? 1 / stored : stored;
+}
+
 static nib_status load_row_scales(loaded_layer *out, const layer *l, const tensor *t,
                                   int64_t height) {
     float *scales = out->matrix.row_scales = own(out, l->n * 4);
     if (!scales)
         return OUT_OF_MEMORY();
     for (int64_t n = 0; n < l->n; n++)
-        scales[n] = tensor_float(t, n / height);
+        scales[n] = scale_at(l, t, n / height);
     return NIB_OK;
 }
 
@@ -141,7 +173,7 @@ static nib_status load_group_scales(loaded_layer *out, const layer *l) {
     int64_t height = max_i64(l->encoding.group_rows, 1), width = l->encoding.group;
     int64_t rows = ceil_div(l->n, height), cols = ceil_div(l->k, width);
     int64_t size = l->encoding.scale_type == NIB_F32 ? 4 : 2;
-    bool widens = l->scales->type->bits != 8 * size;
+    bool widens = l->scales->type->bits != 8 * size || l->grid.divides;
     matrix->scale_stride = cols * size;
     if (!l->grid.transposed && !widens && l->grid.height == height && l->grid.width == width)
         return borrow(out, l, l->scales, 0, &matrix->scales);
@@ -152,7 +184,7 @@ static nib_status load_group_scales(loaded_layer *out, const layer *l) {
     for (int64_t i = 0; i < rows * cols; i++) {
         int64_t from = grid_index(&l->grid, i / cols * height, i % cols * width);
         if (widens)
-            ((float *)matrix->scales)[i] = tensor_float(l->scales, from);
+            ((float *)matrix->scales)[i] = scale_at(l, l->scales, from);
         else
             memcpy(to + i * size, l->scales->data + from * size, (size_t)size);
     }
@@ -179,7 +211,7 @@ static nib_status load_scales(loaded_layer *out, const layer *l, int32_t expert)
     if (l->grid.rows > 1)
         return load_row_scales(out, l, l->scales, l->grid.height);
     if (l->grid.rows == 1)
-        return load_tensor_scale(out, l->scales, expert, false);
+        return load_tensor_scale(out, l->scales, expert, l->grid.divides);
     out->matrix.scale_stride = l->scales->shape[l->scales->rank - 1];
     return borrow(out, l, l->scales, expert, &out->matrix.scales);
 }
@@ -190,11 +222,17 @@ static int signed_zero_at(const layer *l, int bits, int64_t n, int64_t k) {
     if (l->zero_order == ZEROS_SIGNED)
         return (int)tensor_integer(l->zeros, grid_index(&l->grid, n, k));
     int64_t group = k / l->grid.width, row_bytes = 4 * l->zeros->shape[1];
-    unsigned code = l->zero_order == ZEROS_PACKED_BY_COLUMN
-                        ? code_at(zeros + 4 * group, row_bytes, bits, n)
-                        : code_at(zeros + group * row_bytes, 4, bits,
-                                  l->zero_order == ZEROS_AWQ ? awq_position(n) : n);
-    return (int)code + l->zero_offset - (1 << bits) / 2;
+    unsigned code;
+    if (l->zero_order == ZEROS_LESS_ONE)
+        code = gptq_zero_point(zeros + group * row_bytes, bits, n);
+    else if (l->zero_order != ZEROS_PACKED_BY_COLUMN)
+        code = code_at(zeros + group * row_bytes, 4, bits,
+                       l->zero_order == ZEROS_AWQ ? awq_position(n) : n);
+    else if (l->code_order == CODES_BY_TENS)
+        code = code_by_tens(zeros + 4 * group, row_bytes, n);
+    else
+        code = code_at(zeros + 4 * group, row_bytes, bits, n);
+    return (int)code - (1 << bits) / 2;
 }
 
 static nib_status load_zeros(loaded_layer *out, const layer *l) {
@@ -202,6 +240,7 @@ static nib_status load_zeros(loaded_layer *out, const layer *l) {
     int64_t width = l->encoding.group ? l->encoding.group : l->k, cols = ceil_div(l->k, width);
     int16_t *zeros = NULL;
     if (l->encoding.flags & NIB_HAS_ZERO_POINTS) {
+        NIB_TRY(l->zero_order == ZEROS_LESS_ONE ? gptq_check_zero_points(l) : NIB_OK);
         zeros = out->matrix.zero_points = own(out, l->n * cols * 2);
         out->matrix.zero_stride = cols * 2;
         if (!zeros)
@@ -227,7 +266,7 @@ static void load_input_scale(nib_layer *out, const layer *l, int32_t expert) {
     if (!(scale > 0) || !isfinite(scale))
         return;
     out->input_scale = scale;
-    out->input_format = integer_bits(l->encoding.format) ? NIB_INT8 : l->encoding.format;
+    out->input_format = l->input_format;
 }
 
 static nib_status keep_column_order(loaded_layer *out) {
@@ -241,6 +280,10 @@ static nib_status keep_column_order(loaded_layer *out) {
 }
 
 static nib_status load_parts(loaded_layer *out, const layer *l, int32_t expert) {
+    NIB_TRY(model_check_mapped(l->model, l->codes));
+    for (int i = 0; i < l->part_count; i++)
+        if (l->parts[i]->file != l->codes->file)
+            NIB_TRY(model_check_mapped(l->model, l->parts[i]));
     NIB_TRY(load_codes(out, l, expert));
     if (l->encoding.flags & NIB_HAS_COLUMN_ORDER && !l->group_index)
         NIB_TRY(keep_column_order(out));
@@ -252,7 +295,7 @@ static nib_status load_parts(loaded_layer *out, const layer *l, int32_t expert) 
         NIB_TRY(load_row_scales(out, l, l->row_scales, 1));
     if (l->zeros)
         NIB_TRY(load_zeros(out, l));
-    if (l->input_scale)
+    if (l->input_scale && l->input_format)
         load_input_scale(&out->layer, l, expert);
     if (!l->bias)
         return NIB_OK;
@@ -337,8 +380,11 @@ nib_status layer_load(const layer *l, int32_t expert, nib_layer **loaded) {
     if (!out)
         return OUT_OF_MEMORY();
     out->layer = (nib_layer){.size = sizeof(nib_layer), .weights = &out->matrix};
-    out->matrix = (nib_matrix){
-        .size = sizeof(nib_matrix), .encoding = l->encoding, .rows = l->n, .cols = l->k};
+    /* An older caller may copy the matrix, so its size stays the first release's. */
+    out->matrix = (nib_matrix){.size = offsetof(nib_matrix, slice_rows) + sizeof(int64_t *),
+                               .encoding = l->encoding,
+                               .rows = l->n,
+                               .cols = l->k};
     nib_status status = l->gate_and_up ? load_joined(out, l, expert) : load_parts(out, l, expert);
     if (status == NIB_OK)
         *loaded = &out->layer;

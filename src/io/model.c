@@ -100,7 +100,8 @@ static nib_status create_model(const char *label, const nib_tensor *tensors, int
     NIB_TRY(new_model(label, model));
     if (encoding) {
         NIB_TRY(nib_matrix_bytes(&(nib_matrix){sizeof(nib_matrix), *encoding}, NULL, NULL));
-        (*model)->config.scheme = (scheme){*encoding, .exact = true};
+        (*model)->config.schemes[(*model)->config.scheme_count++] =
+            (scheme){*encoding, .exact = true};
     }
     NIB_TRY(model_reserve_tensors(*model, count));
     for (int64_t i = 0; i < count; i++)
@@ -134,6 +135,7 @@ void nib_model_close(nib_model *model) {
     free(model->tensors);
     free(model->files);
     free(model->config.text);
+    json_decref(model->config.named);
     free(model->path);
     free(model);
 }
@@ -152,6 +154,7 @@ nib_status nib_tensor_get(const nib_model *model, int64_t index, nib_tensor *inf
     NIB_TRY(check_size("nib_tensor", info->size, FIRST_TENSOR));
     NIB_TRY(check_index("the tensor index", index, model->tensor_count));
     const tensor *t = &model->tensors[index];
+    NIB_TRY(model_check_mapped(model, t));
     nib_tensor full = {.size = sizeof full,
                        .name = t->name,
                        .file = t->file,
@@ -159,7 +162,9 @@ nib_status nib_tensor_get(const nib_model *model, int64_t index, nib_tensor *inf
                        .format = t->type->block ? NIB_FORMAT_NONE : t->type->format,
                        .rank = t->rank,
                        .data = t->data,
-                       .bytes = t->bytes};
+                       .bytes = t->bytes,
+                       .layer = t->layer,
+                       .is_calibration = tensor_is_calibration(t)};
     memcpy(full.shape, t->shape, sizeof t->shape);
     return copy_fields(info, &full);
 }
@@ -178,12 +183,10 @@ nib_status nib_tensor_find(const nib_model *model, const char *name, int64_t *in
 nib_status nib_tensor_evict(const nib_model *model, int64_t index) {
     REQUIRE(model);
     NIB_TRY(check_index("the tensor index", index, model->tensor_count));
-    if (!model->file_count) /* the memory is not a file's, so it could not be read again */
-        return NIB_OK;
     const tensor *t = &model->tensors[index];
-    const mapped_file *file = model->files;
-    while (file->path != t->file)
-        file++;
+    const mapped_file *file = model_file_of(model, t);
+    if (!file) /* the memory is not a file's, so it could not be read again */
+        return NIB_OK;
     /* A fault can map a whole huge page of the file, so reading one tensor maps its neighbours. */
     enum { FAULT_BYTES = 2 << 20 };
     int64_t offset = t->data - file->data,

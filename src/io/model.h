@@ -13,7 +13,16 @@
 #include "base/base.h"
 #include "nibble_io.h"
 
-enum { MAX_JSON_BYTES = 64 << 20, MAX_NAME_BYTES = 1024 };
+enum { MAX_NAME_BYTES = 1024 };
+
+/* A parsed value takes about 50 bytes, and an object or an array five times that, however short its
+ * text. `items` bounds that memory, and counts them so. */
+typedef struct json_limits {
+    size_t bytes, items;
+} json_limits;
+
+static const json_limits CONFIG_LIMITS = {64 << 20, 1 << 22};
+static const json_limits TABLE_LIMITS = {256 << 20, 1 << 24}; /* of a header or an index */
 
 #define FILE_ERROR(path, format, ...)                                                              \
     (nib_set_error(NIB_ERROR_FILE, "%s: " format, path, ##__VA_ARGS__), NIB_ERROR_FILE)
@@ -26,6 +35,14 @@ enum { MAX_JSON_BYTES = 64 << 20, MAX_NAME_BYTES = 1024 };
 static inline const char *last_word(const char *name) {
     const char *dot = strrchr(name, '.');
     return dot ? dot + 1 : name;
+}
+
+/* How much of a text a message quotes, for "%.*s": 60 bytes, less any part of a character. */
+static inline int quoted_length(const char *text) {
+    int length = (int)strnlen(text, 60);
+    while (length && (text[length] & 0xC0) == 0x80)
+        length--;
+    return length;
 }
 
 /* Whether `word` is one of `words`, which have a space between each two. */
@@ -43,6 +60,7 @@ typedef struct mapped_file {
     char *path;
     const uint8_t *data; /* NULL for an empty file */
     size_t bytes;
+    uint64_t device, inode;
 } mapped_file;
 
 nib_status file_map(const char *path, mapped_file *file);
@@ -55,12 +73,13 @@ bool path_exists(const char *path);
 /* Names what people pass by mistake for a file of this `kind`, or else gives `cause`. */
 nib_status refuse_other_file(const mapped_file *file, const char *kind, const char *cause);
 
-/* Fails only if memory runs out. Bad syntax leaves `value` NULL, and its cause in `error`. */
-nib_status parse_json(const char *text, size_t bytes, size_t flags, json_t **value,
-                      json_error_t *error);
+/* Bad syntax is no failure: it leaves `value` NULL, and its cause in `error`. */
+nib_status parse_json(const char *path, const char *text, size_t bytes, size_t most_items,
+                      size_t flags, json_t **value, json_error_t *error);
 
 /* A JSON object as Python writes it. `text` (optional) receives a copy, for the caller to free. */
-nib_status file_read_json(const char *path, json_t **object, char **text);
+nib_status file_read_json(const char *path, const json_limits *limits, json_t **object,
+                          char **text);
 
 /* ---- Tensors ---- */
 
@@ -103,7 +122,8 @@ typedef struct tensor {
     uint64_t offset; /* from the start of its file's data */
     const uint8_t *data;
     size_t bytes;
-    uint8_t *owned; /* its data, if that is freed with it */
+    const char *layer; /* the name of the listed layer that it belongs to, or NULL */
+    uint8_t *owned;    /* its data, if that is freed with it */
 } tensor;
 
 /* NULL for an unknown name. */
@@ -138,24 +158,40 @@ typedef enum quant_method {
     METHOD_AWQ,
     METHOD_FP8,
     METHOD_MXFP4,
+    METHOD_QUARK,
 } quant_method;
+
+/* Why something cannot be read; empty if it can. */
+typedef struct refusal {
+    char text[160];
+} refusal;
 
 /* What is stated of a layer's encoding. Zero leaves a field to the tensors, and a group of -1 is a
  * whole row. A flag demands the tensor that goes with it. */
 typedef struct scheme {
     nib_encoding encoding;
+    nib_format input_format; /* for which input_scale was calibrated */
+    bool one_to_a_byte;      /* narrow integers are not packed */
     bool exact; /* zero means zero, and the layer keeps this encoding though a simpler one fits */
+    refusal unsupported;
 } scheme;
 
-/* What the config files say of every quantised layer. Zero where they leave it to the tensors. */
+enum { MAX_SCHEMES = 64 };
+
 typedef struct model_config {
-    char *text;            /* of config.json */
-    char unsupported[160]; /* why no quantised layer can be read */
+    char *text;          /* of config.json */
+    refusal unknown;     /* which holds for every layer */
+    refusal unsupported; /* which holds for the quantised ones */
+    const char *foreign; /* the name of a method whose quantised layers Nibble cannot read */
     quant_method method;
-    scheme scheme;
-    bool gptq_v2, symmetric;
-    bool uncompressed; /* weights are still floats, with their calibrated scales beside them */
-    bool conv1d;       /* c_attn, c_fc and c_proj are stored as [K, N] */
+    scheme schemes[MAX_SCHEMES];
+    int scheme_count;
+    json_t *named; /* from the name of a layer or module to the index of its scheme */
+    bool some_symmetric, some_asymmetric; /* what GPTQ's and AWQ's schemes state */
+    bool gptq_v2, gptqmodel;
+    bool scales_divide; /* FP8's weight_scale_inv really is an inverse */
+    bool uncompressed;  /* weights are still floats, with their calibrated scales beside them */
+    bool conv1d;        /* c_attn, c_fc and c_proj are stored as [K, N] */
 } model_config;
 
 nib_status config_read(const char *folder, model_config *config);
@@ -188,6 +224,13 @@ nib_status model_sort_tensors(nib_model *model);
 
 /* Appends the tensors of one file. */
 nib_status safetensors_read(nib_model *model, const mapped_file *file);
+
+/* The file that holds the tensor; NULL for one in the caller's memory. */
+const mapped_file *model_file_of(const nib_model *model, const tensor *t);
+
+/* Reading past the end of a mapped file raises SIGBUS, so this refuses one that has since shrunk.
+ */
+nib_status model_check_mapped(const nib_model *model, const tensor *t);
 
 /* NULL if there is none. */
 const tensor *model_tensor(const nib_model *model, const char *name);

@@ -6,7 +6,7 @@
 #include "layer.h"
 
 /* Embeddings are looked up, not multiplied. Output heads lose too much in few bits, and so do
- * routers, the layers inside them, and the scores by which sparse attention picks its tokens. */
+ * routers, the layers inside them, and those by which sparse attention picks its tokens. */
 bool nib_recipe_quantizes(const char *name) {
     static const char *const kept[] = {"*embed*",
                                        "*_emb",
@@ -28,7 +28,7 @@ bool nib_recipe_quantizes(const char *name) {
     for (int i = 0; i < NIB_COUNT(kept); i++)
         if (!fnmatch(kept[i], word, 0))
             return false;
-    return fnmatch("?(*.)@(gate|router).*", name, FNM_EXTMATCH) != 0;
+    return fnmatch("?(*.)@(gate|router|lm_head|compressor).*", name, FNM_EXTMATCH) != 0;
 }
 
 const char *nib_recipe_fused(const char *name) {

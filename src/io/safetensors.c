@@ -12,10 +12,10 @@ static nib_status read_header_length(const mapped_file *file, uint64_t *length) 
         return FILE_ERROR(file->path, "cut short: %zu bytes cannot hold a safetensors header",
                           file->bytes);
     memcpy(length, file->data, LENGTH_BYTES);
-    if (*length > MAX_JSON_BYTES) {
+    if (*length > TABLE_LIMITS.bytes) {
         char cause[96];
-        snprintf(cause, sizeof cause, "its header of %" PRIu64 " bytes is over the limit of %d",
-                 *length, MAX_JSON_BYTES);
+        snprintf(cause, sizeof cause, "its header of %" PRIu64 " bytes is over the limit of %zu",
+                 *length, TABLE_LIMITS.bytes);
         refuse_other_file(file, "safetensors", cause);
         return NIB_ERROR_FILE;
     }
@@ -54,7 +54,7 @@ static nib_status read_entry(const json_t *entry, const uint8_t *body, int64_t b
         return TENSOR_ERROR(t, "it has no dtype");
     t->type = dtype_find(type);
     if (!t->type)
-        return TENSOR_ERROR(t, "unknown dtype \"%.40s\"", type);
+        return TENSOR_ERROR(t, "unknown dtype \"%.*s\"", quoted_length(type), type);
     NIB_TRY(read_shape(json_object_get(entry, "shape"), t));
 
     const json_t *offsets = json_object_get(entry, "data_offsets");
@@ -105,8 +105,8 @@ static nib_status read_entries(nib_model *model, const mapped_file *file, json_t
         if (!strcmp(name, "__metadata__"))
             continue;
         if (strlen(name) > MAX_NAME_BYTES)
-            return FILE_ERROR(file->path, "tensor %.60s...: its name is over the limit of %d bytes",
-                              name, MAX_NAME_BYTES);
+            return FILE_ERROR(file->path, "tensor %.*s...: its name is over the limit of %d bytes",
+                              quoted_length(name), name, MAX_NAME_BYTES);
         tensor *t = &model->tensors[model->tensor_count++];
         *t = (tensor){.name = strdup(name), .file = file->path};
         if (!t->name)
@@ -122,8 +122,8 @@ nib_status safetensors_read(nib_model *model, const mapped_file *file) {
     const uint8_t *text = file->data + LENGTH_BYTES;
     json_error_t error;
     json_t *header;
-    NIB_TRY(parse_json((const char *)text, length, JSON_REJECT_DUPLICATES | JSON_DECODE_ANY,
-                       &header, &error));
+    NIB_TRY(parse_json(file->path, (const char *)text, length, TABLE_LIMITS.items,
+                       JSON_REJECT_DUPLICATES | JSON_DECODE_ANY, &header, &error));
     if (!header)
         return FILE_ERROR(file->path, "the header is not valid JSON at byte %d: %s", error.position,
                           error.text);

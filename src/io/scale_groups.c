@@ -89,20 +89,20 @@ int32_t kernel_group(int64_t stored) {
 
 /* The encoding's groups and the type of their scales. */
 static nib_status set_groups(layer *l) {
-    const nib_encoding *stated = &l->scheme.encoding;
+    const nib_encoding *stated = &l->stated;
     nib_encoding *encoding = &l->encoding;
     encoding->group = kernel_group(l->grid.width);
     if (!encoding->group)
         return UNSUPPORTED("its group size %" PRId64 " is not a multiple of 32", l->grid.width);
     encoding->group_rows = encoding->format == NIB_FP8 ? kernel_group(l->grid.height) : 0;
-    bool widened = !tensor_is(l->scales, DTYPES_FLOAT) ||
-                   (l->scheme.exact && (!stated->scale_type || stated->scale_type == NIB_F32));
+    bool widened = !tensor_is(l->scales, DTYPES_FLOAT) || l->grid.divides ||
+                   (l->exact && (!stated->scale_type || stated->scale_type == NIB_F32));
     encoding->scale_type = widened ? NIB_F32 : l->scales->type->format;
     return NIB_OK;
 }
 
 nib_status layer_set_grid(layer *l, int64_t rows, int64_t cols, group_ends ends) {
-    const nib_encoding *stated = &l->scheme.encoding;
+    const nib_encoding *stated = &l->stated;
     scale_grid *grid = &l->grid;
     bool blocks = l->encoding.format == NIB_FP8;
     if (rows < 1 || cols < 1 || rows > l->n || cols > l->k ||
@@ -130,9 +130,9 @@ nib_status layer_set_grid(layer *l, int64_t rows, int64_t cols, group_ends ends)
     else if (ordered && cols > 1)
         return TENSOR_ERROR(l->codes, "the config says that its columns are in activation order, "
                                       "but its g_idx tensor is missing");
-    if (l->scheme.exact && ordered)
+    if (l->exact && ordered)
         l->encoding.flags |= NIB_HAS_COLUMN_ORDER;
     /* One group is a row scale, unless there is an outer scale too: their product would round. */
-    bool keeps_group = l->tensor_scale || l->row_scales || (l->scheme.exact && stated->group);
+    bool keeps_group = l->tensor_scale || l->row_scales || (l->exact && stated->group);
     return cols > 1 || keeps_group ? set_groups(l) : NIB_OK;
 }

@@ -5,7 +5,7 @@
 
 enum { MX_BLOCK = 32, NVFP4_BLOCK = 16 };
 
-static const char compressed_tensors[] = "compressed-tensors";
+static const char compressed_tensors[] = "compressed-tensors", deepseek[] = "deepseek";
 
 /* More dimensions are a convolution or stacked experts, and fewer are a mistake. */
 static nib_status check_is_matrix(const tensor *codes) {
@@ -17,8 +17,7 @@ static nib_status check_is_matrix(const tensor *codes) {
 }
 
 static bool is_conv1d(const nib_model *model, const layer *l) {
-    return model->config.conv1d && !l->scheme.exact &&
-           is_listed("c_attn q_attn c_fc c_proj", last_word(l->name));
+    return model->config.conv1d && is_listed("c_attn q_attn c_fc c_proj", last_word(l->name));
 }
 
 /* ModelOpt's tensor scale, which Nibble stores beside any format, and for each row if need be. */
@@ -32,6 +31,16 @@ static nib_status find_outer_scale(const nib_model *model, layer *l) {
     return per_row || t->count == 1 ? NIB_OK : tensor_expect_shape(t, 1, (const int64_t[]){1});
 }
 
+/* It is for activations in the `usual` format, unless the scheme says otherwise. Nibble's
+ * activations are symmetric, so one with a zero point is of no use. */
+static nib_status find_input_scale(const nib_model *model, layer *l, const char *suffix,
+                                   nib_format usual) {
+    l->input_format = l->scheme->input_format ? l->scheme->input_format : usual;
+    if (layer_part(model, l, ".input_zero_point") && integer_bits(l->input_format))
+        l->input_format = NIB_FORMAT_NONE;
+    return layer_scalar(model, l, suffix, &l->input_scale);
+}
+
 /* Nibble's own record of the encoding outranks the config. */
 static nib_status find_encoding(const nib_model *model, layer *l) {
     const tensor *t = layer_part(model, l, ".weight_encoding");
@@ -43,7 +52,8 @@ static nib_status find_encoding(const nib_model *model, layer *l) {
     memcpy(&probe.encoding, t->data, sizeof probe.encoding);
     if (nib_matrix_bytes(&probe, NULL, NULL) != NIB_OK)
         return TENSOR_ERROR(t, "%s", nib_last_error());
-    l->scheme = (scheme){probe.encoding, .exact = true};
+    l->stated = probe.encoding;
+    l->exact = true;
     return NIB_OK;
 }
 
@@ -66,7 +76,7 @@ static nib_status describe_plain(const nib_model *model, layer *l) {
 /* Rows of ggml's blocks, as bytes. Only the scheme tells their type. */
 static nib_status describe_gguf_rows(const nib_model *model, layer *l) {
     enum { COLS = 256 }; /* whole blocks of any type */
-    nib_matrix row = {sizeof row, {l->scheme.encoding.format}, .rows = 1, .cols = COLS};
+    nib_matrix row = {sizeof row, {l->stated.format}, .rows = 1, .cols = COLS};
     size_t bytes;
     l->convention = "nibble";
     l->encoding = row.encoding;
@@ -96,6 +106,7 @@ static nib_status describe_fp4(const nib_model *model, layer *l, bool reciprocal
     NIB_TRY(layer_set_shape(l, l->codes->shape[0], l->codes->shape[1] * l->codes->type->bits / 4));
     if (tensor_is(l->scales, DTYPES_EXPONENT) && l->scales->shape[1] * NVFP4_BLOCK != l->k) {
         NIB_TRY(describe_blocks(l, NIB_MXFP4));
+        NIB_TRY(find_input_scale(model, l, ".input_scale", NIB_FORMAT_NONE));
         return find_outer_scale(model, l);
     }
     NIB_TRY(describe_blocks(l, NIB_NVFP4));
@@ -104,8 +115,8 @@ static nib_status describe_fp4(const nib_model *model, layer *l, bool reciprocal
     if (!l->tensor_scale && !l->row_scales)
         return layer_required_part(model, l, scale_name, &l->tensor_scale);
     l->scales_divide = reciprocals;
-    return layer_scalar(model, l, reciprocals ? ".input_global_scale" : ".input_scale",
-                        &l->input_scale);
+    return find_input_scale(model, l, reciprocals ? ".input_global_scale" : ".input_scale",
+                            NIB_NVFP4);
 }
 
 /* Scales per tensor, channel, group or block, and zero points to match. */
@@ -113,24 +124,25 @@ static nib_status describe_float_scales(const nib_model *model, layer *l) {
     const tensor *scales = l->scales;
     bool integers = l->encoding.format != NIB_FP8;
     NIB_TRY(tensor_expect_type(scales, DTYPES_FLOAT | (integers ? 0 : DTYPES_EXPONENT)));
-    if (scales->rank > 2)
+    /* ModelOpt's blocks are [rows, 1, cols, 1]. */
+    bool padded = !integers && scales->rank == 4 && scales->shape[1] == 1 && scales->shape[3] == 1;
+    if (scales->rank > 2 && !padded)
         return TENSOR_ERROR(scales, "its shape has %d dimensions, not up to 2", scales->rank);
     int64_t rows = scales->rank > 0 ? scales->shape[0] : 1;
-    int64_t cols = scales->rank > 1 ? scales->shape[1] : 1;
+    int64_t cols = scales->rank > 1 ? scales->shape[1 + padded] : 1;
     l->group_index = integers ? layer_part(model, l, ".weight_g_idx") : NULL;
     NIB_TRY(find_outer_scale(model, l));
     /* Blocks of several rows end where they must. Groups are whole, unless Nibble wrote them: only
      * it has an outer scale beside them, or puts them under ModelOpt's name. */
     bool ragged = (!integers && rows != l->n) || l->tensor_scale || l->row_scales ||
                   model->config.method == METHOD_MODELOPT;
+    l->grid.divides = !integers && model->config.scales_divide;
     NIB_TRY(layer_set_grid(l, rows, cols, ragged ? GROUPS_RAGGED : GROUPS_EITHER));
-    NIB_TRY(layer_scalar(model, l, ".input_scale", &l->input_scale));
+    NIB_TRY(find_input_scale(model, l, ".input_scale", integers ? NIB_INT8 : NIB_FP8));
     if (!integers)
         return NIB_OK;
 
-    if (layer_part(model, l, ".input_zero_point")) /* Nibble's activations are symmetric */
-        l->input_scale = NULL;
-    if (l->scheme.encoding.flags & NIB_HAS_ZERO_POINTS)
+    if (l->stated.flags & NIB_HAS_ZERO_POINTS)
         NIB_TRY(layer_required_part(model, l, ".weight_zero_point", &l->zeros));
     else
         l->zeros = layer_part(model, l, ".weight_zero_point");
@@ -140,8 +152,12 @@ static nib_status describe_float_scales(const nib_model *model, layer *l) {
     if (tensor_is(l->zeros, DTYPE_I8 | DTYPE_I16))
         return tensor_expect_shape(l->zeros, scales->rank, scales->shape);
     l->zero_order = ZEROS_PACKED_BY_COLUMN;
-    return tensor_expect_matrix(l->zeros, DTYPE_I32,
-                                ceil_div(l->n * integer_bits(l->encoding.format), 32), cols);
+    int64_t words = l->code_order == CODES_BY_TENS
+                        ? ceil_div(l->n, 10)
+                        : ceil_div(l->n * integer_bits(l->encoding.format), 32);
+    if (!l->offset_binary) /* only packed codes have packed zero points */
+        return tensor_expect_type(l->zeros, DTYPE_I8);
+    return tensor_expect_matrix(l->zeros, DTYPE_I32, words, cols);
 }
 
 /* Sets l->scales, and the convention that its name implies. */
@@ -150,18 +166,23 @@ static nib_status find_scales(const nib_model *model, layer *l) {
     if (!l->scales)
         l->scales = layer_part(model, l, ".scale");
     if (l->scales) {
-        l->convention = "deepseek";
+        l->convention = model->config.scales_divide ? "fp8" : deepseek;
         return NIB_OK;
     }
     quant_method method = model->config.method;
-    bool blocks = method == METHOD_FP8 && l->scheme.encoding.group;
-    NIB_TRY(
-        layer_required_part(model, l, blocks ? ".weight_scale_inv" : ".weight_scale", &l->scales));
+    bool blocks = method == METHOD_FP8 && l->stated.group > 0;
+    l->scales = model->config.scales_divide ? NULL : layer_part(model, l, ".weight_scale");
+    if (!l->scales)
+        return layer_required_part(
+            model, l, blocks || model->config.scales_divide ? ".weight_scale_inv" : ".weight_scale",
+            &l->scales);
     bool like_modelopt = l->scales->rank == 0 || tensor_is(l->codes, DTYPE_U8 | DTYPE_F4);
     if (method == METHOD_MODELOPT || (method == METHOD_UNSTATED && like_modelopt))
         l->convention = "modelopt";
     else
-        l->convention = method == METHOD_FP8 ? "fp8" : compressed_tensors;
+        l->convention = method == METHOD_FP8     ? "fp8"
+                        : method == METHOD_QUARK ? "quark"
+                                                 : compressed_tensors;
     return NIB_OK;
 }
 
@@ -171,24 +192,32 @@ nib_status describe_weight(const nib_model *model, layer *l) {
     if (tensor_is(codes, DTYPES_FLOAT))
         return describe_plain(model, l);
     NIB_TRY(find_encoding(model, l));
-    nib_format stated = l->scheme.encoding.format;
-    if (l->scheme.exact && !stored_format_of(stated) && !float_dtype(stated))
+    nib_format stated = l->stated.format;
+    if (l->exact && !stored_format_of(stated) && !float_dtype(stated))
         return describe_gguf_rows(model, l);
     if (!tensor_is(codes, DTYPE_E4M3 | DTYPE_U8 | DTYPE_I8 | DTYPE_F4))
         return UNSUPPORTED("weights of type %s are not supported", codes->type->name);
     NIB_TRY(find_scales(model, l));
     bool exponents = tensor_is(l->scales, DTYPES_EXPONENT);
-    if (tensor_is(codes, DTYPE_U8 | DTYPE_F4) || (tensor_is(codes, DTYPE_I8) && exponents))
+    /* Only DeepSeek calls its pairs of FP4 elements I8. */
+    if (tensor_is(codes, DTYPE_U8 | DTYPE_F4) ||
+        (tensor_is(codes, DTYPE_I8) && exponents && l->convention == deepseek))
         return describe_fp4(model, l, false);
 
     NIB_TRY(layer_set_shape(l, codes->shape[0], codes->shape[1]));
     /* DeepSeek has exponents for blocks of many rows too. */
     bool per_row = l->scales->shape[0] == l->n && l->scales->shape[1] * MX_BLOCK == l->k;
-    if (exponents && (per_row || strcmp(l->convention, "deepseek") != 0)) {
+    if (tensor_is(codes, DTYPE_E4M3) && exponents && (per_row || l->convention != deepseek) &&
+        !model->config.scales_divide) {
         NIB_TRY(describe_blocks(l, NIB_MXFP8));
         return find_outer_scale(model, l);
     }
     l->encoding.format = tensor_is(codes, DTYPE_I8) ? NIB_INT8 : NIB_FP8;
+    if (tensor_is(codes, DTYPE_I8) && l->scheme->one_to_a_byte && integer_bits(stated) &&
+        stated != NIB_INT8) {
+        l->encoding.format = stated;
+        l->code_order = CODES_IN_BYTES;
+    }
     return describe_float_scales(model, l);
 }
 
@@ -199,10 +228,19 @@ static nib_status describe_packed_integers(const nib_model *model, layer *l) {
     NIB_TRY(tensor_expect_shape(shape, 1, (const int64_t[]){2}));
     NIB_TRY(layer_set_shape(l, tensor_integer(shape, 0), tensor_integer(shape, 1)));
 
-    int64_t bits = integer_bits(l->scheme.encoding.format);
-    if (!bits)
-        bits = max_i64(1, min_i64(8, l->codes->shape[1] * 32 / l->k));
-    NIB_TRY(tensor_expect_matrix(l->codes, DTYPE_I32, l->n, ceil_div(l->k * bits, 32)));
+    int64_t bits = integer_bits(l->stated.format);
+    int64_t words = l->codes->shape[1];
+    if (!bits) {
+        bits = max_i64(1, min_i64(8, words * 32 / l->k));
+        if (bits > 2 && ceil_div(l->k * (bits == 8 ? 4 : bits - 1), 32) == words)
+            return TENSOR_ERROR(l->codes,
+                                "its shape fits several widths, and no config says which");
+    }
+    if (bits == 3 && words != ceil_div(l->k * 3, 32) && words == ceil_div(l->k, 10))
+        l->code_order = CODES_BY_TENS;
+    else
+        words = ceil_div(l->k * bits, 32);
+    NIB_TRY(tensor_expect_matrix(l->codes, DTYPE_I32, l->n, words));
     l->encoding.format = integer_format(bits);
     if (l->encoding.format == NIB_FORMAT_NONE)
         return UNSUPPORTED("%" PRId64 "-bit integers are not supported", bits);

@@ -25,6 +25,13 @@ const stored_format *stored_format_of(nib_format format) {
     return NULL;
 }
 
+const stored_format *stored_format_named(const char *name) {
+    for (int i = 0; i < NIB_COUNT(formats); i++)
+        if (!strcmp(formats[i].name, name))
+            return &formats[i];
+    return NULL;
+}
+
 /* A tensor with no data yet. `cols` is 1 below rank 2, and so is `rows` for a scalar. */
 static nib_status declare(nib_model *model, const char *name, const char *type_name, int32_t rank,
                           int64_t rows, int64_t cols, tensor **t) {

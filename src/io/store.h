@@ -20,6 +20,9 @@ typedef struct stored_format {
 /* NULL for floats and for GGUF's blocks, which are stored as they are. */
 const stored_format *stored_format_of(nib_format format);
 
+/* By its name in a config, which the integers share. NULL for any other name. */
+const stored_format *stored_format_named(const char *name);
+
 /* NULL for a format that is no float. */
 static inline const char *float_dtype(nib_format format) {
     return format == NIB_F32    ? "F32"

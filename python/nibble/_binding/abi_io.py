@@ -20,6 +20,8 @@ class Tensor(abi.Descriptor):
         ("shape", i64 * 8),
         ("data", pointer),
         ("bytes", c_size_t),
+        ("layer", c_char_p),
+        ("is_calibration", ctypes.c_bool),
     ]
 
 

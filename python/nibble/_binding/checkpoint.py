@@ -109,6 +109,11 @@ class Model:
     def layers(self) -> list[LayerInfo]:
         return [self._info(index) for index in range(_io.nib_layer_count(self._handle))]
 
+    def loose_tensors(self) -> list[str]:
+        """Those of no layer, such as norms. Calibration, which changes no result, is left out."""
+        infos = {name: self._tensor(index) for name, index in self._tensors.items()}
+        return [name for name, info in infos.items() if not info.layer and not info.is_calibration]
+
     def info(self, name: str) -> LayerInfo:
         return self._info(self._find(name))
 

@@ -10,12 +10,13 @@ from typing import Any
 
 from . import abi, abi_io
 from .abi_io import lib
+from .addresses import Held, address
 from .checkpoint import STORED_TYPES, view_layer
 from .encoding import Encoding
 from .library import Error, check
 from .matrix import Matrix
 from .shards import joined
-from .tensors import Device, Tensor, pointer_to, resolve, type_name, view_of
+from .tensors import Device, Tensor, resolve, type_name, view_of
 
 _SPELLINGS = {name: spelling for spelling, name in STORED_TYPES.items()}
 
@@ -42,7 +43,7 @@ def to_tensors(matrix: Matrix) -> dict[str, Tensor]:
     return tensors
 
 
-def _described(name: str, tensor: Tensor) -> abi_io.Tensor:
+def _described(held: Held, name: str, tensor: Tensor) -> abi_io.Tensor:
     if type_name(tensor.dtype) not in _SPELLINGS or tensor.ndim > 8:
         raise Error(f"{name} is {tensor.dtype} in {tensor.ndim} dimensions, which no layer holds")
     return abi_io.Tensor(
@@ -50,7 +51,7 @@ def _described(name: str, tensor: Tensor) -> abi_io.Tensor:
         dtype=_SPELLINGS[type_name(tensor.dtype)].encode(),
         rank=tensor.ndim,
         shape=tuple(tensor.shape),
-        data=pointer_to(tensor),
+        data=address(held, name, tensor, resolve("cpu"), _SPELLINGS),
         bytes=tensor.nbytes,
     )
 
@@ -62,7 +63,8 @@ def from_tensors(
 
     Their names follow `layer`'s, as from to_tensors. `encoding` takes the place of a config.
     """
-    described = [_described(f"{layer}.{name}", tensor) for name, tensor in tensors.items()]
+    held: Held = []
+    described = [_described(held, f"{layer}.{name}", tensor) for name, tensor in tensors.items()]
     array = (abi_io.Tensor * len(described))(*described)
     stated, index, loaded = encoding and encoding.struct, ctypes.c_int64(), POINTER(abi_io.Layer)()
     with _model(lib.nib_model_create, b"the state dict", array, len(array), stated) as model:

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import resource
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from writers import E4M3, LAYER, WRITERS, assert_values, gptq, plain, save_model
 import nibble
 from nibble.checkpoint import Model
 
-HEADER_LIMIT, NESTING_LIMIT = 64 << 20, 2048
+INDEX = "model.safetensors.index.json"
+HEADER_LIMIT, NESTING_LIMIT = 256 << 20, 2048
 
 
 def container(header, body=bytes(16)):
@@ -80,11 +82,34 @@ def test_the_limits_themselves_are_allowed(tmp_path):
     path.write_bytes(nested(NESTING_LIMIT))
     assert inspect(path) == {}
     name = "a" * 1017
-    path.write_bytes(
-        container(json.dumps({f"{name}.weight": entry()}).encode().ljust(HEADER_LIMIT))
-    )
+    path.write_bytes(container({f"{name}.weight": entry()}))
     assert list(inspect(path)) == [name]
+
+
+@pytest.mark.full
+def test_the_longest_header_is_allowed(tmp_path):
+    path = tmp_path / "large.safetensors"
+    path.write_bytes(container(json.dumps({"a.weight": entry()}).encode().ljust(HEADER_LIMIT)))
+    assert list(inspect(path)) == ["a"]
     path.unlink()
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", INDEX])
+def test_json_of_many_empty_objects_is_refused_before_it_is_parsed(tmp_path, name):
+    text = b'{"a": [' + b"{}," * (4 << 20) + b"{}]}"
+    (tmp_path / name).write_bytes(container(text) if name == "model.safetensors" else text)
+
+    def limit_the_heap():
+        resource.setrlimit(resource.RLIMIT_DATA, (64 << 20, 64 << 20))
+
+    refused("inspect", tmp_path, saying=[name, "items"], preexec_fn=limit_the_heap)
+
+
+def test_a_file_that_shrinks_while_it_is_open_is_refused(tmp_path):
+    with Model(plain(64, 256).save(tmp_path)) as model:
+        os.truncate(tmp_path / "model.safetensors", 0)
+        with pytest.raises(nibble.Error, match="has changed size"):
+            model.load(LAYER)
 
 
 def test_a_file_cut_anywhere_is_refused(tmp_path):
@@ -188,10 +213,10 @@ def test_bad_tensors(tmp_path, name, suffix, change, cause):
         ("modelopt_fp8", {"quant_algo": "NVFP4"}, "fp8, but the config says nvfp4"),
         ("gptq", {"bits": 8}, "the layer needs [64, 48]"),
         ("gptq", {"group_size": 128}, "group size of 128 needs 2"),
-        ("gptq", {"quant_method": "awq", "version": "gemm"}, "qweight: its shape"),
-        ("awq", {"quant_method": "gptq"}, "qweight: its shape"),
-        ("awq", {"quant_method": "gptq", "bits": 5}, "5-bit integers are not supported"),
-        ("gptq_v2_symmetric", {"checkpoint_format": "gptq"}, "off centre by 1"),
+        ("gptq", {"quant_method": "awq", "checkpoint_format": None}, "qweight: its shape"),
+        ("awq", {"quant_method": "gptq", "version": None}, "qweight: its shape"),
+        ("gptq", {"bits": 5}, "5-bit integers are not supported"),
+        ("gptq_symmetric", {"checkpoint_format": "gptq_v2"}, "off centre by -1"),
         ("gptq", {"checkpoint_format": "marlin"}, '"marlin" is not supported'),
         ("awq", {"version": "gemv"}, '"gemv" is not supported'),
         ("awq", {"version": None, "format": "gemv"}, '"gemv" is not supported'),
@@ -260,7 +285,6 @@ def test_any_reshaped_or_retyped_tensor_is_read_or_refused(tmp_path, name):
 
 # ---- Folders ----
 
-INDEX = "model.safetensors.index.json"
 SHARD = "model-00002-of-00002.safetensors"
 
 

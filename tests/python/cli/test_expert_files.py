@@ -173,7 +173,10 @@ def test_inconsistent_gpt_oss_tensors(tmp_path, suffix, change, cause):
     name = block.down + suffix
     tensor = block.tensors.pop(name)
     block.tensors |= {name: change(tensor)} if change else {}
-    refused("inspect", block.save(tmp_path), saying=[tmp_path, name, cause])
+    layers = inspect(block.save(tmp_path))
+    reason = layers.pop(block.down)["unsupported"]
+    assert name in reason and cause in reason
+    assert layers and not any("unsupported" in layer for layer in layers.values())
 
 
 def sharing_orders(writer):

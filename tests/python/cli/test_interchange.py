@@ -75,7 +75,7 @@ def assert_same_weights(ours, theirs, format):
         ("W4A16_ASYM", None, "int4"),
         ("W8A16", None, "int8"),
         ("W8A8", None, "int8"),
-        ("W4AFP8", None, "int8"),  # stored one to a byte
+        ("W4AFP8", None, "int4"),  # stored one to a byte
         ("W4A16", {"num_bits": 4, "strategy": "tensor", "symmetric": False}, "int4"),
         ("W4A16", {"num_bits": 3, "strategy": "channel", "symmetric": False}, "int3"),
         ("W4A16", {"num_bits": 8, "group_size": 64, "symmetric": False}, "int8"),

@@ -187,9 +187,12 @@ def compressed_integers(n, k, bits=4, group=32, symmetric=True, act_order=False)
 
 def gptq(n, k, bits=4, group=32, symmetric=False, act_order=False, version=1):
     codes, zeros, scales, index = random_integers(n, k, bits, group, symmetric, act_order)
-    offset = 2 - version  # version 1 stores each zero point less one, so it holds 1 to 2^bits
-    zeros = zeros if symmetric else zeros + offset
-    tensors = {"qweight": words(codes, bits).T, "qzeros": words(zeros.T - offset, bits)}
+    offset, top = 2 - version, 2**bits - 1  # version 1 stores each zero point less one
+    if bits == 3:
+        stored = words(zeros.T - offset & top, bits)
+    else:  # GPTQModel subtracts from whole words, so a zero point of 0 borrows from the next
+        stored = (words(zeros.T, bits).long() - offset * (0xFFFFFFFF // top)).int()
+    tensors = {"qweight": words(codes, bits).T, "qzeros": stored}
     tensors |= {"scales": scales.T, "g_idx": index}
     settings = {"quant_method": "gptq", "bits": bits, "group_size": group, "sym": symmetric}
     settings |= {"desc_act": bool(act_order), "checkpoint_format": "gptq" if offset else "gptq_v2"}

@@ -99,3 +99,14 @@ def test_a_config_of_another_model_is_named(folder):
 def test_loading_shows_progress(folder, capsys):
     nibble.from_pretrained(folder)
     assert "Loading weights: 100%" in capsys.readouterr().err
+
+
+def test_what_nibble_does_not_understand_is_refused(folder):
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    for cause, change in {
+        "rotation": {"rotation": "hadamard"},
+        "hqq": {"quant_method": "hqq"},
+    }.items():
+        edit_config(folder, quantization_config=settings | change)
+        with pytest.raises(nibble.Error, match=cause):
+            nibble.from_pretrained(folder)
