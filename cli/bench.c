@@ -67,12 +67,11 @@ void bench_report(const bench *self, const timing *t) {
                 (json_int_t)t->rotated_bytes));
         return;
     }
-    progress_clear();
-    printf("%-14s %-8s %6" PRId64 " %6" PRId64 " %6" PRId64
-           "  %-34s %10.1f %7.1f %8.3f %7.1f%%  %s\n",
-           encoding_label(&t->weights).text, encoding_label(&t->acts).text, t->m, t->n, t->k,
-           plan_label(plan).text, t->us, gb_per_second, tflops, 100 * roofline_us / t->us,
-           t->name ? t->name : "");
+    print_line("%-14s %-8s %6" PRId64 " %6" PRId64 " %6" PRId64
+               "  %-34s %10.1f %7.1f %8.3f %7.1f%%  %s",
+               encoding_label(&t->weights).text, encoding_label(&t->acts).text, t->m, t->n, t->k,
+               plan_label(plan).text, t->us, gb_per_second, tflops, 100 * roofline_us / t->us,
+               t->name ? t->name : "");
 }
 
 int32_t bench_copies(nib_target target, double bytes, int32_t most) {
@@ -192,8 +191,8 @@ static void time_model(const bench *self) {
     for (int64_t i = first; i < (args->values[OPT_LAYER] ? first + 1 : nib_layer_count(model));
          i++) {
         nib_layer_info info = layer_at(model, i);
-        char *kind =
-            text("%s %" PRId64 " %" PRId64, encoding_label(&info.encoding).text, info.n, info.k);
+        char *kind = text("%s %" PRId64 " %" PRId64 " %d", encoding_label(&info.encoding).text,
+                          info.n, info.k, !info.unsupported);
         bool repeated = json_object_get(seen, kind) != NULL;
         json_object_set_new(seen, kind, json_true());
         free(kind);

@@ -18,8 +18,22 @@ static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 enum { EXIT_BAD_INPUT = 1, EXIT_BAD_USAGE = 2 };
 
+enum { LONGEST_LINE = 8192 };
+
+typedef struct shown_text {
+    char text[4 * LONGEST_LINE];
+} shown_text;
+
+/* Names come from files, and may hold anything. This spells control characters, and bytes that are
+ * not UTF-8, as \xNN. The next three functions each write one line through it. */
+shown_text printable(const char *raw);
+
+void print_line(const char *format, ...) __attribute__((format(printf, 1, 2)));
 _Noreturn void die(int status, const char *format, ...) __attribute__((format(printf, 2, 3)));
 void note(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* Dies if standard output could not be written. */
+void flush_output(void);
 
 /* Dies with the library's message unless the call succeeded. */
 void check(nib_status status);

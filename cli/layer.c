@@ -138,10 +138,10 @@ void matmul_command(const arguments *args) {
     double time =
         device.target != NIB_CPU && m ? product_time(work, 4) : now_microseconds() - start;
     write_result(staged, &tensor, work, y);
+    print_line("%s: %s x %s, M=%" PRId64 " N=%" PRId64 " K=%" PRId64 ", %s, kernel %s, %.1f us",
+               info.name, encoding_label(&info.encoding).text, encoding_label(&acts).text, m,
+               info.n, info.k, device.name, plan_label(&plan).text, time);
     output_commit();
-    printf("%s: %s x %s, M=%" PRId64 " N=%" PRId64 " K=%" PRId64 ", %s, kernel %s, %.1f us\n",
-           info.name, encoding_label(&info.encoding).text, encoding_label(&acts).text, m, info.n,
-           info.k, device.name, plan_label(&plan).text, time);
 
     free(y);
     arena_free(&host);

@@ -1,5 +1,5 @@
 /* The table of commands. */
-#include <errno.h>
+#include <locale.h>
 
 #include "cli.h"
 #include "output.h"
@@ -72,9 +72,9 @@ int main(int argc, char **argv) {
         print_commands(stderr);
         return EXIT_BAD_USAGE;
     }
+    setlocale(LC_CTYPE, "C.UTF-8"); /* the encoding of names in every model file */
     output_init();
     run(argc - 1, argv + 1);
-    if (fflush(stdout) != 0 || ferror(stdout))
-        die(EXIT_BAD_INPUT, "standard output: %s", strerror(errno));
+    flush_output();
     return EXIT_SUCCESS;
 }

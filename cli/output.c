@@ -2,14 +2,20 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <ftw.h>
 #include <libgen.h>
 #include <pthread.h>
 #include <signal.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "output.h"
+
+/* A staging folder holds "output", and "replaced" while that is merged into an existing folder. Its
+ * command keeps it locked, so one that is not locked was left by a command that was killed. */
+#define STAGING_PREFIX ".nibble-"
 
 static struct {
     pthread_mutex_t lock; /* held while `staging` is made, renamed or removed */
@@ -17,7 +23,7 @@ static struct {
     char *staged;         /* the file or folder in it that becomes the output */
     char *target;         /* the output, with links followed */
     const char *shown;    /* the output as the user spelled it */
-    bool merge;
+    bool merge, committed;
     sigset_t signals;
 } output = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
@@ -42,6 +48,10 @@ static void *wait_for_signal(void *unused) {
     int number;
     sigwait(&output.signals, &number);
     pthread_mutex_lock(&output.lock);
+    if (output.committed) { /* too late to fail */
+        pthread_mutex_unlock(&output.lock);
+        return unused;
+    }
     remove_staging();
     pthread_sigmask(SIG_UNBLOCK, &output.signals, NULL);
     raise(number);
@@ -56,7 +66,8 @@ static void clean_up_at_exit(void) {
 }
 
 void output_init(void) {
-    static const int numbers[] = {SIGINT, SIGTERM, SIGHUP};
+    static const int numbers[] = {SIGINT,  SIGTERM, SIGHUP,  SIGQUIT,
+                                  SIGALRM, SIGUSR1, SIGUSR2, SIGXCPU};
     sigemptyset(&output.signals);
     for (int i = 0; i < COUNT(numbers); i++) {
         struct sigaction inherited; /* nohup's choice stands */
@@ -80,13 +91,56 @@ static bool find_target(const char *path, struct stat *info) {
     return exists;
 }
 
-static void make_staging(bool inside_target) {
-    char *copy = text("%s", output.target);
-    char *pattern = text("%s/.nibble-XXXXXX", inside_target ? copy : dirname(copy));
+static int is_entry(const struct dirent *entry) {
+    return strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0;
+}
+
+static void remove_tree(const char *folder, const char *name) {
+    char *path = text("%s/%s", folder, name);
+    nftw(path, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+    free(path);
+}
+
+/* Whether this is a dead command's staging folder. Its unfinished output is then removed. */
+static bool sweep(const char *folder, const char *name) {
+    if (fnmatch(STAGING_PREFIX "??????", name, 0) != 0)
+        return false;
+    char *path = text("%s/%s", folder, name);
+    int held = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    bool unlocked = held >= 0 && flock(held, LOCK_EX | LOCK_NB) == 0;
+    bool dead = unlocked || (held >= 0 && errno != EWOULDBLOCK); /* or there are no locks here */
+    if (unlocked) {
+        remove_tree(path, "output");
+        rmdir(path);
+    }
+    if (held >= 0)
+        close(held);
+    free(path);
+    return dead;
+}
+
+/* Returns whether the folder has anything else. */
+static bool sweep_folder(const char *path) {
+    DIR *folder = opendir(path);
+    bool occupied = folder == NULL;
+    for (const struct dirent *entry; folder && (entry = readdir(folder));)
+        occupied |= is_entry(entry) && !sweep(path, entry->d_name);
+    if (folder)
+        closedir(folder);
+    return occupied;
+}
+
+static void make_staging(bool inside_target, bool must_be_empty) {
+    char *copy = text("%s", output.target), *folder = inside_target ? copy : dirname(copy);
+    if (sweep_folder(folder) && must_be_empty)
+        die(EXIT_BAD_INPUT, "cannot write %s: the folder exists and is not empty", output.shown);
+    char *pattern = text("%s/" STAGING_PREFIX "XXXXXX", folder);
+    signal(SIGPIPE, SIG_IGN); /* a closed pipe is then an error, which cleans up */
     pthread_mutex_lock(&output.lock);
     output.staging = mkdtemp(pattern);
     pthread_mutex_unlock(&output.lock);
     require(output.staging != NULL);
+    flock(open(output.staging, O_RDONLY | O_CLOEXEC), LOCK_EX); /* until the program ends */
     output.staged = text("%s/output", output.staging);
     free(copy);
 }
@@ -97,7 +151,7 @@ const char *output_begin_file(const char *path) {
     if (exists && !S_ISREG(info.st_mode))
         die(EXIT_BAD_INPUT, "cannot write %s: it is not a regular file", path);
     require(!exists || access(output.target, W_OK) == 0);
-    make_staging(false);
+    make_staging(false, false);
     if (exists) {
         output_close(output_open(output.staged));
         chmod(output.staged, info.st_mode & 0777); /* some file systems have no modes */
@@ -105,47 +159,58 @@ const char *output_begin_file(const char *path) {
     return output.staged;
 }
 
-static const struct dirent *next_entry(DIR *folder) {
-    const struct dirent *entry = readdir(folder);
-    while (entry && (!strcmp(entry->d_name, ".") || !strcmp(entry->d_name, "..")))
-        entry = readdir(folder);
-    return entry;
-}
-
 const char *output_begin_folder(const char *path, bool merge) {
     struct stat info;
     output.merge = find_target(path, &info);
-    if (output.merge) {
-        DIR *folder = opendir(output.target);
-        require(folder != NULL);
-        if (!merge && next_entry(folder))
-            die(EXIT_BAD_INPUT, "cannot write %s: the folder exists and is not empty", path);
-        closedir(folder);
-    }
-    make_staging(output.merge);
+    errno = ENOTDIR;
+    require(!output.merge || S_ISDIR(info.st_mode));
+    make_staging(output.merge, output.merge && !merge);
     require(mkdir(output.staged, 0777) == 0);
     return output.staged;
 }
 
-static bool merge_files(void) {
-    DIR *folder = opendir(output.staged);
-    bool moved = folder != NULL;
-    for (const struct dirent *entry; moved && (entry = next_entry(folder));) {
-        char *to = text("%s/%s", output.target, entry->d_name);
-        moved = renameat(dirfd(folder), entry->d_name, AT_FDCWD, to) == 0;
-        free(to);
-    }
-    if (folder)
-        closedir(folder);
+/* Moves the file, if there is one. A folder is never moved, and so never replaced. */
+static bool move_file(const char *from, const char *to, const char *name) {
+    char *old = text("%s/%s", from, name), *new = text("%s/%s", to, name);
+    struct stat info;
+    bool moved = lstat(old, &info) != 0 || S_ISDIR(info.st_mode) || rename(old, new) == 0;
+    free(old);
+    free(new);
     return moved;
+}
+
+/* All or none: if one file cannot take its place, those before it are taken back. */
+static bool merge_files(void) {
+    struct dirent **entries;
+    char *replaced = text("%s/replaced", output.staging);
+    int count =
+        mkdir(replaced, 0700) == 0 ? scandir(output.staged, &entries, is_entry, alphasort) : -1;
+    int done = 0;
+    while (done < count && move_file(output.target, replaced, entries[done]->d_name) &&
+           move_file(output.staged, output.target, entries[done]->d_name))
+        done++;
+    int cause = errno;
+    for (int i = 0; i < count; i++) {
+        if (done < count && i < done)
+            move_file(output.target, output.staged, entries[i]->d_name);
+        if (done < count)
+            move_file(replaced, output.target, entries[i]->d_name);
+        free(entries[i]);
+    }
+    if (count >= 0)
+        free((void *)entries);
+    free(replaced);
+    errno = cause;
+    return done == count;
 }
 
 void output_commit(void) {
     progress_clear();
+    flush_output();
     pthread_mutex_lock(&output.lock);
-    bool moved = output.merge ? merge_files() : rename(output.staged, output.target) == 0;
+    output.committed = output.merge ? merge_files() : rename(output.staged, output.target) == 0;
     pthread_mutex_unlock(&output.lock);
-    require(moved);
+    require(output.committed);
     clean_up_at_exit();
 }
 

@@ -7,7 +7,8 @@
 /* ---- Staging (output.c) ----
  *
  * A command has one output. It is written under a hidden name on the same file system, which is
- * removed if the program fails or is interrupted, and is renamed by output_commit. */
+ * removed if the program fails or is interrupted, and is renamed by output_commit. What a killed
+ * program leaves is removed by the next one that writes there. */
 
 /* Call before any thread starts. */
 void output_init(void);
@@ -16,6 +17,8 @@ void output_init(void);
  * unless `merge` lets its files join an existing one. */
 const char *output_begin_file(const char *path);
 const char *output_begin_folder(const char *path, bool merge);
+
+/* The last thing that may fail, so print the command's result first. */
 void output_commit(void);
 
 /* Dies if `path` is one of the model's files. */

@@ -53,7 +53,7 @@ void compile_command(const arguments *args) {
     const char *folder = output_begin_folder(args->values[OPT_OUTPUT], true);
     progress(0, 1, "compiling");
     check(nib_compile(&desc, &options, m, folder, &files));
+    print_line("%s: %d .cubin files for %s", args->values[OPT_OUTPUT], files,
+               nib_target_name(desc.target));
     output_commit();
-    printf("%s: %d .cubin files for %s\n", args->values[OPT_OUTPUT], files,
-           nib_target_name(desc.target));
 }

@@ -6,32 +6,44 @@
 
 enum { COPY_BYTES = 4 << 20 };
 
+/* The safetensors package reads headers of up to 100 MB. An entry is its name and at most this. */
+enum { SHARD_HEADER_BYTES = 90000000, ENTRY_BYTES = 128 };
+
 typedef struct job {
     const char *path;
     nib_model *model;
     nib_encoding wanted;
     nib_rounding rounding;
     bool keeps_config;
-    item *items; /* one per tensor of the source */
+    bool *is_ignored; /* for each layer */
+    item *items;      /* one per tensor of the source */
     int64_t item_count;
     stored_tensor *stored; /* the items' tensors, in order */
     json_t *ignored;       /* names of the layers that are copied */
     int64_t quantised, source_bytes, written_bytes, done_bytes;
 } job;
 
-static bool matches_any(const char *globs, const char *name) {
-    char *list = text("%s", globs);
-    bool found = false;
-    for (char *rest = list, *glob; !found && (glob = strsep(&rest, ","));)
-        found = !fnmatch(glob, name, 0);
+/* Marks the layers that --ignore matches. A glob that matches none is probably a mistake, but not
+ * always: a head that is tied to the embedding has no tensor. */
+static void apply_ignore(job *self, const char *globs) {
+    char *list = text("%s", globs ? globs : "");
+    for (char *rest, *glob = strtok_r(list, ",", &rest); glob; glob = strtok_r(NULL, ",", &rest)) {
+        glob += strspn(glob, " ");
+        bool matched = false;
+        for (int64_t i = 0; i < nib_layer_count(self->model); i++)
+            if (!fnmatch(glob, layer_at(self->model, i).name, 0))
+                matched = self->is_ignored[i] = true;
+        if (!matched)
+            note("--ignore has \"%s\", which matches no layer's whole name as `nibble inspect` "
+                 "lists it",
+                 glob);
+    }
     free(list);
-    return found;
 }
 
-static bool is_chosen(const nib_layer_info *layer, const arguments *args) {
-    const char *ignored = args->values[OPT_IGNORE];
-    return !layer->unsupported && nib_recipe_quantizes(layer->name) &&
-           !(ignored && matches_any(ignored, layer->name));
+static bool is_chosen(const job *self, int64_t index) {
+    nib_layer_info layer = layer_at(self->model, index);
+    return !layer.unsupported && nib_recipe_quantizes(layer.name) && !self->is_ignored[index];
 }
 
 static void refuse_quantised(const job *self) {
@@ -47,12 +59,11 @@ static void refuse_quantised(const job *self) {
     }
 }
 
-static int32_t default_group(const job *self, const arguments *args) {
+static int32_t default_group(const job *self) {
     int64_t count = 0, *widths = allocate((size_t)nib_layer_count(self->model), sizeof *widths);
     for (int64_t i = 0; i < nib_layer_count(self->model); i++) {
-        nib_layer_info layer = layer_at(self->model, i);
-        if (is_chosen(&layer, args))
-            widths[count++] = layer.k;
+        if (is_chosen(self, i))
+            widths[count++] = layer_at(self->model, i).k;
     }
     int32_t group = nib_recipe_group(widths, count);
     free(widths);
@@ -67,13 +78,13 @@ static int block_of(nib_encoding encoding) {
     return encoding.group ? encoding.group : scales ? (int)(row.cols / scales) : 1;
 }
 
-static void choose_layers(job *self, const arguments *args) {
+static void choose_layers(job *self) {
     int block = block_of(self->wanted);
     for (int64_t i = 0; i < self->item_count; i++)
         self->items[i] = (item){.tensor = i, .layer = -1};
     for (int64_t i = 0; i < nib_layer_count(self->model); i++) {
         nib_layer_info layer = layer_at(self->model, i);
-        bool chosen = is_chosen(&layer, args);
+        bool chosen = is_chosen(self, i);
         if (chosen && layer.k % block != 0) {
             note("leaving %s as it is: K = %" PRId64 " is not a multiple of %d", layer.name,
                  layer.k, block);
@@ -180,11 +191,16 @@ static void write_shard(job *self, const char *path, const item *first, const it
     output_close(file);
 }
 
-/* A shard ends with the item that takes it to `limit` bytes. */
+/* A shard ends with the item that takes it to `limit` bytes, or fills its header. */
 static const item *shard_end(const job *self, const item *entry, int64_t limit) {
-    for (int64_t bytes = 0; entry < self->items + self->item_count && bytes < limit; entry++)
-        for (int i = 0; i < entry->count; i++)
+    for (int64_t bytes = 0, header = 0;
+         entry < self->items + self->item_count && bytes < limit && header < SHARD_HEADER_BYTES;
+         entry++) {
+        for (int i = 0; i < entry->count; i++) {
             bytes += entry->stored[i].bytes;
+            header += (int64_t)strlen(entry->stored[i].name) + ENTRY_BYTES;
+        }
+    }
     return entry;
 }
 
@@ -216,11 +232,29 @@ static void write_folder(job *self, const char *folder, int64_t shard_bytes) {
     copy_sidecars(self->path, folder);
 }
 
+/* The reader's own limits and rules decide, so that no second copy of them can drift. */
+static void check_readable(const job *self, const char *staged, const char *out) {
+    nib_model *written;
+    if (nib_model_open(staged, &written) != NIB_OK)
+        die(EXIT_BAD_INPUT, "cannot write %s, which could not be read back: %s", out,
+            nib_last_error());
+    for (int64_t i = 0, index; i < nib_layer_count(self->model); i++) {
+        nib_layer_info source = layer_at(self->model, i);
+        check(nib_layer_find(written, source.name, &index));
+        const char *reason = layer_at(written, index).unsupported;
+        if (reason && !source.unsupported)
+            die(EXIT_BAD_INPUT, "cannot write %s, whose layer %s could not be read back: %s", out,
+                source.name, reason);
+    }
+    nib_model_close(written);
+}
+
 static void free_job(job *self) {
     for (int64_t i = 0; i < self->item_count * MAX_STORED_PER_LAYER; i++)
         free((void *)self->stored[i].name);
     free(self->stored);
     free(self->items);
+    free(self->is_ignored);
     json_decref(self->ignored);
     nib_model_close(self->model);
 }
@@ -243,12 +277,14 @@ void quantize_command(const arguments *args) {
     self.model = open_model(self.path);
     self.keeps_config = !one_file && nib_model_config(self.model);
     refuse_quantised(&self);
+    self.is_ignored = allocate((size_t)nib_layer_count(self.model), sizeof(bool));
+    apply_ignore(&self, args->values[OPT_IGNORE]);
     if (self.wanted.format == NIB_INT4)
-        self.wanted.group = group >= 0 ? 32 << group : default_group(&self, args);
+        self.wanted.group = group >= 0 ? 32 << group : default_group(&self);
     self.item_count = nib_tensor_count(self.model);
     self.items = allocate((size_t)self.item_count, sizeof *self.items);
     self.ignored = json_array();
-    choose_layers(&self, args);
+    choose_layers(&self);
     describe_output(&self);
 
     output_protect(out, self.model);
@@ -258,9 +294,10 @@ void quantize_command(const arguments *args) {
         write_shard(&self, staged, self.items, self.items + self.item_count);
     else
         write_folder(&self, staged, shard_bytes);
+    check_readable(&self, staged, out);
+    print_line("%s: %" PRId64 " of %" PRId64 " layers in %s, %s from %s", out, self.quantised,
+               nib_layer_count(self.model), nib_format_name(self.wanted.format),
+               bytes_label(self.written_bytes).text, bytes_label(self.source_bytes).text);
     output_commit();
-    printf("%s: %" PRId64 " of %" PRId64 " layers in %s, %s from %s\n", out, self.quantised,
-           nib_layer_count(self.model), nib_format_name(self.wanted.format),
-           bytes_label(self.written_bytes).text, bytes_label(self.source_bytes).text);
     free_job(&self);
 }

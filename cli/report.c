@@ -1,16 +1,41 @@
 /* Errors, notes, progress and labels. */
+#include <errno.h>
 #include <stdarg.h>
 #include <unistd.h>
+#include <wchar.h>
+#include <wctype.h>
 
 #include "cli.h"
 
 static bool progress_shown;
 
+/* These reorder the text around them, though the C library calls them printable. */
+static bool changes_direction(wchar_t c) {
+    return (c >= 0x202A && c <= 0x202E) || (c >= 0x2066 && c <= 0x2069);
+}
+
+shown_text printable(const char *raw) {
+    shown_text shown;
+    char *to = shown.text;
+    while (*raw && to + 5 <= shown.text + sizeof shown.text) {
+        wchar_t c;
+        size_t length = mbrtowc(&c, raw, strnlen(raw, 4), &(mbstate_t){0});
+        if (length <= 4 && iswprint((wint_t)c) && !changes_direction(c)) {
+            to = mempcpy(to, raw, length);
+            raw += length;
+        } else {
+            to += sprintf(to, "\\x%02x", (unsigned char)*raw++);
+        }
+    }
+    *to = '\0';
+    return shown;
+}
+
 void progress(int64_t done, int64_t total, const char *what) {
     if (!isatty(STDERR_FILENO))
         return;
     fprintf(stderr, "\r%3.0f%% %.70s\033[K", total ? 100.0 * (double)done / (double)total : 0,
-            what);
+            printable(what).text);
     progress_shown = true;
 }
 
@@ -20,18 +45,31 @@ void progress_clear(void) {
     progress_shown = false;
 }
 
-static void report(const char *format, va_list values) {
+static void write_line(FILE *to, const char *start, const char *format, va_list values) {
+    char line[LONGEST_LINE];
+    vsnprintf(line, sizeof line, format, values);
     progress_clear();
-    fflush(stdout);
-    fputs("nibble: ", stderr);
-    vfprintf(stderr, format, values);
-    fputc('\n', stderr);
+    if (to == stderr)
+        fflush(stdout);
+    fprintf(to, "%s%s\n", start, printable(line).text);
+}
+
+void print_line(const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    write_line(stdout, "", format, values);
+    va_end(values);
+}
+
+void flush_output(void) {
+    if (fflush(stdout) != 0 || ferror(stdout))
+        die(EXIT_BAD_INPUT, "standard output: %s", strerror(errno));
 }
 
 void die(int status, const char *format, ...) {
     va_list values;
     va_start(values, format);
-    report(format, values);
+    write_line(stderr, "nibble: ", format, values);
     va_end(values);
     exit(status);
 }
@@ -39,11 +77,16 @@ void die(int status, const char *format, ...) {
 void note(const char *format, ...) {
     va_list values;
     va_start(values, format);
-    report(format, values);
+    write_line(stderr, "nibble: ", format, values);
     va_end(values);
 }
 
 void check(nib_status status) {
+    if (status == NIB_ERROR_COMPILE) { /* NVRTC's log has several lines, and quotes no input */
+        progress_clear();
+        fprintf(stderr, "nibble: %s\n", nib_last_error());
+        exit(EXIT_BAD_INPUT);
+    }
     if (status != NIB_OK)
         die(EXIT_BAD_INPUT, "%s", nib_last_error());
 }
@@ -67,7 +110,8 @@ char *text(const char *format, ...) {
 }
 
 void print_json(json_t *value) {
-    if (!value || json_dumpf(value, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(6)) != 0)
+    if (!value ||
+        json_dumpf(value, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(6)) != 0)
         die(EXIT_BAD_INPUT, "cannot write the JSON result");
     putchar('\n');
     json_decref(value);

@@ -67,3 +67,11 @@ def matmul(scratch, model, layer, x, *options, device="cpu"):
 def snapshot(folder):
     """Everything under a folder, hidden files included."""
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def sparse_model(path, n, k):
+    entry = {"dtype": "BF16", "shape": [n, k], "data_offsets": [0, 2 * n * k]}
+    header = json.dumps({"a.weight": entry}).encode().ljust(120)
+    path.write_bytes(len(header).to_bytes(8, "little") + header)
+    os.truncate(path, 128 + 2 * n * k)
+    return path

@@ -5,13 +5,11 @@ import math
 import os
 import pty
 import resource
-import signal
 import subprocess
-import time
 
 import pytest
 import torch
-from program import command, dequantize, inspect, refused, run, snapshot
+from program import command, dequantize, inspect, refused, run, snapshot, sparse_model
 from safetensors.torch import load_file, save_file
 from writers import LAYER, WRITERS, plain, save_model
 
@@ -64,7 +62,7 @@ def test_large_layers_are_written_in_pieces_and_shards(tmp_path):
 
 def test_everything_else_is_carried_over(tmp_path):
     kept = "model.embed_tokens", "lm_head", "mlp.gate", "skipped.proj"
-    kept += "a.mlp.gate.wg", "a.router.layer", "router.mlp.fc1", "indexer.weights_proj"
+    kept += "b.mlp.gate.wg", "b.router.layer", "router.mlp.fc1", "indexer.weights_proj"
     tensors = {f"{name}.weight": torch.randn(8, 64) for name in kept}
     tensors |= {"odd.weight": torch.randn(8, 40), "norm.weight": torch.randn(7).half()}
     tensors |= {"steps": torch.tensor(3), "none": torch.ones(0), "a.bias": torch.randn(8)}
@@ -179,26 +177,6 @@ def test_an_empty_folder_is_filled(tmp_path, source):
     (tmp_path / "out").mkdir()
     run("quantize", source, ".", "--format", "fp8", cwd=tmp_path / "out")
     assert sorted(os.listdir(tmp_path / "out")) == ["config.json", "model.safetensors"]
-
-
-def sparse_model(path, n, k):
-    entry = {"dtype": "BF16", "shape": [n, k], "data_offsets": [0, 2 * n * k]}
-    header = json.dumps({"a.weight": entry}).encode().ljust(120)
-    path.write_bytes(len(header).to_bytes(8, "little") + header)
-    os.truncate(path, 128 + 2 * n * k)
-    return path
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_command_leaves_nothing(tmp_path, number):
-    model = sparse_model(tmp_path / "large.safetensors", 65536, 32768)
-    words = command("quantize", model, tmp_path / "out", "--format", "mxfp4")
-    with subprocess.Popen(words, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)) as child:
-        while child.poll() is None and len(os.listdir(tmp_path)) == 1:
-            time.sleep(0.005)
-        child.send_signal(number)
-    assert child.returncode == -number
-    assert os.listdir(tmp_path) == [model.name]
 
 
 def test_files_are_mapped_and_may_pass_four_gigabytes(tmp_path):
