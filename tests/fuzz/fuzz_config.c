@@ -5,9 +5,9 @@
 #include "harness.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    static const char *const names[] = {"config.json", "hf_quant_config.json",
-                                        "quantize_config.json", "quant_config.json",
-                                        "model.safetensors.index.json"};
+    static const char *const names[] = {
+        "config.json",       "hf_quant_config.json",         "quantize_config.json",
+        "quant_config.json", "model.safetensors.index.json", "quantization_config.json"};
     const uint8_t *end = size ? memchr(data + 1, 1, size - 1) : NULL;
     if (!end)
         return 0;

@@ -9,6 +9,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 from gguf_files import SUPPORTED, expert_block, like_a_model, random_tensor, write
+from producer_exports import extract, schemes
 from writers import WRITERS, plain
 
 SOURCES = Path(__file__).parents[2] / "src" / "io"
@@ -19,7 +20,7 @@ def listing(tensors):
     start = 8 + int.from_bytes(file[:8], "little")
     entries = sorted(json.loads(file[8:start]).items(), key=lambda item: item[1]["data_offsets"])
     lines = (" ".join(map(str, [name, e["dtype"], *e["shape"]])) for name, e in entries)
-    return file, "\n".join(lines).encode() + b"\n\n" + file[start:]
+    return file, "\n".join(lines).encode() + b"\n\n" + file[start:][:4096]
 
 
 def safetensors_models():
@@ -42,8 +43,17 @@ def safetensors_models():
     yield gpt_oss, {"quant_method": "mxfp4"}
 
 
+def producers_models(scratch):
+    """The real tools' settings and layers."""
+    for tool, scheme in schemes():
+        export = extract(tool, scheme, scratch / tool)
+        tensors = safetensors.torch.load_file(export / "model.safetensors")
+        short = {name.replace("model.layers.0.self_attn.", ""): t for name, t in tensors.items()}
+        yield short, json.loads((export / "config.json").read_text())["quantization_config"]
+
+
 def seeds(scratch):
-    for tensors, settings in safetensors_models():
+    for tensors, settings in [*safetensors_models(), *producers_models(scratch)]:
         file, listed = listing(tensors)
         yield "safetensors", file
         yield "safetensors", b"\n" + listed
@@ -70,8 +80,9 @@ def main(folder):
         for number, (target, content) in enumerate(seeds(Path(scratch))):
             (folder / target).mkdir(parents=True, exist_ok=True)
             (folder / target / f"seed-{number}").write_bytes(content)
-    text = "".join(path.read_text() for path in SOURCES.glob("*.c"))
-    (folder / "words.dict").write_text("\n".join(sorted(set(re.findall(r'"[\w.-]+"', text)))))
+    text = "".join(path.read_text() for path in SOURCES.glob("*.[ch]"))
+    words = re.findall(r"[\w.:-]{2,60}", " ".join(re.findall(r'"[^"%\n]*"', text)))
+    (folder / "words.dict").write_text("\n".join(f'"{word}"' for word in sorted(set(words))))
 
 
 if __name__ == "__main__":
