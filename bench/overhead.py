@@ -17,7 +17,7 @@ import torch
 
 import _checkout  # noqa: F401
 import nibble
-from nibble._binding.calls import Runnable
+from nibble._binding.runs import Runnable
 from nibble.testing.samples import Sampler
 
 BUDGET_US = 15

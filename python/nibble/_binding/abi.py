@@ -1,11 +1,12 @@
-"""nibble.h in ctypes."""
+"""nibble.h in ctypes. A test compares every declaration here with the header."""
 
 import ctypes
 import functools
 from collections.abc import Mapping
-from ctypes import POINTER, c_bool, c_char, c_char_p, c_double, c_float, c_size_t
+from ctypes import POINTER, c_bool, c_char, c_char_p, c_double, c_float, c_size_t, c_uint8
 from ctypes import c_int32 as i32
 from ctypes import c_int64 as i64
+from ctypes import c_uint32 as u32
 from ctypes import c_void_p as pointer
 from typing import Any
 
@@ -14,6 +15,9 @@ from .library import lib as lib
 
 HAS_ZERO_POINTS = 1
 HAS_COLUMN_ORDER = 2
+MAX_SLICES = 8
+RANGE_ANY = 255
+MAX_MIXED_STREAMS = 16
 
 
 def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -23,8 +27,9 @@ def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 def require_fit(struct: ctypes.Structure, values: Mapping[str, object]) -> None:
     """ctypes wraps an integer that is too wide for its field, and rounds a tiny float to zero."""
     for name, value in values.items():
-        stored = getattr(struct, name) or 0  # NULL reads as None
-        if isinstance(value, int | float) and isinstance(stored, int) and stored != value:
+        stored = 0 if (field := getattr(struct, name)) is None else field  # NULL reads as None
+        is_lost = value and not stored if isinstance(stored, float) else stored != value
+        if isinstance(value, int | float) and is_lost:
             raise Error(f"{name} is {value}, which is out of range")
 
 
@@ -45,7 +50,7 @@ class Descriptor(ctypes.Structure):
 
 
 class Encoding(ctypes.Structure):
-    _fields_ = fields(i32, "format group group_rows scale_type flags")
+    _fields_ = [*fields(i32, "format group group_rows scale_type"), ("flags", u32)]
 
 
 class Matrix(Descriptor):
@@ -81,6 +86,7 @@ class WeightsDesc(Descriptor):
         ("experts", i32),
         *fields(i64, "n k"),
         ("halves", i32),
+        ("padding", u32),
     ]
 
 
@@ -95,6 +101,7 @@ class Options(Descriptor):
         *fields(pointer, "parallel_for parallel_context"),
         *fields(c_float, "activation_alpha activation_limit"),
         ("adds_residual", c_bool),
+        ("padding", c_uint8 * 7),
     ]
 
 
@@ -132,7 +139,11 @@ class RunArgs(Descriptor):
 
 
 class MoeDesc(Descriptor):
-    _fields_ = [*fields(i32, "top_k scoring"), ("weights_on_input", c_bool)]
+    _fields_ = [
+        *fields(i32, "top_k scoring"),
+        ("weights_on_input", c_bool),
+        ("padding", c_uint8 * 7),
+    ]
 
 
 class MoeArgs(Descriptor):
@@ -166,7 +177,8 @@ class QuantizerDesc(Descriptor):
         ("precise", c_bool),
         ("rotation", i32),
         *fields(pointer, "consumer layer"),
-        *fields(i32, "mmq padding"),
+        ("mmq", i32),
+        ("padding", u32),
         *fields(c_float, "activation_alpha activation_limit"),
     ]
 
@@ -186,6 +198,7 @@ class NormDesc(Descriptor):
         ("quantizer", pointer),
         ("image_cols", i32),
         ("pdl", c_bool),
+        ("padding", c_uint8 * 3),
     ]
 
 
@@ -220,7 +233,12 @@ class NormPlan(Descriptor):
 
 
 class SinkhornDesc(Descriptor):
-    _fields_ = [*fields(i32, "target streams iterations"), ("epsilon", c_float), ("pdl", c_bool)]
+    _fields_ = [
+        *fields(i32, "target streams iterations"),
+        ("epsilon", c_float),
+        ("pdl", c_bool),
+        ("padding", c_uint8 * 7),
+    ]
 
 
 class SinkhornArgs(Descriptor):
@@ -241,6 +259,7 @@ _matrix, _desc, _options, _plan = map(POINTER, (Matrix, WeightsDesc, Options, Pl
 _size_out, _i32_out, _handle_out = map(POINTER, (c_size_t, i32, pointer))
 
 declare(lib.nib_version, result=c_char_p)
+declare(lib.nib_set_error, i32, c_char_p)
 for _kind in ("format", "target", "layout", "kernel", "cpu_level", "activation"):
     declare(getattr(lib, f"nib_{_kind}_name"), i32, result=c_char_p)
     declare(getattr(lib, f"nib_{_kind}_parse"), c_char_p, _i32_out)
@@ -248,8 +267,13 @@ for _kind in ("weights", "op", "moe", "quantizer", "norm", "sinkhorn"):
     declare(getattr(lib, f"nib_{_kind}_destroy"), pointer, result=None)
 declare(lib.nib_matrix_bytes, _matrix, _size_out, _size_out)
 declare(lib.nib_dequantize, _matrix, pointer)
+declare(lib.nib_device_count, _i32_out)
 declare(lib.nib_device_get, i32, POINTER(Device))
 declare(lib.nib_compiler_version, _i32_out)
+declare(lib.nib_alloc, i32, c_size_t, _handle_out)
+declare(lib.nib_free, i32, pointer, result=None)
+declare(lib.nib_copy, i32, pointer, pointer, c_size_t)
+declare(lib.nib_time, i32, pointer, pointer, i32, POINTER(c_double))
 declare(lib.nib_supports, i32, i32, i32, i32)
 declare(lib.nib_packed_size, _desc, _size_out)
 declare(lib.nib_weights_create, _desc, pointer, c_size_t, _handle_out)
@@ -282,7 +306,7 @@ declare(lib.nib_sinkhorn_create, POINTER(SinkhornDesc), _handle_out)
 declare(lib.nib_sinkhorn_run, pointer, POINTER(SinkhornArgs))
 
 # Enums that the library has no names for, in the order of their values.
-_NAMES: dict[str, tuple[str | None, ...]] = {
+ENUM_NAMES: dict[str, tuple[str | None, ...]] = {
     "gate": (None, "sigmoid", "silu"),
     "halves": (None, "split", "interleaved"),
     "mixing": (None, "add", "post", "post_combined", "pre", "pre_elementwise"),
@@ -298,10 +322,10 @@ def parse(kind: str, name: str | None) -> int:
     """The value of an enum's member. None is the default, zero."""
     if name is None:
         return 0
-    if kind in _NAMES:
-        if name not in _NAMES[kind]:
-            raise Error(f"{kind} is {name!r}; allowed: {', '.join(map(repr, _NAMES[kind]))}")
-        return _NAMES[kind].index(name)
+    if kind in ENUM_NAMES:
+        if name not in ENUM_NAMES[kind]:
+            raise Error(f"{kind} is {name!r}; allowed: {', '.join(map(repr, ENUM_NAMES[kind]))}")
+        return ENUM_NAMES[kind].index(name)
     value = i32()
     check(getattr(lib, f"nib_{kind}_parse")(name.encode(), value))
     return value.value

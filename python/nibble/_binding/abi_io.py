@@ -9,6 +9,7 @@ from ctypes import c_void_p as pointer
 from . import abi
 from .library import load
 
+MAX_RANK = 8
 STORE_EXACT = 0
 STORE_COMPRESSED_TENSORS = 1
 
@@ -17,7 +18,7 @@ class Tensor(abi.Descriptor):
     _fields_ = [
         *abi.fields(c_char_p, "name file dtype"),
         *abi.fields(i32, "format rank"),
-        ("shape", i64 * 8),
+        ("shape", i64 * MAX_RANK),
         ("data", pointer),
         ("bytes", c_size_t),
         ("layer", c_char_p),
@@ -54,8 +55,10 @@ lib = load("libnibble_io.so")
 abi.declare(lib.nib_model_open, c_char_p, POINTER(pointer))
 abi.declare(lib.nib_model_close, pointer, result=None)
 abi.declare(lib.nib_model_config, pointer, result=c_char_p)
+abi.declare(lib.nib_model_file, pointer, i64, result=c_char_p)
 abi.declare(lib.nib_tensor_count, pointer, result=i64)
 abi.declare(lib.nib_tensor_get, pointer, i64, POINTER(Tensor))
+abi.declare(lib.nib_tensor_find, pointer, c_char_p, POINTER(i64))
 abi.declare(lib.nib_tensor_evict, pointer, i64)
 abi.declare(lib.nib_layer_count, pointer, result=i64)
 abi.declare(lib.nib_layer_get, pointer, i64, POINTER(LayerInfo))

@@ -200,7 +200,8 @@ def require_memory(name: str, tensor: Any) -> object:
     """Returns the storage, which may not hold the tensor's values after a `resize_` of its own."""
     try:
         storage, steps = tensor.untyped_storage(), tensor.stride()
-        is_real = storage.device == tensor.device and (storage.data_ptr() or not storage.nbytes())
+        is_real = storage.device == tensor.device
+        is_real = is_real and (tensor.is_meta or storage.data_ptr() or not storage.nbytes())
     except RuntimeError:
         is_real = False
     if not is_real or tensor.is_neg():

@@ -1,4 +1,4 @@
-"""Calls of prepared operations, with as little Python on the way to the launch as there can be."""
+"""What every operation's calls share: the launch, size queries and the way to its custom op."""
 
 import ctypes
 import itertools
@@ -6,24 +6,16 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from .addresses import Held, address, strided_rows
-from .handles import Handle, Owner
+from .handles import Handle
 from .library import Error, check
 from .matrix import Matrix
 from .tensors import (
-    BYTES,
+    HAS_TORCH,
     Device,
     Tensor,
-    borrow_bytes,
     current_gpu,
-    empty,
-    gpu_index,
-    mark_written,
     pointer_to,
-    return_bytes,
-    stream_of_gpu,
     using,
-    zeros,
 )
 
 
@@ -74,7 +66,7 @@ def any_registered(key: str) -> Any:
 
 
 def launch(device: Device, function: Callable[..., int], *arguments: object) -> None:
-    gpu = gpu_index(device)
+    gpu = device.index if HAS_TORCH else None
     if gpu is None or gpu == current_gpu():
         status = function(*arguments)
     else:
@@ -107,73 +99,3 @@ class Sizes(dict[int, int]):
         if m <= self.KEPT_ROWS:
             self[m] = size.value
         return size.value
-
-
-class Runnable(Owner):
-    """What nib_run and nib_moe_run share. Every call checks its arrays afresh, and fills arguments
-    of its own, so that its cost depends on no earlier call and threads share nothing.
-    """
-
-    _out_type: str
-
-    def __init__(
-        self,
-        device: Device,
-        destroy: Callable[[int], None],
-        run: Callable[[Handle, Any], int],
-        workspace_size: Callable[..., int],
-        prepared_size: Callable[..., int],
-    ) -> None:
-        self.device = device
-        self.handle = Handle(destroy)
-        self._gpu = gpu_index(device)
-        self._library_run = run
-        self._workspace_sizes = Sizes(workspace_size, self.handle)
-        self._prepared_sizes = Sizes(prepared_size, self.handle)
-
-    def _launch(
-        self,
-        args: Any,
-        held: Held,
-        m: int,
-        shape: tuple[int, ...],
-        residual: Tensor | None,
-        out: Any,
-        workspace: Tensor | None,
-        like: object,
-        zeroed: bool = False,
-    ) -> Tensor:
-        """Runs `args`, with a residual and an output of this shape, a workspace and a stream."""
-        device, gpu, dtype = self.device, self._gpu, self._out_type
-        if gpu is not None and gpu != current_gpu():
-            with using(device):
-                return self._launch(args, held, m, shape, residual, out, workspace, like, zeroed)
-        if residual is not None:
-            place = strided_rows(held, "residual", residual, device, (dtype,), shape)
-            args.residual, args.residual_stride = place
-        if out is None:
-            out = (zeros if zeroed else empty)(shape, dtype, device, like)
-            args.y = pointer_to(out)
-        else:
-            args.y, args.y_stride = strided_rows(held, "out", out, device, (dtype,), shape, True)
-            mark_written(out)
-        if gpu is not None:
-            args.stream = stream = stream_of_gpu(gpu)
-        borrowed = None
-        if workspace is not None:
-            args.workspace = address(held, "workspace", workspace, device, BYTES, written=True)
-            args.workspace_bytes = workspace.nbytes
-        elif size := self._workspace_sizes[m]:
-            args.workspace_bytes = size
-            if gpu is None:
-                args.workspace = pointer_to(workspace := empty((size,), "uint8", device))
-            else:
-                args.workspace = borrowed = borrow_bytes(size, stream)
-        try:
-            status = self._library_run(self.handle, args)
-        finally:
-            if borrowed:
-                return_bytes(borrowed)
-        if status:
-            check(status)
-        return out  # type: ignore[no-any-return]

@@ -59,7 +59,7 @@ def pip_compilers() -> list[Path]:
 for _compiler in pip_compilers():
     ctypes.CDLL(str(_compiler))  # the library prefers one that is already loaded
 lib = load("libnibble.so")
-lib.nib_last_error.restype = ctypes.c_char_p
+lib.nib_last_error.argtypes, lib.nib_last_error.restype = (), ctypes.c_char_p
 
 
 def check(status: int) -> None:

@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from .tensors import (
     INT32,
     Device,
     Tensor,
+    address_getter,
+    allocator,
     empty,
     float_format,
     is_array,
@@ -26,7 +29,6 @@ from .tensors import (
     matrix_shape,
     moved,
     pointer_to,
-    zeros,
 )
 
 # The first type of each is the one that this package allocates. Other elements are plain bytes.
@@ -66,6 +68,10 @@ class _Field(NamedTuple):
             return -(-rows // 128) * 128, -(-self.width // 4) * 4
         return (rows if self.height == 1 else -(-rows // self.height)), self.width
 
+    def odd_shape(self) -> Callable[[int], tuple[int, int]] | None:
+        """`shape`, unless that is simply [rows, width]."""
+        return self.shape if self.is_tiled or self.height > 1 else None
+
 
 class Form:
     """All that describes a matrix, but for its number of rows and its arrays."""
@@ -85,21 +91,32 @@ class Form:
         layout = abi.parse("scale_layout", scale_layout)
         self.struct = bytes(abi.Matrix(encoding=encoding.struct, scale_layout=layout, cols=cols))
 
-    def empty(
-        self, rows: int, device: Device, row_scales: bool, like: object
-    ) -> "tuple[Matrix, abi.Matrix]":
-        """A new matrix and its struct, with no time spent on checks."""
-        matrix, struct = object.__new__(Matrix), abi.Matrix.from_buffer_copy(self.struct)
-        struct.rows, values = rows, vars(matrix)
-        values.update(self.values, _form=self)
-        for field in self.fields:
-            make = zeros if field.is_tiled else empty  # other readers need zero padding
-            values[field.name] = array = make(field.shape(rows), field.dtypes[0], device, like)
-            setattr(struct, field.name, pointer_to(array))
-        if row_scales:
-            values["row_scales"] = array = empty((rows,), "float32", device, like)
-            struct.row_scales = pointer_to(array)
-        return matrix, struct
+    def maker(
+        self, device: Device, row_scales: bool, like: object
+    ) -> "Callable[[int], tuple[Matrix, abi.Matrix]]":
+        """From a number of rows to a new matrix and its struct, with no time spent on checks."""
+        # Other readers need zeros in the padding of tiled scales.
+        arrays = [
+            (f.name, allocator(f.dtypes[0], device, like, f.is_tiled), f.width, f.odd_shape())
+            for f in self.fields
+        ]
+        new_scales = allocator("float32", device, like) if row_scales else None
+        address_of = address_getter(like)
+        common, template = self.values | {"_form": self}, self.struct
+
+        def make(rows: int) -> tuple[Matrix, abi.Matrix]:
+            matrix, struct = object.__new__(Matrix), abi.Matrix.from_buffer_copy(template)
+            struct.rows, values = rows, vars(matrix)
+            values.update(common)
+            for name, allocate, width, shape in arrays:
+                values[name] = array = allocate(*shape(rows)) if shape else allocate(rows, width)
+                setattr(struct, name, address_of(array))
+            if new_scales:
+                values["row_scales"] = array = new_scales(rows)
+                struct.row_scales = address_of(array)
+            return matrix, struct
+
+        return make
 
 
 form_of = functools.lru_cache(maxsize=1024)(Form)
@@ -232,7 +249,7 @@ class Matrix:
     ) -> "Matrix":
         """Room for the library to write into: NumPy arrays if `like` is one."""
         form = form_of(Encoding.of(encoding), cols, scale_layout)
-        matrix, _ = form.empty(rows, device, row_scales, like)
+        matrix, _ = form.maker(device, row_scales, like)(rows)
         return matrix.replace(tensor_scales=tensor_scales, column_order=column_order)
 
 

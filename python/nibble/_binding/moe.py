@@ -4,11 +4,12 @@ from typing import Any, Unpack
 
 from . import abi
 from .addresses import FORMAT_VALUES, Held, address, counted, float_matrix
-from .calls import Runnable, refuse_when_compiling, register, traced
+from .calls import refuse_when_compiling, register, traced
 from .library import Error, check, lib
 from .matrix import Matrix
-from .op import Prepared, matrix_pointer, set_input
 from .planning import Options, Plan, moe_struct, options_struct
+from .repeats import Extent, Place
+from .runs import Call, Prepared, Runnable, matrix_pointer
 from .tensors import (
     F32,
     FLOATS,
@@ -18,15 +19,13 @@ from .tensors import (
     Tensor,
     dtype_named,
     float_format,
-    is_compiling,
     is_differentiated,
+    is_traced,
     out_type_of,
     type_name,
     using,
 )
 from .weights import Weights
-
-_NO_ARGUMENTS = bytes(abi.MoeArgs())
 
 
 class MoE(Runnable):
@@ -52,16 +51,15 @@ class MoE(Runnable):
         if out_dtype is not None:
             options["out_type"] = float_format("out_dtype", out_dtype)
         sizes = lib.nib_moe_workspace_size, lib.nib_moe_prepared_size
-        super().__init__(gate_up.device, lib.nib_moe_destroy, lib.nib_moe_run, *sizes)
-        gate_up._require_in_place()
-        down._require_in_place()
+        super().__init__(
+            gate_up.device, lib.nib_moe_destroy, lib.nib_moe_run, *sizes, gate_up, down
+        )
         self.gate_up, self.down, self.top_k = gate_up, down, top_k
         settings = moe_struct(top_k, scoring, weights_on_input), options_struct(options)
         with using(self.device):
             check(lib.nib_moe_create(gate_up.handle, down.handle, *settings, self.handle))
         self._out_type = out_type_of(options.get("out_type"), gate_up.problem.acts)
         self.out_cols = down.problem.n
-        self._bias_shapes = [(part.problem.experts, part.problem.n) for part in (gate_up, down)]
         self.key = register(self, self.out_cols, self._out_type, memory=gate_up._memory)
         routing = {"top_k": top_k, "scoring": scoring, "weights_on_input": weights_on_input}
         self._made_from(gate_up=gate_up, down=down, **routing, **options)
@@ -111,69 +109,59 @@ class MoE(Runnable):
         The tensor scales are those against which x and down's input are quantised. `residual`
         has Y's type and shape, and may be `out`.
         """
-        routing = ids, router_weights, logits, expert_map
-        arrays = x, tensor_scale, *routing, gate_up_bias, down_bias, down_tensor_scale
-        if is_compiling():
+        inputs = ids, router_weights, logits, expert_map, gate_up_bias, down_bias, down_tensor_scale
+        if is_traced(x, out, workspace):
             refuse_when_compiling(out=out, workspace=workspace)
-            y = traced.moe(self, *arrays, expected_m, residual)
+            y = traced.moe(self, x, tensor_scale, *inputs, expected_m, residual)
         else:
-            y = self._run(*arrays, expected_m, residual, out, workspace)
-            if not is_differentiated(*arrays, residual) and not getattr(x, "requires_grad", False):
+            arrays = x, tensor_scale, *inputs, residual, out, workspace
+            if (again := self._again(arrays, expected_m)) is not None:
+                return again
+            y = self._run_checked(arrays, expected_m)
+            if not is_differentiated(x, tensor_scale, *inputs, residual):
                 return y
-        return traced.without_gradient("nibble.MoE", y, *arrays, residual)
+        return traced.without_gradient("nibble.MoE", y, x, tensor_scale, *inputs, residual)
 
-    def _run(
-        self,
-        x: Any,
-        tensor_scale: Tensor | None,
-        ids: Tensor | None,
-        router_weights: Tensor | None,
-        logits: Tensor | None,
-        expert_map: Tensor | None,
-        gate_up_bias: Tensor | None,
-        down_bias: Tensor | None,
-        down_tensor_scale: Tensor | None,
-        expected_m: int,
-        residual: Tensor | None = None,
-        out: Tensor | None = None,
-        workspace: Tensor | None = None,
-    ) -> Tensor:
-        device = self.device
-        held: Held = []
-        self.gate_up._require_in_place()
-        self.down._require_in_place()
-        args = abi.MoeArgs.from_buffer_copy(_NO_ARGUMENTS)
-        if expected_m:
-            abi.assign(args, expected_m=expected_m)
-        tokens, array = set_input(self, args, held, x, tensor_scale)
-        if array is not x and isinstance(x, Prepared):
-            if x.m != tokens:
-                raise Error(f"x was prepared for {x.m} tokens; it has {tokens} rows")
-            args.tokens = tokens
+    def _check(self, held: Held, arrays: tuple[Any, ...]) -> tuple[Call, int, list[Place]]:
+        ids, weights, logits, expert_map, gate_up_bias, down_bias, scale = arrays[2:9]
+        args, device = abi.MoeArgs(), self.device
+        call, tokens = self._check_input(args, held, arrays, False, False)
         slots = tokens, self.top_k
         if ids is not None:
             args.ids = address(held, "ids", ids, device, INDEX_TYPES, slots)
             args.ids_int64 = type_name(ids.dtype) == "int64"
-        if router_weights is not None:
-            args.router_weights = address(
-                held, "router_weights", router_weights, device, F32, slots
-            )
+        if weights is not None:
+            args.router_weights = address(held, "router_weights", weights, device, F32, slots)
         if logits is not None:
-            args.logits = matrix_pointer(float_matrix(logits, device, None, "logits"))
+            call.logits = float_matrix(logits, device, None, "logits")
+            args.logits = matrix_pointer(call.logits)
         if expert_map is not None:
             place = counted(held, "expert_map", expert_map, device, INT32)
             args.expert_map, args.expert_map_size = place
         if gate_up_bias is not None or down_bias is not None:
             self._set_biases(args, held, gate_up_bias, down_bias)
-        if (scale := down_tensor_scale) is not None:
+        if scale is not None:
             args.down_tensor_scale = address(held, "down_tensor_scale", scale, device, F32, (1,))
-        return self._launch(
-            args, held, tokens, (tokens, self.out_cols), residual, out, workspace, array
-        )
+        fixed = "expert_map", "gate_up_bias", "down_bias", "down_tensor_scale"
+        places = [
+            *(Place(args, field, Extent.ROWS) for field in ("ids", "router_weights")),
+            Place(call.logits, "data", Extent.ROWS),
+            *(Place(args, field) for field in fixed),
+        ]
+        return call, tokens, places
+
+    def _set_rows(self, call: Call, rows: int) -> int:
+        if call.x:
+            call.x.rows = rows
+        else:
+            call.args.tokens = rows
+        if call.logits and call.rows >= 0:  # the library checks a first call's own
+            call.logits.rows = rows
+        return rows
 
     def _set_biases(self, args: abi.MoeArgs, held: Held, gate_up: Any, down: Any) -> None:
         """The two share a type."""
-        first, second = self._bias_shapes
+        first, second = ((w.problem.experts, w.problem.n) for w in (self.gate_up, self.down))
         dtype = type_name(getattr(down if gate_up is None else gate_up, "dtype", None))
         dtypes = (dtype,) if dtype in FLOATS else FLOATS
         if gate_up is not None:

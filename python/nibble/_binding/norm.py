@@ -1,8 +1,10 @@
 """Mixing, RMS normalisation and quantisation in one pass."""
 
+import copy
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from . import abi
@@ -11,8 +13,9 @@ from .calls import launch, refuse_when_compiling, register, traced
 from .handles import Handle, Owner
 from .library import Error, check, lib
 from .matrix import Matrix
-from .op import Prepared, matrix_pointer
 from .quantizer import Quantizer
+from .repeats import Extent, Place, Repeats
+from .runs import Prepared, matrix_pointer
 from .tensors import (
     BYTES,
     F32,
@@ -21,16 +24,19 @@ from .tensors import (
     Device,
     DType,
     Tensor,
-    current_stream,
+    address_getter,
+    allocator,
     empty,
     float_format,
-    is_compiling,
+    gpu_index,
     is_differentiated,
+    is_traced,
     mark_written,
     pointer_to,
     require_device,
     resolve,
     shape_of,
+    stream_of_gpu,
     target_of,
     type_name,
     using,
@@ -68,10 +74,6 @@ class _Inputs(NamedTuple):
     weight: Any = None
 
 
-_NO_ARGUMENTS = bytes(abi.NormArgs())
-_PLACES = {name: place for place, name in enumerate(Normed._fields)}
-
-
 class _Request(NamedTuple):
     outputs: Sequence[str] | None = None
     scale_layout: str = "row_major"
@@ -86,6 +88,21 @@ class _View(NamedTuple):
     dtypes: tuple[str, ...]
     axes: tuple[int | None, ...]  # the streams and the columns, with None for one that it lacks
     shape: tuple[int, ...]
+
+
+@dataclass(slots=True)
+class _Call:
+    """Checked arguments. An output's number is its place in Normed."""
+
+    args: abi.NormArgs
+    new_outputs: list[tuple[int, abi.View, Callable[..., Tensor]]]
+    given_outputs: list[Any]
+    make_image: Callable[[int, Any], Any] | None = None  # from its rows and the tensor scale
+    # Of its latest run.
+    leading: tuple[int, ...] = ()
+    shape: tuple[int, ...] = ()  # of V
+    image_rows: int = 0
+    needs_workspace: bool = False
 
 
 def _affine(pair: Affine | None) -> Any:
@@ -161,7 +178,7 @@ class Norm(Owner):
         self._usual_outputs = ("mixed",) * (mixing is not None) + ("image" if quantizer else own,)
         gates = ("x", width) if mixing == "pre_elementwise" else ("f32", None)
         mixed = (None, *self._mixed_shape)[-2:]
-        views = {
+        views: dict[str, tuple[Any, ...]] = {
             "residual": ("mixed", streams, width),
             "x": ("x", None, width),
             "gates": (gates[0], streams, gates[1]),
@@ -175,7 +192,7 @@ class Norm(Owner):
         self.key = register(self, *traits)
         self._made_from(**arguments | {"device": self.device, "weight": None})
         self.weight = weight  # which may be replaced by another of its shape and type
-        self._needs_workspace = False  # at the latest call
+        self._repeats, self._gpu = Repeats(), gpu_index(self.device)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"weight": self.weight}
@@ -211,12 +228,15 @@ class Norm(Owner):
             tensor_scale,
             self.weight,
         )
-        if is_compiling():
+        if is_traced(residual, out, workspace):
             refuse_when_compiling(out=out, workspace=workspace)
             names = self._usual_outputs if outputs is None else outputs
             normed: Normed = traced.norm(self, _Inputs(*inputs), names, scale_layout, top_k)
         else:
-            normed = self._run(inputs, (outputs, scale_layout, top_k, out, workspace))
+            request = outputs, scale_layout, top_k, out, workspace
+            if again := self._again(inputs, request):
+                return again
+            normed = self._run_checked(inputs, request)
             if not is_differentiated(*inputs):
                 return normed
         return Normed(*[traced.without_gradient("nibble.Norm", y, *inputs) for y in normed])
@@ -226,8 +246,9 @@ class Norm(Owner):
         request = _Request(**{k: arguments.pop(k) for k in _Request._fields if k in arguments})
         held: Held = []
         inputs = _Inputs(residual, x, **arguments, weight=self.weight)
-        args, _results = self._check(held, inputs, request)
-        plan = self._plan_of(args)
+        call, leading, _ = self._check(held, inputs, request)
+        _results = self._point_at_outputs(call, leading, inputs.tensor_scale, pointer_to)
+        plan = self._plan_of(call.args)
         return NormPlan(plan.fused, plan.reason.decode(), plan.workspace_bytes)
 
     def mixed_shape(self, residual: Tensor) -> tuple[int, ...]:
@@ -239,23 +260,68 @@ class Norm(Owner):
 
     def _run(self, inputs: tuple[Any, ...], request: tuple[Any, ...]) -> Normed:
         """Takes the fields of _Inputs and _Request, which are slow to make."""
-        held: Held = []
-        args, results = self._check(held, inputs, request)
-        device, workspace = self.device, request[-1]
-        args.stream = current_stream(device)
-        if workspace is None and not self._needs_workspace:
-            try:  # asking for the plan takes as long as a small kernel, and few calls need to
-                launch(device, lib.nib_norm_run, self.handle, args)
-                return results
-            except Error:
-                if not self._plan_of(args).workspace_bytes:
-                    raise
-        if workspace is None:
-            size = self._plan_of(args).workspace_bytes
-            workspace, self._needs_workspace = empty((size,), "uint8", device), size > 0
-            args.workspace, args.workspace_bytes = pointer_to(workspace), size
-        launch(device, lib.nib_norm_run, self.handle, args)
+        return self._again(inputs, request) or self._run_checked(inputs, request)
+
+    def _again(self, inputs: tuple[Any, ...], request: tuple[Any, ...]) -> Normed | None:
+        """Runs a call that is like an earlier one, and that autograd has no interest in."""
+        if request[-1] is not None or request[-2] is not None:  # it has arrays of its own to write
+            return None
+        if not (taken := self._repeats.take(request, inputs)):
+            return None
+        repeat = taken[0]
+        leading = (repeat.rows,) if repeat.axes == 1 else tuple(inputs[0].shape[: repeat.axes])
+        results = self._point_at_outputs(repeat.call, leading, inputs[-2], Tensor.data_ptr)
+        self._launch(repeat.call, None)
+        self._repeats.append(repeat)
         return results
+
+    def _run_checked(self, inputs: tuple[Any, ...], request: tuple[Any, ...]) -> Normed:
+        held: Held = []
+        call, leading, places = self._check(held, inputs, request)
+        results = self._point_at_outputs(call, leading, inputs[-2], pointer_to)
+        self._launch(call, request[-1])
+        if request[-1] is None and request[-2] is None:
+            self._repeats.keep(copy.deepcopy(request), inputs, places, leading, call)
+        return results
+
+    def _point_at_outputs(
+        self,
+        call: _Call,
+        leading: tuple[int, ...],
+        tensor_scale: Tensor | None,
+        address_of: Callable[[Any], int],
+    ) -> Normed:
+        """Sets the number of tokens, and makes the outputs that were not given."""
+        if leading != call.leading:
+            args, call.leading, call.shape = call.args, leading, leading + self._mixed_shape
+            args.samples, args.banks, tokens = (1, 1, *leading)[-3:]
+            args.tokens = 0 if 0 in leading else tokens
+            call.image_rows = math.prod(call.shape) // self.image_cols
+        results = call.given_outputs.copy()
+        for place, view, allocate in call.new_outputs:
+            results[place] = array = allocate(*call.shape)
+            view.data = address_of(array)
+        if call.make_image:
+            results[-1] = call.make_image(call.image_rows, tensor_scale)
+        return tuple.__new__(Normed, results)
+
+    def _launch(self, call: _Call, workspace: Tensor | None) -> None:
+        """Asking for the plan takes as long as a small kernel, and few calls need a workspace. So
+        one that had no need last time first tries without.
+        """
+        args, device = call.args, self.device
+        if self._gpu is not None:
+            args.stream = stream_of_gpu(self._gpu)
+        if workspace is not None or not call.needs_workspace:
+            try:
+                return launch(device, lib.nib_norm_run, self.handle, args)
+            except Error:
+                if workspace is not None or not self._plan_of(args).workspace_bytes:
+                    raise
+        size = args.workspace_bytes = self._plan_of(args).workspace_bytes
+        workspace, call.needs_workspace = empty((size,), "uint8", device), size > 0
+        args.workspace = pointer_to(workspace)
+        return launch(device, lib.nib_norm_run, self.handle, args)
 
     def _plan_of(self, args: abi.NormArgs) -> abi.NormPlan:
         plan = abi.NormPlan()
@@ -266,37 +332,33 @@ class Norm(Owner):
 
     def _check(
         self, held: Held, inputs: tuple[Any, ...], request: tuple[Any, ...]
-    ) -> tuple[abi.NormArgs, Normed]:
-        """The arguments of a run, and the arrays that it will write."""
-        residual, device = inputs[0], self.device
-        names, scale_layout, top_k, out, workspace = request
-        args = abi.NormArgs.from_buffer_copy(_NO_ARGUMENTS)
+    ) -> tuple[_Call, tuple[int, ...], list[Place]]:
+        """Returns the residual's leading axes too, and the places of the inputs."""
+        residual, device, args = inputs[0], self.device, abi.NormArgs()
+        names, _, _, out, workspace = request = _Request(*request)
         leading = self._set_inputs(args, held, *inputs)
+        places = [Place(getattr(args, name), "data", Extent.ROWS) for name in _Inputs._fields[:4]]
+        places += [Place(args, name) for name in _Inputs._fields[4:]]
         if names is None:
             names = () if out else self._usual_outputs
-        elif isinstance(names, str) or not _PLACES.keys() >= set(names):
+        elif isinstance(names, str) or not set(names) <= set(Normed._fields):
             raise Error(f"outputs is {names!r}; expected a sequence from {Normed._fields}")
-        results: list[Any] = [None] * len(_PLACES)
-        for place, name in enumerate(Normed._fields[:-1]) if out else ():
-            if (given := out[place]) is not None:
+        call = _Call(args, [], list(out or Normed()))
+        for place, name in enumerate(Normed._fields[:-1]):
+            if (given := call.given_outputs[place]) is not None:
                 self._set_view(args, held, name, given, leading, True)
-                results[place] = given
                 mark_written(given)
-        shape = leading + self._mixed_shape
-        for name in names:
-            if name != "image" and results[place := _PLACES[name]] is None:
-                results[place] = array = empty(shape, self.types[name], device, residual)
-                getattr(args, name).data = pointer_to(array)
-        image, tensor_scale = out.image if out else None, inputs[-2]
-        if image is not None or "image" in names:
-            settings = math.prod(shape) // self.image_cols, tensor_scale, scale_layout, top_k
-            results[-1] = self._set_image(args, held, image, residual, *settings)
-        elif tensor_scale is not None:
+            elif name in names:
+                allocate = allocator(self.types[name], device, residual)
+                call.new_outputs.append((place, getattr(args, name), allocate))
+        if call.given_outputs[-1] is not None or "image" in names:
+            call.make_image, places[-2] = self._check_image(args, held, _Inputs(*inputs), request)
+        elif inputs[-2] is not None:
             raise Error("tensor_scale is given, but the call writes no image")
         if workspace is not None:
             args.workspace = address(held, "workspace", workspace, device, BYTES, written=True)
             args.workspace_bytes = workspace.nbytes
-        return args, tuple.__new__(Normed, results)
+        return call, leading, places
 
     def _set_view(
         self,
@@ -324,10 +386,7 @@ class Norm(Owner):
         leading = shape[: -len(token)]
         if not 1 <= len(leading) <= 3 or leading + token != shape:
             raise Error(f"residual has shape {shape}; expected one to three axes and then {token}")
-        if 0 not in leading:
-            args.tokens = leading[-1]
-            if len(leading) > 1:
-                abi.assign(args, banks=leading[-2], samples=math.prod(leading[:-2]))
+        abi.assign(args, banks=(1, *leading)[-2], samples=(1, 1, *leading)[-3])  # refuses too many
         self._set_view(args, held, "residual", residual, leading)
         for name, array in ("x", x), ("gates", gates), ("combination", combination):
             if array is not None:
@@ -344,31 +403,39 @@ class Norm(Owner):
             args.weight = address(held, "weight", weight, device, *self._weight_form)
         return leading
 
-    def _set_image(
-        self,
-        args: abi.NormArgs,
-        held: Held,
-        given: Any,
-        like: Tensor,
-        rows: int,
-        tensor_scale: Tensor | None,
-        scale_layout: str,
-        top_k: int,
-    ) -> Matrix | Prepared | Tensor:
-        quantizer, cols = self.quantizer, self.image_cols
+    def _check_image(
+        self, args: abi.NormArgs, held: Held, inputs: _Inputs, request: _Request
+    ) -> tuple[Callable[[int, Any], Any], Place]:
+        """Returns _Call's `make_image`, and the place of the tensor scale."""
+        quantizer, cols, device = self.quantizer, self.image_cols, self.device
         if quantizer is None:
             raise Error("an image is asked for, but the norm has no quantizer")
-        consumer = quantizer.consumer
+        consumer, top_k, scale = quantizer.consumer, request.top_k, inputs.tensor_scale
+        given: Any = request.out and request.out.image
         if not consumer and not quantizer.mmq:
-            settings = tensor_scale, scale_layout, given, like
-            matrix, struct = quantizer._standard_out(rows, cols, *settings)
-            args.to = matrix_pointer(struct)
-            return matrix
-        if tensor_scale is not None:
-            args.tensor_scale = address(held, "tensor_scale", tensor_scale, self.device, F32, (1,))
-        m = args.m = consumer.m_of(rows, top_k) if consumer else 0
-        size = quantizer.prepared_bound(m) if consumer else quantizer.mmq_size(rows, cols)
-        given = given.data if isinstance(given, Prepared) else given
-        place = quantizer._bytes_out(held, "out.image", size, given, like)
-        data, args.image, args.image_bytes = place
-        return Prepared(consumer, data, rows, m) if consumer else data
+            settings = cols, scale, request.scale_layout, given, inputs.residual
+            new, place = quantizer._check_standard(held, *settings)
+
+            def make_standard(rows: int, tensor_scale: Any) -> Matrix:
+                matrix, struct = new(rows, tensor_scale)
+                args.to = matrix_pointer(struct)
+                return matrix
+
+            return make_standard, place
+        if scale is not None:
+            args.tensor_scale = address(held, "tensor_scale", scale, device, F32, (1,))
+        if (given := given.data if isinstance(given, Prepared) else given) is not None:
+            args.image = address(held, "out.image", given, device, BYTES, written=True)
+            args.image_bytes = given.nbytes
+        allocate = allocator("uint8", device, inputs.residual)
+        address_of = address_getter(inputs.residual)
+        row_bytes = quantizer.prepared_bound(1) if consumer else quantizer.mmq_size(1, cols)
+
+        def make_bytes(rows: int, _: object) -> Prepared | Tensor:
+            m = args.m = consumer.m_of(rows, top_k) if consumer else 0
+            if (data := given) is None:
+                args.image_bytes = size = (m if consumer else rows) * row_bytes
+                args.image = address_of(data := allocate(size))
+            return Prepared(consumer, data, rows, m) if consumer else data
+
+        return make_bytes, Place(args, "tensor_scale")

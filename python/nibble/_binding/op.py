@@ -1,51 +1,34 @@
 """Prepared matrix multiplications."""
 
-import ctypes
 import functools
-import math
-from dataclasses import dataclass
 from typing import Any, Unpack
 
 from . import abi
-from .addresses import FORMAT_VALUES, Held, address, counted, float_matrix
-from .calls import Runnable, refuse_when_compiling, register, traced
+from .addresses import FORMAT_VALUES, Held, address, counted
+from .calls import refuse_when_compiling, register, traced
 from .library import Error, check, lib
 from .matrix import Matrix
 from .planning import Options, Plan, options_struct
+from .repeats import Extent, Place
+from .runs import Call, Runnable
+from .runs import Prepared as Prepared
 from .tensors import (
-    BYTES,
     F32,
     FLOATS,
     INDEX_TYPES,
     INT32,
-    PLAIN_TENSORS,
     DType,
     Tensor,
     dtype_named,
     float_format,
     is_array,
-    is_compiling,
     is_differentiated,
+    is_traced,
     out_type_of,
-    require_device,
     type_name,
     using,
 )
 from .weights import Weights
-
-matrix_pointer = ctypes.POINTER(abi.Matrix)  # quicker than ctypes.pointer
-_NO_ARGUMENTS = bytes(abi.RunArgs())
-
-
-@dataclass(eq=False, slots=True)  # a frozen one takes a microsecond longer to make
-class Prepared:
-    """Quantised activations in the opaque form that `op` reads for a run of `m` rows."""
-
-    op: Runnable
-    data: Tensor
-    rows: int
-    m: int
-    requires_grad: bool = False  # as a Matrix's
 
 
 class Op(Runnable):
@@ -53,8 +36,7 @@ class Op(Runnable):
 
     def __init__(self, weights: Weights, options: Options) -> None:
         functions = lib.nib_op_destroy, lib.nib_run, lib.nib_workspace_size, lib.nib_prepared_size
-        super().__init__(weights.device, *functions)
-        weights._require_in_place()
+        super().__init__(weights.device, *functions, weights)
         problem = weights.problem
         self.weights = weights
         self.layout = options.get("layout", "dense")
@@ -122,62 +104,50 @@ class Op(Runnable):
         """
         if residual is not None and not self.adds_residual:
             raise Error("residual is given, but the operation was not prepared with adds_residual")
-        arrays = x, tensor_scale, bias, row_weights, routing, expert_map
-        if is_compiling():
+        inputs = x, tensor_scale, bias, row_weights, routing, expert_map
+        if is_traced(x, out, workspace):
             refuse_when_compiling(out=out, workspace=workspace)
-            y = traced.matmul(self, *arrays, expected_m, residual)
+            y = traced.matmul(self, *inputs, expected_m, residual)
         else:
-            y = self._run(*arrays, expected_m, residual, out, workspace)
-            if not is_differentiated(*arrays, residual) and not getattr(x, "requires_grad", False):
+            arrays = *inputs, residual, out, workspace
+            if (again := self._again(arrays, expected_m)) is not None:
+                return again
+            y = self._run_checked(arrays, expected_m)
+            if not is_differentiated(*inputs, residual):
                 return y
-        return traced.without_gradient("nibble.Op", y, *arrays, residual)
+        return traced.without_gradient("nibble.Op", y, *inputs, residual)
 
-    def _run(
-        self,
-        x: Any,
-        tensor_scale: Tensor | None,
-        bias: Tensor | None,
-        row_weights: Tensor | None,
-        routing: Tensor | None,
-        expert_map: Tensor | None,
-        expected_m: int,
-        residual: Tensor | None = None,
-        out: Tensor | None = None,
-        workspace: Tensor | None = None,
-    ) -> Tensor:
-        if residual is not None and not self.adds_residual:
-            inputs = x, tensor_scale, bias, row_weights, routing, expert_map
-            return self._with_residual._run(*inputs, expected_m, residual, out, workspace)
-        weights, is_dense = self.weights, self.layout == "dense"
-        held: Held = []
-        weights._require_in_place()
-        args = abi.RunArgs.from_buffer_copy(_NO_ARGUMENTS)
-        if expected_m:
-            abi.assign(args, expected_m=expected_m)
-        m, array = set_input(self, args, held, x, tensor_scale, is_dense)
-        rows = m
+    def _check(self, held: Held, arrays: tuple[Any, ...]) -> tuple[Call, int, list[Place]]:
+        bias, row_weights, routing, expert_map = arrays[2:6]
+        args, is_dense = abi.RunArgs(), self.layout == "dense"
+        call, rows = self._check_input(args, held, arrays, is_dense, not is_dense)
         if not is_dense:
-            top_k = self._set_routing(args, held, rows, routing, expert_map)
-            m, rows = self.m_of(rows, top_k), rows * top_k
+            call.top_k = self._set_routing(args, held, rows, routing, expert_map)
         elif routing is not None or expert_map is not None:
             raise Error("routing and expert_map have no place in the dense layout")
-        args.m = m
-        if array is not x and isinstance(x, Prepared) and x.m != m:
-            raise Error(f"x was prepared for m = {x.m}; this run has m = {m}")
+        self.m_of(rows)
         if bias is not None:
-            problem = weights.problem
+            problem = self.weights.problem
             is_vector = problem.experts == 1 and getattr(bias, "ndim", 0) == 1
-            sizes = (problem.n,) if is_vector else (problem.experts, problem.n)
-            args.bias = address(held, "bias", bias, self.device, FLOATS, sizes)
+            shape = (problem.n,) if is_vector else (problem.experts, problem.n)
+            args.bias = address(held, "bias", bias, self.device, FLOATS, shape)
             args.bias_type = FORMAT_VALUES[type_name(bias.dtype)]
         if row_weights is not None:
-            args.row_weights = address(held, "row_weights", row_weights, self.device, F32, (rows,))
-        shape: tuple[int, ...] = rows, self.out_cols
-        if array is x and x.ndim != 2:
-            shape = *x.shape[:-1], self.out_cols
-            if math.prod(shape) != rows * self.out_cols:
-                raise Error("x changed its shape during the call")
-        return self._launch(args, held, m, shape, residual, out, workspace, array, not is_dense)
+            shape = (rows * call.top_k,)
+            args.row_weights = address(held, "row_weights", row_weights, self.device, F32, shape)
+        places = [
+            Place(args, "bias"),
+            Place(args, "row_weights", Extent.ROWS),
+            Place(args, "routing", Extent.ROWS if self.layout == "indexed" else Extent.FIXED),
+            Place(args, "expert_map"),
+        ]
+        return call, rows, places
+
+    def _set_rows(self, call: Call, rows: int) -> int:
+        m = call.args.m = self.m_of(rows, call.top_k)
+        if call.x:
+            call.x.rows = rows
+        return m
 
     def _set_routing(
         self,
@@ -203,38 +173,6 @@ class Op(Runnable):
             place = counted(held, "expert_map", expert_map, self.device, INT32)
             args.expert_map, args.expert_map_size = place
         return top_k
-
-
-def check_quantised_input(consumer: object, x: Matrix | Prepared, tensor_scale: object) -> None:
-    if tensor_scale is not None:
-        raise Error("tensor_scale is for unquantised input; this x carries its own scales")
-    if isinstance(x, Prepared) and x.op is not consumer:
-        raise Error("x was prepared for another operation")
-
-
-def set_input(
-    consumer: Runnable,
-    args: Any,
-    held: Held,
-    x: Any,
-    tensor_scale: Tensor | None,
-    leading_axes: bool = False,
-) -> tuple[int, Tensor]:
-    """Returns the rows of `x`, and its first array."""
-    if type(x) in PLAIN_TENSORS or not isinstance(x, (Matrix, Prepared)):
-        matrix = float_matrix(x, consumer.device, tensor_scale, "x", leading_axes)
-        args.x = matrix_pointer(matrix)
-        return matrix.rows, x
-    check_quantised_input(consumer, x, tensor_scale)
-    data = x.data
-    if isinstance(x, Matrix):
-        require_device("x", data.device, consumer.device)
-        args.x = matrix_pointer(matrix := x._checked())
-        return matrix.rows, data
-    args.prepared = address(held, "x.data", data, consumer.device, BYTES)
-    if data.nbytes < (size := consumer._prepared_sizes[x.m]):
-        raise Error(f"x.data has {data.nbytes} bytes; prepared for m = {x.m}, it needs {size}")
-    return x.rows, data
 
 
 def prepare(weights: Weights, out_dtype: DType | None = None, **options: Unpack[Options]) -> Op:

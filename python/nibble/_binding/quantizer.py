@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from . import abi
@@ -13,17 +14,20 @@ from .handles import Handle, Owner
 from .library import Error, check, lib
 from .matrix import Matrix, form_of
 from .moe import MoE
-from .op import Op, Prepared
+from .op import Op
+from .repeats import Extent, Place, Repeats
+from .runs import Prepared
 from .tensors import (
     BYTES,
     F32,
     Device,
     Tensor,
+    allocator,
     constant_when_compiling,
     current_stream,
-    empty,
     is_compiling,
     is_differentiated,
+    is_traced,
     pointer_to,
     require_array,
     require_device,
@@ -80,8 +84,7 @@ class Quantizer(Owner):
         self.handle = Handle(lib.nib_quantizer_destroy)
         with using(self.device):
             check(lib.nib_quantizer_create(desc, self.handle))
-        self._form = functools.lru_cache(64)(functools.partial(form_of, self.encoding))
-        self._has_outer_scale = self.encoding.needs_outer_scale
+        self._repeats = Repeats()
         self._prepared_row_bytes = consumer.prepared_size(1) if consumer else 0
         self.key = register(self, self.encoding, halves, mmq, self._prepared_row_bytes)
         self._made_from(**arguments | {"device": self.device})
@@ -109,15 +112,28 @@ class Quantizer(Owner):
         out: Matrix | None = None,
     ) -> Matrix:
         """Standard form. A format that needs an outer scale gets `tensor_scale`, or one per row."""
-        if is_compiling():
+        if is_traced(x, out):
             refuse_when_compiling(out=out)
             settings = self.encoding, self.halves, scale_layout
             return traced.quantize(self.key, x, tensor_scale, *settings)
-        device, source = self.device, float_matrix(x, self.device)
+        device, arrays = self.device, (x, tensor_scale)
+        if out is None and (taken := self._repeats.take(scale_layout, arrays)):
+            repeat = taken[0]
+            source, make = repeat.call
+            source.rows, (result, to) = repeat.rows, make(repeat.rows, tensor_scale)
+            launch(device, lib.nib_quantize, self.handle, source, to, current_stream(device))
+            self._repeats.append(repeat)
+            return result  # type: ignore[no-any-return]
+        held: Held = []
+        source = float_matrix(x, device)
         cols = source.cols // 2 if self.halves else source.cols
-        result, to = self._standard_out(source.rows, cols, tensor_scale, scale_layout, out, x)
+        make, place = self._check_standard(held, cols, tensor_scale, scale_layout, out, x)
+        result, to = make(source.rows, tensor_scale)
         launch(device, lib.nib_quantize, self.handle, source, to, current_stream(device))
         vars(result)["requires_grad"] = is_differentiated(x, tensor_scale)
+        if out is None:
+            places, source.held = [Place(source, "data", Extent.ROWS), place], None
+            self._repeats.keep(scale_layout, arrays, places, (source.rows,), (source, make))
         return result
 
     def standard_out(
@@ -130,41 +146,46 @@ class Quantizer(Owner):
         like: Tensor,
     ) -> Matrix:
         """`out`, checked, or else a new matrix to write."""
-        return self._standard_out(rows, cols, tensor_scale, scale_layout, out, like)[0]
+        make, _ = self._check_standard([], cols, tensor_scale, scale_layout, out, like)
+        return make(rows, tensor_scale)[0]
 
-    def _standard_out(
+    def _check_standard(
         self,
-        rows: int,
+        held: Held,
         cols: int,
         tensor_scale: Tensor | None,
         scale_layout: str,
         out: Matrix | None,
         like: Tensor,
-    ) -> tuple[Matrix, abi.Matrix]:
-        if out is None:
-            row_scales = self._has_outer_scale and tensor_scale is None
-            out, struct = self._form(cols, scale_layout).empty(rows, self.device, row_scales, like)
+    ) -> tuple[Callable[[int, Any], tuple[Matrix, abi.Matrix]], Place]:
+        """A function from the rows and the tensor scale to a matrix to write, with its struct, and
+        the place from which it takes the scale's address.
+        """
+        scale = abi.Matrix()
+        place = Place(scale, "tensor_scales")
+        if out is not None:
+            if not isinstance(out, Matrix):
+                raise Error(f"out is a {type(out).__name__}; the standard form needs a Matrix")
+            require_device("out", out.device, self.device)
             if tensor_scale is not None:
-                vars(out)["tensor_scales"], struct.held = tensor_scale, []
-                scale = address(struct.held, "tensor_scale", tensor_scale, self.device, F32, (1,))
-                struct.tensor_scales = scale
-            return out, struct
-        if not isinstance(out, Matrix):
-            raise Error(f"out is a {type(out).__name__}; the standard form needs a Matrix")
-        require_device("out", out.device, self.device)
+                raise Error("tensor_scale has no place beside out, whose own is used")
+            given = out, out._checked(written=True)
+            return lambda *_: given, place
         if tensor_scale is not None:
-            raise Error("tensor_scale has no place beside out, whose own tensor_scales are used")
-        return out, out._checked(written=True)
+            scale.tensor_scales = address(
+                held, "tensor_scale", tensor_scale, self.device, F32, (1,)
+            )
+        row_scales = self.encoding.needs_outer_scale and tensor_scale is None
+        new = form_of(self.encoding, cols, scale_layout).maker(self.device, row_scales, like)
 
-    def _bytes_out(
-        self, held: Held, name: str, size: int, out: Any, like: Tensor
-    ) -> tuple[Tensor, int, int]:
-        """`out`, checked, or else new bytes to write, with their address and their number."""
-        if out is None:
-            out = empty((size,), "uint8", self.device, like)
-            return out, pointer_to(out), size
-        pointer = address(held, name, out, self.device, BYTES, written=True)
-        return out, pointer, out.nbytes
+        def make(rows: int, tensor_scale: Any) -> tuple[Matrix, abi.Matrix]:
+            matrix, struct = both = new(rows)
+            if tensor_scale is not None:
+                vars(matrix)["tensor_scales"] = tensor_scale
+                struct.tensor_scales = scale.tensor_scales
+            return both
+
+        return make, place
 
     def prepared(
         self,
@@ -178,30 +199,61 @@ class Quantizer(Owner):
         consumer, device = self.consumer, self.device
         if consumer is None:
             raise Error("consumer is None; the prepared form needs a quantiser made with one")
-        if is_compiling():
+        if is_traced(x, out):
             refuse_when_compiling(out=out)
             rows, m = x.shape[0], consumer.m_of(x.shape[0], top_k)
             data = traced.quantize_prepared(self.key, x, tensor_scale, top_k)
             return Prepared(consumer, data, rows, m, traced.is_differentiated(x, tensor_scale))
+        arrays = x, tensor_scale, out
+        if taken := self._repeats.take(Prepared, arrays):
+            repeat = taken[0]
+            source, image, allocate = repeat.call
+            prepared = self._prepare(consumer, source, image, allocate, repeat.rows, top_k, out)
+            self._repeats.append(repeat)
+            return prepared
         held: Held = []
-        source = float_matrix(x, device, tensor_scale)
-        m = consumer.m_of(rows := source.rows, top_k)
-        data, pointer, size = self._bytes_out(held, "out", consumer._prepared_sizes[m], out, x)
-        stream = current_stream(device)
-        launch(device, lib.nib_quantize_prepared, self.handle, source, m, pointer, size, stream)
-        return Prepared(consumer, data, rows, m, is_differentiated(x, tensor_scale))
+        source, image = float_matrix(x, device, tensor_scale), abi.View()
+        if out is not None:
+            image.data = address(held, "out", out, device, BYTES, written=True)
+        call = source, image, allocator("uint8", device, x)
+        prepared = self._prepare(consumer, *call, source.rows, top_k, out)
+        prepared.requires_grad, source.held = is_differentiated(x, tensor_scale), None
+        places = [Place(source, "data", Extent.ROWS), Place(source, "tensor_scales")]
+        places.append(Place(image, "data", Extent.FREE))
+        self._repeats.keep(Prepared, arrays, places, (source.rows,), call)
+        return prepared
+
+    def _prepare(
+        self,
+        consumer: Op | MoE,
+        source: abi.Matrix,
+        image: abi.View,
+        allocate: Callable[[int], Tensor],
+        rows: int,
+        top_k: int,
+        out: Tensor | None,
+    ) -> Prepared:
+        source.rows, m, device = rows, consumer.m_of(rows, top_k), self.device
+        if out is None:
+            out = allocate(size := consumer._prepared_sizes[m])
+            arguments = source, m, pointer_to(out), size, current_stream(device)
+        else:
+            arguments = source, m, image.data, out.nbytes, current_stream(device)
+        launch(device, lib.nib_quantize_prepared, self.handle, *arguments)
+        return Prepared(consumer, out, rows, m)
 
     def mmq_image(self, x: Tensor, *, banks: int = 1, out: Tensor | None = None) -> Tensor:
         """ggml's image, as bytes. The `banks` have equal shares of the rows of `x`."""
         if self.mmq is None:
             raise Error("mmq is None; ggml's images need a quantiser made with one")
-        if is_compiling():
+        if is_traced(x, out):
             refuse_when_compiling(out=out)
             return traced.quantize_mmq(self.key, x, banks)
         held: Held = []
         device, source = self.device, float_matrix(x, self.device)
-        size = self.mmq_size(source.rows, self.cols_of(x))
-        out, pointer, size = self._bytes_out(held, "out", size, out, x)
+        if out is None:
+            out = allocator("uint8", device, x)(self.mmq_size(source.rows, self.cols_of(x)))
+        pointer, size = address(held, "out", out, device, BYTES, written=True), out.nbytes
         stream = current_stream(device)
         launch(device, lib.nib_quantize_mmq, self.handle, source, banks, pointer, size, stream)
         return out

@@ -13,8 +13,8 @@ from .tensors import (
     Tensor,
     current_stream,
     empty,
-    is_compiling,
     is_differentiated,
+    is_traced,
     mark_written,
     require_array,
     resolve,
@@ -60,7 +60,7 @@ class Sinkhorn(Owner):
         `logits` is [..., streams * streams], and may be some of a wider array's columns. `scale`
         is [1], and `bias` [streams * streams].
         """
-        if is_compiling():
+        if is_traced(logits, out):
             refuse_when_compiling(out=out)
             out = traced.sinkhorn(self.key, logits, scale, bias)
         else:

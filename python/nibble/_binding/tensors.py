@@ -9,7 +9,7 @@ import ctypes
 import functools
 import importlib.util
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from . import abi
@@ -29,14 +29,11 @@ if TYPE_CHECKING or HAS_TORCH:
     Device: TypeAlias = torch.device
     DType: TypeAlias = torch.dtype
     PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
-    _any_requires_grad, _is_grad_enabled = (
-        vars(torch._C)["_any_requires_grad"],
-        torch.is_grad_enabled,
-    )
+    _is_grad_enabled = torch.is_grad_enabled
 
-    def is_differentiated(*arrays: object) -> bool:
-        """Whether autograd may want the derivative of a result of these."""
-        return _any_requires_grad(*arrays) and _is_grad_enabled() or forward_ad._current_level >= 0
+    def is_differentiating(requires_grad: bool) -> bool:
+        """Whether autograd may want the derivative of a result, given this of its inputs."""
+        return requires_grad and _is_grad_enabled() or forward_ad._current_level >= 0
 
 else:
     from numpy import dtype
@@ -47,7 +44,7 @@ else:
     def is_compiling():
         return False
 
-    def is_differentiated(*arrays):
+    def is_differentiating(requires_grad):
         return False
 
 
@@ -58,12 +55,45 @@ BYTES = ("uint8",)
 INT32 = ("int32",)
 INDEX_TYPES = ("int32", "int64")
 _FLOAT_FORMATS = {name: format for format, name in FLOAT_TYPES.items()}
+_models: dict[tuple[str, Device], Tensor] = {}
 
 
 def constant_when_compiling(function: _Function) -> _Function:
     """As torch.compiler.assume_constant_result, which would import the whole compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def is_differentiated(*arrays: Any) -> bool:
+    """Of a result of these tensors or quantised activations. Others may be among them."""
+    if is_differentiating(False):  # in the forward mode
+        duals = (forward_ad.unpack_dual(array) for array in arrays if isinstance(array, Tensor))
+        if any(dual.tangent is not None for dual in duals):
+            return True
+    for array in arrays:
+        if array is not None and getattr(array, "requires_grad", False):
+            return is_differentiating(True)
+    return False
+
+
+def is_traced(x: Any, *written: object) -> bool:
+    """Whether a call on `x` must be a custom op, for the compiler, another tracer or a dispatch
+    mode to see it. Only the compiler's can have arrays to write, which it then refuses.
+    """
+    if is_compiling():
+        return True
+    if not HAS_TORCH or not (_dispatch_modes() or _is_jit_tracing()):
+        return False
+    return not is_numpy(x if is_array(x) else x.data) and all(array is None for array in written)
+
+
+def tensor_guard(tensors: Sequence[Any], sizes: object, strides: object) -> Callable[..., bool]:
+    """The compiler's own test that tensors are like these, where None is any size or stride. It
+    also compares their dispatch keys, and so notices sparse, batched and lazily negated ones.
+    """
+    guards = _bindings["_dynamo"].guards.TensorGuards
+    guard = guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    return guard.check  # type: ignore[no-any-return]
 
 
 @functools.cache
@@ -94,28 +124,28 @@ def dtype_named(name: str, numpy: bool = not HAS_TORCH) -> Any:
     return importlib.import_module("numpy").dtype(name)
 
 
-@functools.cache
-def _allocator(dtype: str, device: Device) -> Callable[..., Tensor]:
-    """A tensor's own method takes half as long as torch.empty, having no keywords to parse."""
-    with torch._C._DisableTorchDispatch():
-        model = torch.empty(0, dtype=dtype_named(dtype), device=device)
-    if model.device == device:
-        return model.new_empty
-    return functools.partial(torch.empty, dtype=model.dtype, device=device)
+def _model(dtype: str, device: Device) -> Tensor:
+    """An empty tensor, whose methods allocate sooner than torch.empty, having no keywords."""
+    if (model := _models.get((dtype, device))) is None:
+        with torch._C._DisableTorchDispatch():
+            model = torch.empty(0, dtype=dtype_named(dtype), device=device)
+        _models[dtype, model.device] = model
+    return model
+
+
+def allocator(
+    dtype: str, device: Device, like: object = None, zeroed: bool = False
+) -> Callable[..., Tensor]:
+    """Takes sizes. Makes NumPy arrays if `like` is one or there is no PyTorch, or else tensors."""
+    if type(like) in PLAIN_TENSORS or (HAS_TORCH and (like is None or not is_numpy(like))):
+        return _model(dtype, device).new_zeros if zeroed else _model(dtype, device).new_empty
+    numpy, native = importlib.import_module("numpy"), dtype_named(dtype, numpy=True)
+    return lambda *shape: (numpy.zeros if zeroed else numpy.empty)(shape, native)
 
 
 def empty(shape: tuple[int, ...], dtype: str, device: Device, like: object = None) -> Tensor:
-    """A NumPy array if `like` is one or there is no PyTorch, and otherwise a tensor."""
-    if type(like) in PLAIN_TENSORS or (HAS_TORCH and (like is None or not is_numpy(like))):
-        return _allocator(dtype, device)(*shape or [()])
-    array: Tensor = importlib.import_module("numpy").empty(shape, dtype_named(dtype, numpy=True))
-    return array
-
-
-def zeros(shape: tuple[int, ...], dtype: str, device: Device, like: object = None) -> Tensor:
-    array: Any = empty(shape, dtype, device, like)
-    array.zero_() if HAS_TORCH and isinstance(array, Tensor) else array.fill(0)
-    return array  # type: ignore[no-any-return]
+    allocate = allocator(dtype, device, like)
+    return allocate(*shape) if shape else allocate(1).reshape(())
 
 
 def copy_of(array: Any) -> Any:
@@ -128,7 +158,7 @@ def lent(memory: Any) -> Any:
     """
     if is_numpy(memory):
         return memory[:]
-    return torch.from_dlpack(torch.utils.dlpack.to_dlpack(memory))
+    return torch.utils.dlpack.from_dlpack(_bindings["_to_dlpack"](memory))
 
 
 def private_alias(memory: Any) -> Any:
@@ -137,7 +167,7 @@ def private_alias(memory: Any) -> Any:
         return memory.reshape(-1)
     with torch.inference_mode(False):  # or it could not be saved for a backward pass
         alias = torch.empty(0, dtype=torch.uint8, device=memory.device)
-        alias.set_(memory.untyped_storage(), memory.storage_offset(), (memory.numel(),))
+        alias.set_(memory.untyped_storage(), memory.storage_offset(), (memory.numel(),), (1,))
     # Or a compiled CUDA graph would copy it. torch._dynamo.mark_static_address does the same.
     alias._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
     return alias
@@ -190,6 +220,11 @@ def require_device(name: str, device: object, expected: object) -> None:
 def pointer_to(array: Any) -> int:
     is_tensor = type(array) in PLAIN_TENSORS or not is_numpy(array)
     return array.data_ptr() if is_tensor else array.ctypes.data  # type: ignore[no-any-return]
+
+
+def address_getter(like: object) -> Callable[[Any], int]:
+    """A quicker pointer_to, for what an allocator with this `like` makes."""
+    return pointer_to if is_numpy(like) or not HAS_TORCH else Tensor.data_ptr
 
 
 def shape_of(name: str, array: Tensor) -> tuple[int, ...]:
@@ -254,6 +289,8 @@ def _gpu_target(index: int) -> str:
 # PyTorch's public forms of these take as long as a small kernel runs. Bytes are borrowed from its
 # allocator, on the current GPU. Work that is already on their stream may use them once returned.
 _bindings = vars(torch._C) if HAS_TORCH else {}
+_dispatch_modes: Callable[[], int] = _bindings.get("_len_torch_dispatch_stack", NotImplemented)
+_is_jit_tracing: Callable[[], bool] = _bindings.get("_is_tracing", NotImplemented)
 current_gpu: Callable[[], int] = _bindings.get("_cuda_getDevice", NotImplemented)
 stream_of_gpu: Callable[[int], int] = _bindings.get("_cuda_getCurrentRawStream", NotImplemented)
 borrow_bytes: Callable[[int, int], int] = _bindings.get(
@@ -265,7 +302,7 @@ return_bytes: Callable[[int], None] = _bindings.get(
 
 
 def current_stream(device: Device) -> int | None:
-    index = gpu_index(device)
+    index = device.index if HAS_TORCH else None
     return None if index is None else stream_of_gpu(index)
 
 

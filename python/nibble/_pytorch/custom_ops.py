@@ -16,7 +16,8 @@ from .._binding.calls import any_registered, registered, traced
 from .._binding.encoding import Encoding
 from .._binding.library import Error
 from .._binding.matrix import Matrix, block_arrays
-from .._binding.op import Op, Prepared, check_quantised_input
+from .._binding.op import Op
+from .._binding.runs import Prepared, check_quantised_input
 from .._binding.tensors import constant_when_compiling, dtype_named, require_device
 
 # Unlike torch.library.custom_op's, these ops go through no Python but their own.
@@ -82,21 +83,33 @@ def _run(key: str, weights: Tensor, *flat: Any) -> Any:
     """The dispatcher chose these tensors' places, so those that the library refuses are copied."""
     operation = registered(key, weights)
     try:
-        return operation._run(*_unflatten(operation, flat), *flat[_INPUT_COUNT:])
+        return _run_flat(operation, flat)
     except Error:
         if not any(map(_is_awkward, flat)):
             raise
     flat = tuple(
         a.clone(memory_format=torch.contiguous_format) if _is_awkward(a) else a for a in flat
     )
-    return operation._run(*_unflatten(operation, flat), *flat[_INPUT_COUNT:])
+    return _run_flat(operation, flat)
+
+
+def _run_flat(operation: Any, flat: tuple[Any, ...]) -> Any:
+    """The dispatcher leaves out a residual that is None."""
+    *inputs, expected_m, residual = flat[_INPUT_COUNT:] + (None,) * isinstance(flat[-1], int)
+    if residual is not None and isinstance(operation, Op) and not operation.adds_residual:
+        operation = operation._with_residual
+    arrays = *_unflatten(operation, flat), *inputs, residual, None, None
+    return operation._run(arrays, expected_m)
 
 
 def _is_awkward(array: object) -> bool:
     """A GPU reads rows in vectors of 16 bytes."""
     if not isinstance(array, Tensor):
         return False
-    require_memory("an argument", array)
+    try:
+        require_memory("array", array)
+    except Error:  # no copy can mend it
+        return False
     return not array.is_contiguous() or array.data_ptr() % 16 != 0
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .._binding.calls import any_registered, registered, traced
 from .._binding.encoding import Encoding
@@ -84,10 +85,12 @@ def without_gradient(name: str, y: Any, *inputs: Any) -> Any:
         return y
     sources = [x for x in inputs if isinstance(x, Tensor) and x.is_floating_point()]
     if any(isinstance(x, (Matrix, Prepared)) and x.requires_grad for x in inputs):
+        if forward_ad._current_level >= 0:
+            raise _refusal(name)
         sources.append(_QUANTISED_INPUT)
     if is_compiling():
         return torch.ops.nibble.without_gradient(y, name, [x for x in sources if x.requires_grad])
-    return _WithoutGradient.apply(y, name, *sources)
+    return _WithoutGradient.apply(y, name, *sources)  # type: ignore[no-untyped-call]
 
 
 traced.without_gradient = without_gradient
@@ -175,12 +178,12 @@ class _EagerLinear(_Linear):
 def linear(op: Op, x: Tensor, bias: Any, scale: Any, residual: Any) -> Tensor:
     """op(x), for a dense operation with no activation."""
     key, weights = op.key, op.weights._memory
-    y: Tensor
     if not is_differentiated(x, bias, residual):
-        y = dense_matmul(key, weights, x, bias, scale, residual)
-    elif is_compiling():  # which takes no tensor twice, and the residual may be x
-        residual = None if residual is None else residual.view_as(residual)
-        y = _Linear.apply(x, bias, residual, scale, key, weights, None)
-    else:
-        y = _EagerLinear.apply(x, bias, residual, scale, key, weights, op)
+        return dense_matmul(key, weights, x, bias, scale, residual)
+    function: Any = _Linear if is_compiling() else _EagerLinear
+    if residual is x:  # the compiler takes no tensor twice
+        residual = residual.view_as(residual)
+    y: Tensor = function.apply(
+        x, bias, residual, scale, key, weights, None if is_compiling() else op
+    )
     return y

@@ -7,19 +7,18 @@ import torch
 from torch import Tensor
 
 from .._binding.library import Error
-from .._binding.tensors import PLAIN_TENSORS, is_differentiated
+from .._binding.tensors import PLAIN_TENSORS, is_differentiated, is_traced
 
-_bindings = vars(torch._C)
-_dispatch_modes, _is_jit_tracing = _bindings["_len_torch_dispatch_stack"], _bindings["_is_tracing"]
+is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 
 def is_direct(x: Tensor, *others: Tensor | None) -> bool:
-    """Whether an eager call may try the library without the dispatcher, since neither autograd nor
-    a tracer has to see it. The library's own checks refuse the other unusual tensors.
+    """Whether a call may try the library without the dispatcher, since neither autograd nor a
+    tracer has to see it. The library's own checks refuse the other unusual tensors.
     """
-    return type(x) in PLAIN_TENSORS and not (
-        is_differentiated(x, *others) or _dispatch_modes() or _is_jit_tracing() or x.is_neg()
-    )
+    if is_traced(x) or type(x) not in PLAIN_TENSORS:
+        return False
+    return not (is_differentiated(x, *others) or x.is_neg())
 
 
 def autocast(x: Any, dtype: torch.dtype) -> Any:

@@ -21,14 +21,14 @@ from .._binding.tensors import (
     FLOAT_TYPES,
     dtype_named,
     float_format,
-    is_compiling,
+    is_traced,
     resolve,
     sixteen_bit_type,
     target_of,
 )
 from .._binding.weights import Weights, pack
 from . import custom_ops, gradients
-from .inputs import autocast, is_direct, on_dense
+from .inputs import autocast, is_autocasting, is_direct, on_dense
 from .packed_weight import PackedWeight, refuse_write
 from .saved import Reader, quantize_weights
 
@@ -301,6 +301,14 @@ class Linear(_Packed, torch.nn.Linear):
     ) -> Tensor:
         """`residual` is added before y is rounded. `input` is torch.nn.Linear's name for x."""
         x = input if x is None else x
+        if not is_traced(x) and self.group is None and not is_autocasting():
+            scale, bias = self.constants["input_scale"], self._parameters["bias"]
+            arrays = x, scale, bias, None, None, None, residual, None, None
+            try:
+                if (y := self.op._again(arrays, 0)) is not None:
+                    return y
+            except Error:  # such as a GPU's, for a row that is not aligned
+                pass
         if torch.is_autocast_enabled(self._device_type):
             return self._under_autocast(x, residual)
         return self._forward(x, residual)
@@ -308,9 +316,10 @@ class Linear(_Packed, torch.nn.Linear):
     def _forward(self, x: Any, residual: Any, *_: Any) -> Tensor:
         bias = self._parameters["bias"] if self.adds_bias else None  # self.bias is far slower
         scale, fused = self.constants["input_scale"], residual if self.group is None else None
-        if not is_compiling() and is_direct(x, bias, scale, residual):
+        if is_direct(x, bias, scale, residual):
             try:
-                y = self.op._run(x.contiguous(), scale, bias, None, None, None, 0, fused)
+                op = self.op if fused is None or self.op.adds_residual else self.op._with_residual
+                y = op._run((x.contiguous(), scale, bias, None, None, None, fused, None, None), 0)
             except (Error, RuntimeError):
                 pass  # the slower way takes more, and refuses the rest likewise
             else:
@@ -406,42 +415,56 @@ class MoE(_Packed):
         """Give `ids` and `router_weights`, both [..., top_k], or else `logits` [..., experts]."""
         if router_weights is not None and router_weights.dtype != torch.float32:
             router_weights = router_weights.float()
+        if not is_traced(x) and self.group is None and not is_autocasting():
+            arrays = self._arrays(x, residual, ids, router_weights, logits)
+            try:
+                if (y := self.op._again(arrays, 0)) is not None:
+                    return y
+            except Error:  # as in Linear
+                pass
         if torch.is_autocast_enabled(self._device_type):
             return self._under_autocast(x, residual, ids, router_weights, logits)
         return self._forward(x, residual, ids, router_weights, logits)
 
     def _forward(self, x: Any, residual: Any, *routing: Any) -> Tensor:
-        if not is_compiling() and is_direct(x, residual, *routing, *self._parameters.values()):
+        if is_direct(x, residual, *routing, *self._parameters.values()):
             try:
-                y = self.op._run(*self._arguments(x, residual, *routing))
+                y = self.op._run(self._flat_arrays(x, residual, *routing), 0)
             except (Error, RuntimeError):
-                pass  # as in Linear
+                pass
             else:
                 return self._finished(y, x, residual)
         return on_dense(self._dispatched, x, residual, *routing)
 
     def _dispatched(self, x: Tensor, residual: Any, *routing: Any) -> Tensor:
-        arguments = self._arguments(x, residual, *routing)
-        y = self._finished(custom_ops.moe(self.op, *arguments), x, residual)
-        return traced.without_gradient("nibble.nn.MoE", y, *arguments[:-1], residual)
+        *inputs, fused, _, _ = self._flat_arrays(x, residual, *routing)
+        y = self._finished(custom_ops.moe(self.op, *inputs, 0, fused), x, residual)
+        return traced.without_gradient("nibble.nn.MoE", y, *inputs, residual)
 
-    def _arguments(
-        self, x: Tensor, residual: Any, ids: Any, router_weights: Any, logits: Any
+    def _flat_arrays(self, x: Tensor, residual: Any, *routing: Any) -> tuple[Any, ...]:
+        if residual is not None and residual.shape[:-1] != x.shape[:-1]:
+            raise Error(f"residual has shape {tuple(residual.shape)}; x has {tuple(x.shape)}")
+        given = x, residual if self.group is None else None, *routing
+        return self._arrays(*[None if array is None else _rows(array) for array in given])
+
+    def _arrays(
+        self, x: Any, residual: Any, ids: Any, weights: Any, logits: Any
     ) -> tuple[Any, ...]:
-        """Of nibble.MoE's `_run`."""
+        """Of a call of nibble.MoE."""
         biases, constants = self._parameters, self.constants
         return (
-            _rows(x),
+            x,
             constants["gate_up"],
-            None if ids is None else _rows(ids),
-            None if router_weights is None else _rows(router_weights),
-            None if logits is None else _rows(logits),
+            ids,
+            weights,
+            logits,
             constants["expert_map"],
             biases["gate_up_bias"],
             biases["down_bias"] if self.adds_bias else None,
             constants["down"],
-            0,
-            None if residual is None or self.group is not None else _rows(residual),
+            residual,
+            None,
+            None,
         )
 
     def _finished(self, y: Tensor, x: Tensor, residual: Tensor | None) -> Tensor:
