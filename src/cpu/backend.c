@@ -105,25 +105,30 @@ static nib_status check_constraints(const nib_options *options) {
     return check_constraint("cluster_n", options->cluster_n, only_plan.cluster_n);
 }
 
-static cpu_route route_of(const nib_weights_desc *desc, nib_cpu_level level) {
+static cpu_route route_of(const nib_weights_desc *desc, const cpu_level *level) {
     const nib_encoding *acts = &desc->acts;
     if (acts->format == NIB_Q8_1)
-        return level >= NIB_CPU_LEVEL_AVX2 && !(desc->weights.flags & NIB_HAS_COLUMN_ORDER)
-                   ? ROUTE_INT8
-                   : ROUTE_F32;
+        return level->has_int8_route && !(desc->weights.flags & NIB_HAS_COLUMN_ORDER) ? ROUTE_INT8
+                                                                                      : ROUTE_F32;
     bool has_float_scales = format_get(acts->format)->scale == SCALE_FLOAT && acts->group;
     bool fits_bf16 =
         desc->weights.format != NIB_F16 && acts->format != NIB_F16 && !has_float_scales;
-    return level == NIB_CPU_LEVEL_AVX512_BF16 && fits_bf16 ? ROUTE_BF16 : ROUTE_F32;
+    return level->has_bf16_route && fits_bf16 ? ROUTE_BF16 : ROUTE_F32;
 }
 
 static nib_status describe_op(const nib_weights_desc *desc, const nib_options *options,
                               const void *packed, cpu_op *op) {
     NIB_TRY(check_constraints(options));
     *op = (cpu_op){*desc, *options, .packing = cpu_packing_of(desc), .packed = packed};
-    NIB_TRY(cpu_choose_level(&op->options.cpu_level));
+    const cpu_level *level = cpu_level_of(options);
+    if (!level)
+        return nib_set_error(NIB_ERROR_UNSUPPORTED,
+                             "options->cpu_level is %s, which this processor lacks; its best is %s",
+                             nib_cpu_level_name(options->cpu_level),
+                             nib_cpu_level_name(cpu_level_of(NULL)->name));
+    op->options.cpu_level = level->name;
     op->options.cpu_threads = cpu_thread_count(options);
-    op->route = route_of(desc, op->options.cpu_level);
+    op->route = route_of(desc, level);
     return NIB_OK;
 }
 

@@ -78,7 +78,7 @@ static void image_task(void *argument, int64_t index) {
 
 void cpu_write_image(const cpu_image *image, const nib_options *threads, const nib_matrix *x) {
     const double work_per_element = 24;
-    cpu_parallel(threads, image_task, &(image_job){image, x, cpu_kernels_of(threads)},
+    cpu_parallel(threads, image_task, &(image_job){image, x, cpu_level_of(threads)->kernels},
                  ceil_div(x->rows, image->desc->to.group_rows),
                  work_per_element * (double)(x->rows * x->cols));
 }

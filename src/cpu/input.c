@@ -107,7 +107,8 @@ static void quantize_task(void *argument, int64_t index) {
 void cpu_quantize(const nib_quantizer_desc *desc, const nib_options *threads, const nib_matrix *x,
                   const nib_matrix *to) {
     double work_per_element = to->encoding.format == NIB_Q8_1 && !desc->activation ? 1 : 16;
-    quantize_job job = {desc, x, to, max_i64(to->encoding.group_rows, 4), cpu_kernels_of(threads)};
+    quantize_job job = {desc, x, to, max_i64(to->encoding.group_rows, 4),
+                        cpu_level_of(threads)->kernels};
     matrix_clear_padding(to);
     if (desc->rotation) {
         cpu_write_image(&(cpu_image){desc, *to}, threads, x);

@@ -21,10 +21,15 @@ static inline int chunk_blocks(cpu_route route) { return MAX_CHUNK_BLOCKS >> rou
 /* One block of X, as the kernels read it. A batch of rows lies as [chunk][row][block]. */
 typedef struct input_block {
     float scale; /* int8 only */
-    float sum;   /* of the values, for the weights' offsets */
-    /* int8 only: minus the weights' zero times the sum of each scale's elements. Where each row of
-     * the weights has its own zero, these are for a zero of 1 and of COMMON_ZERO. */
-    int32_t starts[2];
+    float sum;   /* of the first part's values, for the weights' offsets */
+    /* int8 only: minus the weights' zero times the sum of the first part's elements. Weights with
+     * offsets bring their own zeros, so each 16-bit half then has one part's, for a zero of 1. */
+    int32_t start;
+    union {
+        float second_sum;     /* two parts, with offsets */
+        int32_t second_start; /* two parts, without */
+        int32_t common_start; /* one part, with offsets: for a zero of COMMON_ZERO */
+    };
     int32_t words[];
 } input_block;
 
@@ -101,10 +106,14 @@ typedef struct cpu_kernels {
     { convert, stream, tiles, finish, activate, quantize_q8_1, sum_rows }
 extern const cpu_kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_vnni_kernels;
 
-/* Replaces AUTO by the best level, and refuses one that this processor lacks. */
-nib_status cpu_choose_level(nib_cpu_level *level);
+typedef struct cpu_level {
+    nib_cpu_level name;
+    const cpu_kernels *kernels;
+    unsigned needs; /* features of the processor */
+    bool has_int8_route, has_bf16_route;
+} cpu_level;
 
-/* Of the level in `options`, which the processor has. With none, or NULL, of the best. */
-const cpu_kernels *cpu_kernels_of(const nib_options *options);
+/* The level in `options`, or NULL if the processor lacks it. AUTO, or no options, is its best. */
+const cpu_level *cpu_level_of(const nib_options *options);
 
 #endif

@@ -32,9 +32,9 @@ INLINE vfloat greater(vfloat a, vfloat b) { return _mm256_max_ps(a, b); }
 
 INLINE bool any_bits(vint value) { return !_mm256_testz_si256((__m256i)value, (__m256i)value); }
 
-INLINE vbits look_up_bytes(const uint8_t table[16], vbits indices) {
-    __m256i repeated = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
-    return (vbits)_mm256_shuffle_epi8(repeated, (__m256i)indices);
+INLINE vbits look_up_bytes(byte_table table, vbits indices) {
+    return (vbits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)table),
+                                      (__m256i)indices);
 }
 
 INLINE vshort multiply_byte_pairs(vbits w, int32_t x) {

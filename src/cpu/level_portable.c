@@ -32,7 +32,7 @@ INLINE vfloat greater(vfloat a, vfloat b) { return choose(a > b, a, b); }
 
 INLINE bool any_bits(vint value) { return value[0] | value[1] | value[2] | value[3]; }
 
-INLINE vbits look_up_bytes(const uint8_t table[16], vbits indices) {
+INLINE vbits look_up_bytes(byte_table table, vbits indices) {
     uint8_t bytes[sizeof indices];
     memcpy(bytes, &indices, sizeof bytes);
     for (size_t i = 0; i < sizeof bytes; i++)

@@ -109,7 +109,7 @@ static void sum_task(void *argument, int64_t token) {
     const uint8_t *residual = job->args->residual;
     if (residual)
         rows[count++] = (weighted_row){residual + token * job->args->residual_stride, 1};
-    const cpu_kernels *kernels = cpu_kernels_of(&job->layer->options);
+    const cpu_kernels *kernels = cpu_level_of(&job->layer->options)->kernels;
     kernels->sum_rows(rows, count, job->results.encoding.format, job->results.cols,
                       (uint8_t *)job->args->y + token * job->args->y_stride);
 }

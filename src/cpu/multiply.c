@@ -216,7 +216,7 @@ void cpu_multiply(const cpu_op *op, const nib_matrix *x, const nib_run_args *arg
         .x = x,
         .args = args,
         .epilogue = epilogue_of(&op->options, args),
-        .kernels = cpu_kernels_of(&op->options),
+        .kernels = cpu_level_of(&op->options)->kernels,
         .input_row_bytes = input_row_bytes(op),
         .strips = ceil_div(op->packing.panels, 2),
         .y_rows = y_rows,

@@ -275,7 +275,7 @@ nib_status cpu_norm_run(const void *handle, const norm_job *job) {
     const cpu_norm *norm = handle;
     norm_run r = run_of(norm, job);
     const nib_options *threads = quantizer_threads(norm->quantizer);
-    r.kernels = cpu_kernels_of(threads);
+    r.kernels = cpu_level_of(threads)->kernels;
     if (norm->quantizer && job->image_rows)
         r.image = start_image(norm, job);
     double work_per_value = job->image_rows ? 20 : 3;

@@ -6,47 +6,32 @@
 
 #include <string.h>
 
-static const cpu_packing lowerings[] = {
-    [NIB_BF16] = {CODES_BF16},
-    [NIB_F16] = {CODES_F16},
-    [NIB_MXFP4] = {CODES_E2M1, SCALE_PER_BLOCK, HEADER_E8M0, 12, 1, 1},
-    [NIB_NVFP4] = {CODES_E2M1, SCALE_PER_HALF, HEADER_E4M3, 12, 2, 1},
-    [NIB_MXFP8] = {CODES_E4M3, SCALE_PER_BLOCK, HEADER_E8M0, 0, 1, 1},
-    [NIB_FP8] = {CODES_E4M3},
-    [NIB_INT2] = {CODES_2, .zero = 2},
-    [NIB_INT3] = {CODES_3, .zero = 4},
-    [NIB_INT4] = {CODES_4, .zero = 8},
-    [NIB_INT8] = {CODES_8, .zero = 128},
-    [NIB_Q2_0] = {CODES_2, SCALE_PER_BLOCK, HEADER_FLOAT, 1, 1, 2},
-    [NIB_Q4_0] = {CODES_4, SCALE_PER_BLOCK, HEADER_FLOAT, 8, 1, 2},
-    [NIB_Q5_0] = {CODES_5, SCALE_PER_BLOCK, HEADER_FLOAT, 16, 1, 2},
-    [NIB_Q8_0] = {CODES_8, SCALE_PER_BLOCK, HEADER_FLOAT, 128, 1, 2},
-    [NIB_Q4_K] = {CODES_4, SCALE_AND_OFFSET, HEADER_K, 0, 2, 2, 0, 12, 4},
-    [NIB_Q5_K] = {CODES_5, SCALE_AND_OFFSET, HEADER_K, 0, 2, 2, 0, 12, 4},
-    [NIB_Q6_K] = {CODES_6, SCALE_PER_HALF, HEADER_Q6_K, 32, 1, 2, 208, 16, 192},
-    [NIB_IQ4_NL] = {CODES_IQ4, SCALE_PER_BLOCK, HEADER_FLOAT, 128, 1, 2},
-    [NIB_IQ4_XS] = {CODES_IQ4, SCALE_PER_BLOCK, HEADER_IQ4_XS, 128, 1, 2, 0, 6, 2},
-};
+static void describe_header(const nib_weights_desc *desc, cpu_packing *p) {
+    const nib_encoding *encoding = &desc->weights;
+    const format_info *info = format_get(encoding->format);
+    if (info->scale == SCALE_INLINE) {
+        p->scale_fields = info->gguf.minimum ? 2 : 1;
+        p->scale_width = 2;
+        p->byte_fields =
+            p->scale_fields * info->block / info->gguf.group * array_bits(info->gguf.small) / 8;
+    } else if (encoding->group) {
+        p->scale_fields = p->form.parts;
+        p->scale_width = matrix_scale_bytes(&(nib_matrix){.encoding = *encoding});
+        p->scale_type = encoding->scale_type;
+        p->shares_scales =
+            encoding->group_rows > 1 && !(desc->halves == NIB_HALVES_SPLIT && desc->n % STRIP);
+    }
+    int zero_bytes = encoding->flags & NIB_HAS_ZERO_POINTS ? sizeof(int16_t) : 0;
+    p->header_bytes = (p->scale_fields * p->scale_width + p->byte_fields + zero_bytes) *
+                      (p->shares_scales ? 1 : PANEL);
+}
 
 cpu_packing cpu_packing_of(const nib_weights_desc *desc) {
     const nib_encoding *encoding = &desc->weights;
     const format_info *info = format_get(encoding->format);
     bool split = desc->halves == NIB_HALVES_SPLIT;
-    cpu_packing p = lowerings[encoding->format];
-    p.scale_type = NIB_F16;
-    if (info->scale == SCALE_FLOAT && encoding->group) {
-        bool aligned_tiles = encoding->group_rows > 1 && !(split && desc->n % STRIP);
-        p.header = aligned_tiles ? HEADER_SHARED : HEADER_FLOAT;
-        p.scale_type = encoding->scale_type;
-        p.scale_fields = 1;
-        p.scale_width = format_get(p.scale_type)->bits / 8;
-    }
-    p.header_bytes =
-        (p.scale_fields * p.scale_width + p.byte_fields) * (p.header == HEADER_SHARED ? 1 : PANEL);
-    if (encoding->flags & NIB_HAS_ZERO_POINTS) {
-        p.scaling = SCALE_AND_OFFSET;
-        p.header_bytes += PANEL * (int)sizeof(int16_t);
-    }
+    cpu_packing p = {form_of(encoding->format, encoding->flags & NIB_HAS_ZERO_POINTS)};
+    describe_header(desc, &p);
     int64_t span = info->block ? info->block : encoding->group ? encoding->group : desc->k;
     while ((int64_t)BLOCK << p.header_shift < span)
         p.header_shift++;
@@ -58,7 +43,7 @@ cpu_packing cpu_packing_of(const nib_weights_desc *desc) {
     p.panels = split ? 2 * ceil_div(p.n / 2, PANEL) : ceil_div(p.n, PANEL);
     int64_t headers = ceil_div(p.blocks, (int64_t)1 << p.header_shift);
     p.codes_offset = round_up(headers * p.header_bytes, LINE);
-    p.panel_bytes = p.codes_offset + p.blocks * code_bits(p.codes) * LINE;
+    p.panel_bytes = p.codes_offset + p.blocks * info->bits * LINE;
     p.strips_offset = p.panels * p.panel_bytes;
     p.order_offset =
         p.strips_offset + round_up(ceil_div(p.panels, 2) * (int64_t)sizeof(strip_rows), LINE);
@@ -82,34 +67,32 @@ typedef struct transfer {
     bool packing;
 } transfer;
 
-#define INLINE static inline __attribute__((always_inline))
-
-INLINE void move(const transfer *t, void *packed, void *standard, size_t bytes) {
+FOLDED void move(const transfer *t, void *packed, void *standard, size_t bytes) {
     memcpy(t->packing ? packed : standard, t->packing ? standard : packed, bytes);
 }
 
 static void move_header(const transfer *t, int64_t row, int lane, int64_t index, uint8_t *header) {
     const cpu_packing *p = t->p;
     const nib_matrix *matrix = t->matrix;
-    int block_bytes = format_get(matrix->encoding.format)->gguf.bytes;
-    uint8_t *gguf_block = matrix_row(matrix, row) + index * block_bytes;
+    const gguf_layout *gguf = &FORMATS[p->form.format].gguf;
+    uint8_t *gguf_block = matrix_row(matrix, row) + index * gguf->bytes;
     for (int i = 0; i < p->scale_fields; i++, header += PANEL * p->scale_width) {
         int64_t block = index * p->scale_fields + i;
-        uint8_t *packed = header + (p->header == HEADER_SHARED ? 0 : lane * p->scale_width);
-        if (block_bytes)
-            move(t, packed, gguf_block + p->scale_at + 2 * i, 2);
+        uint8_t *packed = header + (p->shares_scales ? 0 : lane * p->scale_width);
+        if (gguf->bytes)
+            move(t, packed, gguf_block + gguf->factors_at + 2 * i, 2);
         else if (block * matrix->encoding.group < p->k)
             move(t, packed, matrix_scale_at(matrix, row, block), p->scale_width);
     }
     for (int i = 0; i < p->byte_fields; i++)
-        move(t, header + i * PANEL + lane, gguf_block + p->bytes_at + i, 1);
+        move(t, header + i * PANEL + lane, gguf_block + small_bytes_at(gguf) + i, 1);
     if (matrix->zero_points)
         move(t, header + 2 * lane,
              (uint8_t *)matrix->zero_points + row * matrix->zero_stride + 2 * index, 2);
 }
 
 /* `width` bits, at `place` in each code. */
-INLINE void move_plane(const transfer *t, uint8_t *lines, int width, int place, uint32_t *quads) {
+FOLDED void move_plane(const transfer *t, uint8_t *lines, int width, int place, uint32_t *quads) {
     uint32_t mask = 0x01010101U * ((1U << width) - 1);
     int per_line = 8 / width;
     for (int line = 0; line < width; line++) {
@@ -123,7 +106,7 @@ INLINE void move_plane(const transfer *t, uint8_t *lines, int width, int place, 
 }
 
 /* Between a stream of codes, which may end early, and a byte for each. */
-INLINE void spread_codes(const uint8_t *stream, int count, int bits, uint8_t *codes) {
+FOLDED void spread_codes(const uint8_t *stream, int count, int bits, uint8_t *codes) {
     uint8_t whole[BLOCK + 1] = {0};
     memcpy(whole, stream, count == BLOCK ? BLOCK * bits / 8 : ceil_div(count * bits, 8));
 #pragma GCC unroll 32
@@ -132,14 +115,14 @@ INLINE void spread_codes(const uint8_t *stream, int count, int bits, uint8_t *co
                    ((1 << bits) - 1);
 }
 
-INLINE void move_codes(const transfer *t, int64_t row, int64_t block, int bits, uint8_t *lines) {
+FOLDED void move_codes(const transfer *t, int64_t row, int64_t block, int bits, uint8_t *lines) {
     const nib_matrix *matrix = t->matrix;
     nib_format format = matrix->encoding.format;
     uint8_t *data = matrix_row(matrix, row);
     int count = (int)min_i64(BLOCK, matrix->cols - block * BLOCK), low = low_plane_bits(bits);
     bool is_gguf = format_is_gguf(format);
     gguf_run run = is_gguf ? gguf_read_run(format, data, block) : (gguf_run){0};
-    uint32_t quads[BLOCK / 4] = {0}, flip = t->p->codes == CODES_8 ? 0x80808080 : 0;
+    uint32_t quads[BLOCK / 4] = {0}, flip = bits == 8 ? 0x01010101U * t->p->form.zero : 0;
     if (t->packing) {
         if (!is_gguf)
             spread_codes(data + block * (BLOCK * bits / 8), count, bits, run.codes);
@@ -161,7 +144,7 @@ INLINE void move_codes(const transfer *t, int64_t row, int64_t block, int bits, 
         matrix_write_codes(matrix, row, block * BLOCK, count, run.codes);
 }
 
-INLINE void move_blocks(const transfer *t, int64_t row, int bits, uint8_t *lane) {
+FOLDED void move_blocks(const transfer *t, int64_t row, int bits, uint8_t *lane) {
     for (int64_t block = 0; block < t->p->blocks; block++)
         move_codes(t, row, block, bits, lane + block * bits * LINE);
 }
@@ -172,7 +155,17 @@ static void move_row(const transfer *t, int64_t row, int lane, uint8_t *panel) {
     for (int64_t index = 0; p->header_bytes && index << p->header_shift < p->blocks; index++)
         move_header(t, row, lane, index, panel + index * p->header_bytes);
     uint8_t *codes = panel + p->codes_offset;
-    switch (code_bits(p->codes)) {
+    const format_info *info = &FORMATS[p->form.format];
+    if (info->element == ELEMENT_FLOAT) {
+        for (int64_t col = 0; col < p->k; col++) {
+            int64_t place = p->form.format == NIB_F16
+                                ? col * PANEL + lane
+                                : 2 * (pair_of(col) * PANEL + lane) + half_of(col);
+            move(t, codes + 2 * place, matrix_row(t->matrix, row) + 2 * col, 2);
+        }
+        return;
+    }
+    switch (info->bits) { /* a constant width is several times as fast */
 #define CASE(bits)                                                                                 \
     case bits:                                                                                     \
         move_blocks(t, row, bits, codes + 4 * lane);                                               \
@@ -185,12 +178,7 @@ static void move_row(const transfer *t, int64_t row, int lane, uint8_t *panel) {
         CASE(8);
 #undef CASE
     default:
-        for (int64_t col = 0; col < p->k; col++) {
-            int64_t place = p->codes == CODES_F16
-                                ? col * PANEL + lane
-                                : 2 * (pair_of(col) * PANEL + lane) + half_of(col);
-            move(t, codes + 2 * place, matrix_row(t->matrix, row) + 2 * col, 2);
-        }
+        move_blocks(t, row, info->bits, codes + 4 * lane);
     }
 }
 
@@ -209,17 +197,11 @@ static float larger_magnitude(float so_far, float value) {
 }
 
 static float gain_of(const cpu_packing *p, const nib_matrix *matrix, int64_t row) {
-    float gain = 0x1p23F; /* holds for GGUF's types and NVFP4 */
-    if (p->codes == CODES_BF16)
-        for (int64_t col = 0; col < p->k; col++)
-            gain = larger_magnitude(gain, float_load(matrix_row(matrix, row), col, NIB_BF16));
-    int64_t scales = p->header == HEADER_E4M3 ? 0 : matrix_scale_cols(matrix);
-    for (int64_t block = 0; block < scales; block++) {
-        const uint8_t *scale = matrix_scale_at(matrix, row, block);
-        gain =
-            larger_magnitude(gain, p->header == HEADER_E8M0 ? e8m0_decode(*scale)
-                                                            : float_load(scale, 0, p->scale_type));
-    }
+    float gain = 0x1p23F; /* any F16 factor times any small integer */
+    for (int64_t col = 0; p->form.format == NIB_BF16 && col < p->k; col++)
+        gain = larger_magnitude(gain, float_load(matrix_row(matrix, row), col, NIB_BF16));
+    for (int64_t block = 0, end = matrix_scale_cols(matrix); block < end; block++)
+        gain = larger_magnitude(gain, matrix_block_scale(matrix, row, block));
     return gain;
 }
 

@@ -11,8 +11,8 @@
  * A pair is the even or the odd columns of a quad, one in each half of a lane.
  *
  * A header holds the format's own scale bytes for one or more blocks, field by field, each field
- * for all 16 lanes. First come `scale_fields` of `scale_width` bytes, then single bytes, then any
- * zero points. Padding is all zero bits.
+ * for all 16 lanes. First come `scale_fields` of `scale_width` bytes, then the bytes that hold a
+ * GGUF block's small integers, then any zero points. Padding is all zero bits.
  */
 #ifndef NIB_CPU_PACKING_H
 #define NIB_CPU_PACKING_H
@@ -22,44 +22,46 @@
 /* A strip is two panels. With split halves, the first holds gates and the second their ups. */
 enum { PANEL = 16, STRIP = 2 * PANEL, BLOCK = 32, LINE = 64 };
 
-typedef enum code_kind {
-    CODES_2,
-    CODES_3,
-    CODES_4,
-    CODES_5,
-    CODES_6,
-    CODES_8, /* two's complement plus 128 */
-    CODES_E2M1,
-    CODES_IQ4,
-    CODES_E4M3,
-    CODES_BF16,
-    CODES_F16,
-} code_kind;
+/* What the main loops know of the weights. Each scale covers one of a block's `parts`. */
+typedef struct weight_form {
+    nib_format format;
+    int parts;
+    bool has_offsets;     /* and then each row has its own zero in each part */
+    bool has_small_codes; /* all are below 32, after any table */
+    int zero;             /* otherwise: the code, after any table, of the value 0 */
+} weight_form;
 
-typedef enum scaling_kind {
-    SCALE_PER_BLOCK,
-    SCALE_PER_HALF,
-    SCALE_AND_OFFSET, /* per block, and each row has its own zero */
-} scaling_kind;
+/* Signed bytes, as codes or in a codebook, are made unsigned by adding BYTE_ZERO. E2M1 is decoded
+ * to twice its value, an integer, and sums are scaled back. */
+enum { BYTE_ZERO = 128, E2M1_ZERO = 12 };
 
-typedef enum header_kind {
-    HEADER_NONE,
-    HEADER_E8M0,
-    HEADER_E4M3,
-    HEADER_FLOAT,
-    HEADER_SHARED, /* one float for the whole panel */
-    HEADER_K,      /* Q4_K and Q5_K */
-    HEADER_Q6_K,
-    HEADER_IQ4_XS,
-} header_kind;
+/* Kernels call these with constants. */
+#define FOLDED static inline __attribute__((always_inline))
+
+FOLDED weight_form form_of(nib_format format, bool has_zero_points) {
+    const format_info *row = &FORMATS[format];
+    bool is_bytes = row->gguf.codebook || (row->bits == 8 && row->element != ELEMENT_E4M3);
+    return (weight_form){
+        .format = format,
+        .parts = (row->gguf.group ? row->gguf.group : row->block) == BLOCK / 2 ? 2 : 1,
+        .has_offsets = has_zero_points || row->gguf.minimum,
+        .has_small_codes = row->bits <= 5 && !is_bytes,
+        .zero = is_bytes                       ? BYTE_ZERO
+                : row->element == ELEMENT_E2M1 ? E2M1_ZERO
+                                               : row->zero,
+    };
+}
+
+/* The byte of a GGUF block at which its small integers start. */
+FOLDED int small_bytes_at(const gguf_layout *layout) {
+    const block_array *small = &layout->small;
+    return small->high.width && small->high.at < small->low.at ? small->high.at : small->low.at;
+}
 
 typedef struct cpu_packing {
-    code_kind codes;
-    scaling_kind scaling;
-    header_kind header;
-    int zero;                                /* the code, after any table, of the value 0 */
-    int scale_fields, scale_width, scale_at; /* `*_at` is the place in a GGUF block */
-    int byte_fields, bytes_at;
+    weight_form form;
+    int scale_fields, scale_width, byte_fields;
+    bool shares_scales; /* a header is one float for the whole panel */
     nib_format scale_type;
     int header_shift; /* a header serves 2^this blocks */
     int header_bytes;
@@ -77,16 +79,8 @@ typedef struct strip_rows {
 static inline int64_t pair_of(int64_t col) { return col / 4 * 2 + col % 2; }
 static inline int half_of(int64_t col) { return (int)(col / 2 % 2); }
 
-static inline int code_bits(code_kind codes) {
-    static const int bits[] = {2, 3, 4, 5, 6, 8, 4, 4, 8, 16, 16};
-    return bits[codes];
-}
-
 /* The width of the first plane. Any other bits make a second. */
 static inline int low_plane_bits(int bits) { return bits == 8 ? 8 : bits >= 4 ? 4 : 2; }
-
-/* E2M1 is decoded to twice its value, an integer, and sums are scaled back. */
-static inline double packing_unit(const cpu_packing *p) { return p->codes == CODES_E2M1 ? 0.5 : 1; }
 
 /* The source rows of a panel are adjacent. */
 typedef struct row_range {

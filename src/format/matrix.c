@@ -87,7 +87,8 @@ float matrix_outer_scale(const nib_matrix *matrix, int64_t row) {
     return (matrix->row_scales ? matrix->row_scales[row] : 1) * matrix_tensor_scale(matrix, row);
 }
 
-static float block_scale(const nib_matrix *matrix, scale_kind kind, int64_t row, int64_t block) {
+float matrix_block_scale(const nib_matrix *matrix, int64_t row, int64_t block) {
+    scale_kind kind = FORMATS[matrix->encoding.format].scale;
     if (!matrix->encoding.group)
         return 1;
     const uint8_t *scale = matrix_scale_at(matrix, row, block);
@@ -105,39 +106,32 @@ static inline int read_code(const uint8_t *data, uint64_t col, unsigned bits) {
     return (int)(window >> (bit % 8) & ((1U << bits) - 1));
 }
 
-/* Elements that share a scale and a zero point. Each loop is compiled for its own width. */
+/* Elements that share a scale and a zero point. The common widths have loops of their own. */
 static void read_block(const uint8_t *data, nib_format format, int64_t col, int count, int zero,
                        double scale, double *values) {
 #define READ(element)                                                                              \
     for (int64_t i = col; i < col + count; i++)                                                    \
-        values[i - col] = scale * (element);                                                       \
-    return
+    values[i - col] = scale * (element)
 
-    switch (format) {
-    case NIB_MXFP4:
-    case NIB_NVFP4:
-        READ(e2m1_decode(read_code(data, i, 4)));
-    case NIB_MXFP8:
-    case NIB_FP8:
-        READ(e4m3_decode(data[i]));
-    case NIB_INT2:
-        READ(read_code(data, i, 2) - zero);
-    case NIB_INT3:
-        READ(read_code(data, i, 3) - zero);
-    case NIB_INT4:
-        READ(read_code(data, i, 4) - zero);
-    case NIB_INT8:
-        READ((int8_t)data[i] - zero);
-    default:
+    const format_info *info = &FORMATS[format];
+    if (info->element == ELEMENT_FLOAT)
         READ(float_load(data, i, format));
-    }
+    else if (info->element == ELEMENT_E2M1)
+        READ(e2m1_decode(read_code(data, i, 4)));
+    else if (info->element == ELEMENT_E4M3)
+        READ(e4m3_decode(data[i]));
+    else if (info->bits == 8)
+        READ((int8_t)data[i] - zero);
+    else if (info->bits == 4)
+        READ(read_code(data, i, 4) - zero);
+    else
+        READ(read_code(data, i, info->bits) - zero);
 #undef READ
 }
 
 void matrix_read(const nib_matrix *matrix, int64_t row, int64_t col, int count, double *values) {
     nib_format format = matrix->encoding.format;
-    scale_kind kind = format_get(format)->scale;
-    if (kind == SCALE_INLINE) {
+    if (format_is_gguf(format)) {
         gguf_decode(format, matrix_row(matrix, row), col, count, values);
         return;
     }
@@ -148,7 +142,7 @@ void matrix_read(const nib_matrix *matrix, int64_t row, int64_t col, int count, 
         int length = (int)(min_i64(end, (block + 1) * group) - col);
         int zero = matrix->zero_points ? zero_points_of(matrix, row)[block] : default_zero;
         read_block(matrix_row(matrix, row), format, col, length, zero,
-                   block_scale(matrix, kind, row, block), values);
+                   matrix_block_scale(matrix, row, block), values);
         col += length;
         values += length;
     }
@@ -176,21 +170,6 @@ void matrix_write_codes(const nib_matrix *matrix, int64_t row, int64_t col, int 
 void matrix_clear_padding(const nib_matrix *matrix) {
     if (matrix->scale_layout == NIB_SCALES_128X4)
         memset(matrix->scales, 0, matrix_scales_size(matrix));
-}
-
-void matrix_copy(const nib_matrix *to, const nib_matrix *from) {
-    int64_t row_bytes = matrix_row_bytes(from), blocks = matrix_scale_cols(from);
-    int scale_bytes = matrix_scale_bytes(from);
-    matrix_clear_padding(to);
-    for (int64_t row = 0; row < from->rows; row++) {
-        memcpy(matrix_row(to, row), matrix_row(from, row), row_bytes);
-        for (int64_t block = 0; block < blocks; block++)
-            memcpy(matrix_scale_at(to, row, block), matrix_scale_at(from, row, block), scale_bytes);
-        if (from->zero_points)
-            memcpy(zero_points_of(to, row), zero_points_of(from, row),
-                   matrix_zero_cols(from) * sizeof(int16_t));
-        to->row_scales[row] = matrix_outer_scale(from, row);
-    }
 }
 
 int32_t matrix_range(const nib_matrix *matrix) {

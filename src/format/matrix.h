@@ -33,7 +33,8 @@ static inline uint8_t *matrix_row(const nib_matrix *matrix, int64_t row) {
 /* Where the scale of a row's block lies. */
 uint8_t *matrix_scale_at(const nib_matrix *matrix, int64_t row, int64_t block);
 
-/* 1 where the matrix has none. */
+/* Each is 1 where the matrix has none. */
+float matrix_block_scale(const nib_matrix *matrix, int64_t row, int64_t block);
 float matrix_tensor_scale(const nib_matrix *matrix, int64_t row);
 
 /* The row scale times the tensor scale. */
@@ -48,10 +49,6 @@ void matrix_write_codes(const nib_matrix *matrix, int64_t row, int64_t col, int 
 
 /* Zeroes the scales of a tiled matrix, so that its padding is defined. */
 void matrix_clear_padding(const nib_matrix *matrix);
-
-/* Copies elements, block scales and zero points between matrices of one encoding and shape, and
- * writes the outer scales to to->row_scales. */
-void matrix_copy(const nib_matrix *to, const nib_matrix *from);
 
 /* The widest spread of E8M0 scales in a row, leaving out blocks of zeros and NaN. */
 int32_t matrix_range(const nib_matrix *matrix);

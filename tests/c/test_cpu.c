@@ -142,10 +142,8 @@ static void run_on_the_last_expert(nib_format format, nib_format acts, nib_cpu_l
 static void nothing_is_touched_past_an_array(void **state) {
     (void)state;
     const nib_format acts[] = {NIB_BF16, NIB_Q8_1};
-    nib_cpu_level best = NIB_CPU_LEVEL_AUTO;
-    SUCCEEDS(cpu_choose_level(&best));
-    for (nib_cpu_level level = NIB_CPU_LEVEL_PORTABLE; level <= best; level++)
-        for (nib_format format = NIB_BF16; format_get(format); format++)
+    for (nib_cpu_level level = NIB_CPU_LEVEL_PORTABLE; nib_cpu_level_name(level); level++)
+        for (nib_format format = NIB_BF16; format_get(format) && cpu_level_of(&(nib_options){.cpu_level = level}); format++)
             for (int i = 0; i < NIB_COUNT(acts); i++)
                 for (int m = 1; m <= 9 && !nib_supports(NIB_CPU, format, acts[i], NIB_DENSE);
                      m += 4)

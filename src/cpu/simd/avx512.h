@@ -30,9 +30,8 @@ INLINE vfloat greater(vfloat a, vfloat b) { return _mm512_max_ps(a, b); }
 
 INLINE bool any_bits(vint value) { return _mm512_test_epi32_mask((__m512i)value, (__m512i)value); }
 
-INLINE vbits look_up_bytes(const uint8_t table[16], vbits indices) {
-    __m512i repeated = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
-    return (vbits)_mm512_shuffle_epi8(repeated, (__m512i)indices);
+INLINE vbits look_up_bytes(byte_table table, vbits indices) {
+    return (vbits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)table), (__m512i)indices);
 }
 
 INLINE vint multiply_short(vint a, int32_t b) {

@@ -9,6 +9,7 @@
 /* A double holds any element times any block scale, and the product of any two. */
 OUTLINE void sum_in_doubles(const weight_strip *w, const input_row *input, double sums[STRIP]) {
     const cpu_packing *p = w->packing;
+    const kernel_shape shape = {ROUTE_F32, p->form};
     memset(sums, 0, STRIP * sizeof *sums);
     for (int64_t block = 0; block < p->blocks; block++) {
         decoded_chunk chunk;
@@ -17,13 +18,14 @@ OUTLINE void sum_in_doubles(const weight_strip *w, const input_row *input, doubl
         read_exactly(input, block, x);
         int count = (int)min_i64(BLOCK, p->k - block * BLOCK);
         for (int vector = 0; vector < STRIP_VECTORS; vector++) {
-            const decoded_block *decoded = decoded_at(&chunk, ROUTE_F32, vector, 0);
             for (int col = 0; col < count; col++) {
-                bool second = p->scaling == SCALE_PER_HALF && col >= BLOCK / 2;
+                const vbits *part = decoded_at(&chunk, shape, vector, 0) +
+                                    col / part_words(shape) * part_vectors(shape);
+                part_scales decoded = decoded_scales(shape, part);
                 float elements[LANES], scales[LANES], offsets[LANES];
-                store(elements, (vfloat)decoded->words[col]);
-                store(scales, second ? decoded->scales.other : decoded->scales.scale);
-                store(offsets, p->scaling == SCALE_AND_OFFSET ? decoded->scales.other : splat(0));
+                store(elements, (vfloat)part[scale_vectors(shape) + col % part_words(shape)]);
+                store(scales, decoded.scale);
+                store(offsets, decoded.offset);
                 VECTORISED (int i = 0; i < LANES; i++)
                     sums[vector * LANES + i] +=
                         ((double)elements[i] * scales[i] + offsets[i]) * x[col];
@@ -102,9 +104,10 @@ enum { ROWS_AHEAD = 8 };
 
 static TARGET void finish(const weight_strip *w, const strip_epilogue *epilogue,
                           const output_row *rows, int count, float (*sums)[STRIP]) {
+    double unit = FORMATS[w->packing->form.format].element == ELEMENT_E2M1 ? 0.5 : 1;
     double scales[STRIP], bias[STRIP];
     for (int i = 0; i < STRIP; i++) {
-        scales[i] = packing_unit(w->packing) * epilogue->rows->scales[i];
+        scales[i] = unit * epilogue->rows->scales[i];
         bias[i] = epilogue->bias[i];
     }
     const epilogue_params *params = epilogue->params;

@@ -55,14 +55,20 @@ static inline void read_exactly(const input_row *from, int64_t block, double val
 
 /* Both return the bits of a bound on the block's magnitudes. */
 INLINE int32_t convert_integers(const cpu_packing *p, const uint8_t *from, input_block *to) {
-    int32_t sums[2] = {0, 0}, zero = p->scaling == SCALE_AND_OFFSET ? 1 : p->zero;
+    int32_t sums[2] = {0, 0};
     for (int half = 0; half < 2; half++)
         for (int i = 0; i < BLOCK / 2; i++)
             sums[half] += (int8_t)from[4 + half * BLOCK / 2 + i];
+    int32_t first = p->form.parts == 1 ? sums[0] + sums[1] : sums[0];
     to->scale = float_load(from, 0, NIB_F16);
-    to->sum = to->scale * (float)(sums[0] + sums[1]);
-    to->starts[0] = -zero * (p->scaling == SCALE_PER_HALF ? sums[0] : sums[0] + sums[1]);
-    to->starts[1] = p->scaling == SCALE_PER_HALF ? -zero * sums[1] : COMMON_ZERO * to->starts[0];
+    to->sum = to->scale * (float)first;
+    to->start = p->form.has_offsets ? (-first & 0xFFFF) - sums[1] * 0x10000 : -p->form.zero * first;
+    if (p->form.parts == 1)
+        to->common_start = -COMMON_ZERO * first;
+    else if (p->form.has_offsets)
+        to->second_sum = to->scale * (float)sums[1];
+    else
+        to->second_start = -p->form.zero * sums[1];
     memcpy(to->words, from + 4, BLOCK);
     return magnitude_bits(128 * to->scale);
 }
@@ -84,6 +90,14 @@ INLINE void read_floats(const input_row *from, int64_t block, float values[BLOCK
     }
 }
 
+/* Of half a block, which it overwrites. */
+INLINE float half_sum(float *values) {
+    UNROLLED (int width = BLOCK / 4; width; width /= 2)
+        for (int i = 0; i < width; i++)
+            values[i] += values[width + i];
+    return values[0];
+}
+
 INLINE int32_t convert_floats(const cpu_packing *p, cpu_route route, const input_row *from,
                               int64_t block, input_block *to) {
     float values[BLOCK];
@@ -98,11 +112,10 @@ INLINE int32_t convert_floats(const cpu_packing *p, cpu_route route, const input
                 (int32_t)(float_bits(first[0]) >> 16 | (float_bits(first[2]) & 0xFFFF0000));
         }
     }
-    if (p->scaling == SCALE_AND_OFFSET) {
-        UNROLLED (int width = BLOCK / 2; width; width /= 2)
-            for (int i = 0; i < width; i++)
-                values[i] += values[width + i];
-        to->sum = values[0];
+    if (p->form.has_offsets) {
+        float second = half_sum(values + BLOCK / 2);
+        to->sum = half_sum(values) + (p->form.parts == 1 ? second : 0);
+        to->second_sum = second;
     }
     return largest;
 }

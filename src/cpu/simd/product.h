@@ -8,35 +8,34 @@ enum { MAX_VECTORS = 2, PREFETCH_BYTES = 4096 };
 
 /* ---- Steps that both take. A part is one scale's products: an integer on the int8 route. ---- */
 
-INLINE int parts_of_block(kernel_shape shape) { return shape.scaling == SCALE_PER_HALF ? 2 : 1; }
 INLINE int words_of_step(kernel_shape shape) { return shape.route == ROUTE_INT8 ? DOT_WORDS : 1; }
 
 /* On the int8 route, minus what the weights' zero adds to the part. */
-INLINE vfloat part_start(kernel_shape shape, const block_scales *scales, const input_block *x,
+INLINE vfloat part_start(kernel_shape shape, const part_scales *scales, const input_block *x,
                          int half) {
     if (shape.route != ROUTE_INT8)
         return splat(0);
     if (has_common_zero(shape))
-        return (vfloat)splat_int(x->starts[1]);
-    return (vfloat)(shape.scaling == SCALE_AND_OFFSET
-                        ? multiply_short(scales->zero, x->starts[half])
-                        : splat_int(x->starts[half]));
+        return (vfloat)splat_int(x->common_start);
+    return (vfloat)(shape.form.has_offsets ? multiply_short(scales->zero << 16 * half, x->start)
+                                           : splat_int(half ? x->second_start : x->start));
 }
 
 INLINE vfloat add_step(kernel_shape shape, vfloat part, const vbits *w, const int32_t *x) {
     if (shape.route == ROUTE_INT8)
-        return (vfloat)dot_bytes((vint)part, w, x, has_small_codes(shape.codes));
+        return (vfloat)dot_bytes((vint)part, w, x, shape.form.has_small_codes);
     return shape.route == ROUTE_BF16 ? dot_bf16(part, *w, *x)
                                      : multiply_add((vfloat)*w, (vfloat)splat_int(*x), part);
 }
 
-INLINE vfloat add_part(kernel_shape shape, vfloat sum, vfloat part, const block_scales *scales,
+INLINE vfloat add_part(kernel_shape shape, vfloat sum, vfloat part, const part_scales *scales,
                        const input_block *x, int half) {
-    vfloat scale = half ? scales->other : scales->scale;
+    vfloat scale = scales->scale;
     sum = shape.route == ROUTE_INT8 ? multiply_add(to_float((vint)part), scale * x->scale, sum)
                                     : multiply_add(part, scale, sum);
-    return shape.scaling == SCALE_AND_OFFSET ? multiply_add(scales->other, splat(x->sum), sum)
-                                             : sum;
+    return shape.form.has_offsets
+               ? multiply_add(scales->offset, splat(half ? x->second_sum : x->sum), sum)
+               : sum;
 }
 
 INLINE void add_to(float *at, vfloat sum) { store(at, (vfloat)load(at) + sum); }
@@ -44,10 +43,9 @@ INLINE void add_to(float *at, vfloat sum) { store(at, (vfloat)load(at) + sum); }
 /* ---- One row, bound by memory: weights are decoded in registers ---- */
 
 /* In several chains, since one would wait on the latency of every step. */
-INLINE vfloat stream_part(kernel_shape shape, const block_scales *scales, block_codes codes,
+INLINE vfloat stream_part(kernel_shape shape, const part_scales *scales, block_codes codes,
                           const input_block *x, int half) {
-    int step = words_of_step(shape), words = block_words(shape.route) / parts_of_block(shape);
-    int run = words < unrolled_words(shape.route) ? words : unrolled_words(shape.route);
+    int step = words_of_step(shape), words = part_words(shape), run = unrolled_words(shape);
     vfloat chains[4] = {{0}};
     int count = shape.route == ROUTE_INT8 ? 2 : 4;
     ROLLED (int first = 0; first < words / run; first++)
@@ -65,10 +63,10 @@ INLINE vfloat stream_part(kernel_shape shape, const block_scales *scales, block_
 }
 
 /* Prefetches walk straight through memory, and so meet the next panel's headers on their way. */
-INLINE void stream_panel(kernel_shape shape, const cpu_packing *packing, const uint8_t *panel,
+INLINE void stream_panel(kernel_shape shape, const weight_strip *w, const uint8_t *panel,
                          const uint8_t *x, float sums[PANEL]) {
     enum { VECTORS = PANEL / LANES };
-    const cpu_packing p = *packing;
+    const cpu_packing p = *w->packing;
     const uint8_t *ahead = panel + p.codes_offset + PREFETCH_BYTES;
     int64_t pace = ceil_div(p.panel_bytes, p.blocks * VECTORS);
     for (int64_t first = 0; first < p.blocks; first += chunk_blocks(shape.route))
@@ -76,33 +74,39 @@ INLINE void stream_panel(kernel_shape shape, const cpu_packing *packing, const u
             panel_lanes lanes = {panel, lane};
             int64_t end = min_i64(first + chunk_blocks(shape.route), p.blocks);
             /* Floats cannot be decoded until a zero's division is done, so it is done early. */
-            bool is_early = shape.scaling == SCALE_AND_OFFSET && shape.route != ROUTE_INT8;
-            block_scales early[MAX_CHUNK_BLOCKS];
+            bool is_early = shape.form.has_offsets && shape.route != ROUTE_INT8;
+            part_scales early[MAX_CHUNK_BLOCKS / 2][2];
             for (int64_t block = first; is_early && block < end; block++)
-                early[block - first] = read_scales(&p, shape, lanes, block);
+                UNROLLED (int half = 0; half < shape.form.parts; half++)
+                    early[block - first][half] = read_scales(&p, shape, lanes, block, half);
             vfloat sum = splat(0);
             for (int64_t block = first; block < end; block++, ahead += pace) {
-                UNROLLED (int line = 0; line <= code_bits(shape.codes) / VECTORS; line++)
+                UNROLLED (int line = 0; line <= row_of(shape)->bits / VECTORS; line++)
                     __builtin_prefetch(ahead + line * LINE);
                 const input_block *input =
                     (const input_block *)(x + block * input_block_bytes(shape.route));
-                block_scales scales =
-                    is_early ? early[block - first] : read_scales(&p, shape, lanes, block);
-                block_codes codes = codes_at(&p, shape, lanes, block, &scales);
-                UNROLLED (int half = 0; half < parts_of_block(shape); half++)
+                UNROLLED (int half = 0; half < shape.form.parts; half++) {
+                    part_scales scales = is_early ? early[block - first][half]
+                                                  : read_scales(&p, shape, lanes, block, half);
+                    block_codes codes = codes_at(&p, shape, lanes, block, &scales);
                     sum = add_part(shape, sum, stream_part(shape, &scales, codes, input, half),
                                    &scales, input, half);
+                }
             }
             add_to(sums + lane, sum);
         }
 }
 
+FOR_EACH_FORMAT(stream_panel,
+                (const weight_strip *w, cpu_route route, const uint8_t *panel, const uint8_t *x,
+                 float *sums),
+                panel, x, sums);
+
 static TARGET void stream(const weight_strip *w, cpu_route route, const uint8_t *x,
                           float sums[STRIP]) {
     memset(sums, 0, STRIP * sizeof *sums);
-    ROLLED (int i = 0; i < 2; i++) {
-        SWITCH_SHAPE(w->packing, route, stream_panel, w->packing, w->panels[i], x, sums + i * PANEL)
-    }
+    for (int i = 0; i < 2; i++)
+        stream_panel_of[w->packing->form.format](w, route, w->panels[i], x, sums + i * PANEL);
 }
 
 /* ---- Many rows, bound by arithmetic: tiles of them share a decoded chunk ---- */
@@ -113,35 +117,38 @@ INLINE const input_block *input_at(const uint8_t *x, cpu_route route, int row) {
     return (const input_block *)(x + row * input_chunk_bytes(route));
 }
 
-INLINE void tile_step(kernel_shape shape, int rows, const decoded_block *const *w, const uint8_t *x,
-                      int word, vfloat parts[][MAX_VECTORS]) {
+/* `word` counts from the start of the part. */
+INLINE void tile_step(kernel_shape shape, int rows, const vbits *const *w, const uint8_t *x,
+                      int half, int word, vfloat parts[][MAX_VECTORS]) {
     vbits words[MAX_VECTORS][DOT_WORDS];
     UNROLLED (int v = 0; v < tile_vectors(shape); v++)
         UNROLLED (int i = 0; i < words_of_step(shape); i++)
-            words[v][i] = w[v]->words[word + i];
+            words[v][i] = w[v][scale_vectors(shape) + word + i];
     UNROLLED (int row = 0; row < rows; row++)
         UNROLLED (int v = 0; v < tile_vectors(shape); v++)
-            parts[row][v] = add_step(shape, parts[row][v], words[v],
-                                     &input_at(x, shape.route, row)->words[word]);
+            parts[row][v] =
+                add_step(shape, parts[row][v], words[v],
+                         &input_at(x, shape.route, row)->words[half * part_words(shape) + word]);
 }
 
-INLINE void tile_block(kernel_shape shape, int rows, const decoded_block *const *w,
-                       const uint8_t *x, vfloat sums[][MAX_VECTORS]) {
-    int words = block_words(shape.route) / parts_of_block(shape), run = words < 8 ? words : 8;
-    UNROLLED (int half = 0; half < parts_of_block(shape); half++) {
-        vfloat parts[TILE_ROWS][MAX_VECTORS];
-        UNROLLED (int row = 0; row < rows; row++)
-            UNROLLED (int v = 0; v < tile_vectors(shape); v++)
-                parts[row][v] =
-                    part_start(shape, &w[v]->scales, input_at(x, shape.route, row), half);
-        ROLLED (int first = 0; first < words / run; first++)
-            UNROLLED (int i = 0; i < run; i += words_of_step(shape))
-                tile_step(shape, rows, w, x, half * words + first * run + i, parts);
-        UNROLLED (int row = 0; row < rows; row++)
-            UNROLLED (int v = 0; v < tile_vectors(shape); v++)
-                sums[row][v] = add_part(shape, sums[row][v], parts[row][v], &w[v]->scales,
-                                        input_at(x, shape.route, row), half);
-    }
+INLINE void tile_part(kernel_shape shape, int rows, const vbits *const *w, const uint8_t *x,
+                      int half, vfloat sums[][MAX_VECTORS]) {
+    int words = part_words(shape), run = words < 8 ? words : 8;
+    vfloat parts[TILE_ROWS][MAX_VECTORS];
+    UNROLLED (int row = 0; row < rows; row++)
+        UNROLLED (int v = 0; v < tile_vectors(shape); v++) {
+            part_scales scales = decoded_scales(shape, w[v]);
+            parts[row][v] = part_start(shape, &scales, input_at(x, shape.route, row), half);
+        }
+    ROLLED (int first = 0; first < words / run; first++)
+        UNROLLED (int i = 0; i < run; i += words_of_step(shape))
+            tile_step(shape, rows, w, x, half, first * run + i, parts);
+    UNROLLED (int row = 0; row < rows; row++)
+        UNROLLED (int v = 0; v < tile_vectors(shape); v++) {
+            part_scales scales = decoded_scales(shape, w[v]);
+            sums[row][v] = add_part(shape, sums[row][v], parts[row][v], &scales,
+                                    input_at(x, shape.route, row), half);
+        }
 }
 
 INLINE void sum_tile(kernel_shape shape, int rows, const decoded_chunk *chunk, int blocks,
@@ -152,10 +159,12 @@ INLINE void sum_tile(kernel_shape shape, int rows, const decoded_chunk *chunk, i
             sums[row][0] = sums[row][1] = splat(0);
         for (int block = 0; block < blocks; block++) {
             prefetch_share(ahead, rows);
-            const decoded_block *w[MAX_VECTORS];
-            UNROLLED (int v = 0; v < tile_vectors(shape); v++)
-                w[v] = decoded_at(chunk, shape.route, vector + v, block);
-            tile_block(shape, rows, w, x + block * input_block_bytes(shape.route), sums);
+            UNROLLED (int half = 0; half < shape.form.parts; half++) {
+                const vbits *w[MAX_VECTORS];
+                UNROLLED (int v = 0; v < tile_vectors(shape); v++)
+                    w[v] = decoded_at(chunk, shape, vector + v, block) + half * part_vectors(shape);
+                tile_part(shape, rows, w, x + block * input_block_bytes(shape.route), half, sums);
+            }
         }
         UNROLLED (int row = 0; row < rows; row++)
             UNROLLED (int v = 0; v < tile_vectors(shape); v++)
@@ -185,29 +194,39 @@ INLINE void tiles_shape(kernel_shape shape, const weight_strip *w, const uint8_t
 }
 
 /* Once decoded, codes differ only in whether they are small. */
-INLINE void tiles_scaled(scaling_kind scaling, const weight_strip *w, cpu_route route,
+INLINE void tiles_scaled(int parts, bool has_offsets, const weight_strip *w, cpu_route route,
                          const uint8_t *x, int rows, float (*to)[STRIP]) {
-    const kernel_shape small = {ROUTE_INT8, CODES_4, scaling, true};
+    const weight_form form = {.parts = parts, .has_offsets = has_offsets};
+    const kernel_shape small = {ROUTE_INT8, {0, parts, has_offsets, .has_small_codes = true}, true};
     if ((DOT_WORDS > 1 || has_common_zero(small)) && route == ROUTE_INT8 &&
-        has_small_codes(w->packing->codes))
+        w->packing->form.has_small_codes)
         tiles_shape(small, w, x, rows, to);
     else if (HAS_INT8 && route == ROUTE_INT8)
-        tiles_shape((kernel_shape){ROUTE_INT8, CODES_8, scaling}, w, x, rows, to);
+        tiles_shape((kernel_shape){ROUTE_INT8, form}, w, x, rows, to);
     else if (HAS_BF16 && route == ROUTE_BF16)
-        tiles_shape((kernel_shape){ROUTE_BF16, CODES_8, scaling}, w, x, rows, to);
+        tiles_shape((kernel_shape){ROUTE_BF16, form}, w, x, rows, to);
     else
-        tiles_shape((kernel_shape){ROUTE_F32, CODES_8, scaling}, w, x, rows, to);
+        tiles_shape((kernel_shape){ROUTE_F32, form}, w, x, rows, to);
 }
+
+/* A function each: with more than 100 loops in one, GCC allocates their registers badly. */
+#define TILES(name, parts, has_offsets)                                                            \
+    OUTLINE void name(const weight_strip *w, cpu_route route, const uint8_t *x, int rows,          \
+                      float(*to)[STRIP]) {                                                         \
+        tiles_scaled(parts, has_offsets, w, route, x, rows, to);                                   \
+    }
+TILES(whole_blocks, 1, false)
+TILES(whole_blocks_with_offsets, 1, true)
+TILES(half_blocks, 2, false)
+TILES(half_blocks_with_offsets, 2, true)
 
 static TARGET void tiles(const weight_strip *w, cpu_route route, const uint8_t *x, int rows,
                          float (*sums)[STRIP]) {
     memset(sums, 0, rows * sizeof *sums);
-    if (w->packing->scaling == SCALE_PER_BLOCK)
-        tiles_scaled(SCALE_PER_BLOCK, w, route, x, rows, sums);
-    else if (w->packing->scaling == SCALE_PER_HALF)
-        tiles_scaled(SCALE_PER_HALF, w, route, x, rows, sums);
-    else
-        tiles_scaled(SCALE_AND_OFFSET, w, route, x, rows, sums);
+    weight_form form = w->packing->form;
+    (form.parts == 1
+         ? (form.has_offsets ? whole_blocks_with_offsets : whole_blocks)
+         : (form.has_offsets ? half_blocks_with_offsets : half_blocks))(w, route, x, rows, sums);
 }
 
 #endif

@@ -33,6 +33,7 @@
 typedef float vfloat __attribute__((vector_size(4 * LANES)));
 typedef int32_t vint __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vbits __attribute__((vector_size(4 * LANES)));
+typedef uint8_t byte_table __attribute__((vector_size(16)));
 
 enum {
     STRIP_VECTORS = STRIP / LANES,
@@ -57,7 +58,7 @@ INLINE vfloat greater(vfloat a, vfloat b);
 INLINE bool any_bits(vint value);
 
 /* Of bytes below 16. */
-INLINE vbits look_up_bytes(const uint8_t table[16], vbits indices);
+INLINE vbits look_up_bytes(byte_table table, vbits indices);
 
 /* Only some levels have the rest. */
 INLINE vbits absent(vbits arguments) {
