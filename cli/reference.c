@@ -42,10 +42,11 @@ static double integer_at(const nib_matrix *matrix, int bits, int64_t row, int64_
 
 const gguf_block *gguf_block_of(nib_format format) {
     static const gguf_block blocks[] = {
-        [NIB_Q8_1] = {32, 36},     [NIB_Q2_0] = {64, 18},   [NIB_Q4_0] = {32, 18},
-        [NIB_Q5_0] = {32, 22},     [NIB_Q8_0] = {32, 34},   [NIB_Q4_K] = {256, 144},
-        [NIB_Q5_K] = {256, 176},   [NIB_Q6_K] = {256, 210}, [NIB_IQ4_NL] = {32, 18},
-        [NIB_IQ4_XS] = {256, 136},
+        [NIB_Q8_1] = {32, 36, 0, 1},   [NIB_Q2_0] = {64, 18, 0, 1},
+        [NIB_Q4_0] = {32, 18, 0, 1},   [NIB_Q5_0] = {32, 22, 0, 1},
+        [NIB_Q8_0] = {32, 34, 0, 1},   [NIB_Q4_K] = {256, 144, 0, 2},
+        [NIB_Q5_K] = {256, 176, 0, 2}, [NIB_Q6_K] = {256, 210, 208, 1},
+        [NIB_IQ4_NL] = {32, 18, 0, 1}, [NIB_IQ4_XS] = {256, 136, 0, 1},
     };
     return (int)format < COUNT(blocks) && blocks[format].cols ? &blocks[format] : NULL;
 }
@@ -53,6 +54,11 @@ const gguf_block *gguf_block_of(nib_format format) {
 /* In each run of `span` elements, the first half are the low nibbles. */
 static int split_nibble(const uint8_t *bytes, int span, int i) {
     return bytes[i / span * (span / 2) + i % (span / 2)] >> (i % span < span / 2 ? 0 : 4) & 15;
+}
+
+/* In each run of 128 elements, each 32 take two bits of the same 32 bytes. */
+static int split_pair(const uint8_t *bytes, int i) {
+    return bytes[i / 128 * 32 + i % 32] >> i / 32 % 4 * 2 & 3;
 }
 
 static double k_quant_at(const uint8_t *block, int code, int j) {
@@ -66,7 +72,7 @@ static double k_quant_at(const uint8_t *block, int code, int j) {
 static double gguf_value_at(nib_format format, const uint8_t *block, int i) {
     static const int levels[] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                  1,    13,   25,  38,  53,  69,  89,  113};
-    double d = float_at(block, NIB_F16, format == NIB_Q6_K ? 104 : 0);
+    double d = float_at(block, NIB_F16, gguf_block_of(format)->factors_at / 2);
     int j = i / 32;
     switch (format) {
     case NIB_Q2_0:
@@ -82,15 +88,17 @@ static double gguf_value_at(nib_format format, const uint8_t *block, int i) {
                           split_nibble(block + 48, 64, i) + 16 * (block[16 + i % 32] >> j & 1), j);
     case NIB_Q6_K:
         return d * (int8_t)block[192 + i / 16] *
-               (split_nibble(block, 128, i) +
-                16 * (block[128 + i / 128 * 32 + i % 32] >> j % 4 * 2 & 3) - 32);
+               (split_nibble(block, 128, i) + 16 * split_pair(block + 128, i) - 32);
     case NIB_IQ4_NL:
         return d * levels[split_nibble(block + 2, 32, i)];
     case NIB_IQ4_XS:
         return d * ((int)(bits_at(block + 4, 4, j) + 16 * bits_at(block + 2, 2, j)) - 32) *
                levels[split_nibble(block + 8, 32, i)];
-    default:
+    case NIB_Q8_0:
+    case NIB_Q8_1:
         return d * (int8_t)block[(format == NIB_Q8_0 ? 2 : 4) + i];
+    default:
+        return NAN;
     }
 }
 

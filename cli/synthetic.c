@@ -73,8 +73,8 @@ static void fill_gguf_scales(const nib_matrix *matrix, const gguf_block *block) 
     nib_format format = matrix->encoding.format;
     int least = block->cols == 256 ? -13 : -9;
     for (int64_t at = 0; at < matrix->rows * matrix->data_stride; at += block->bytes)
-        fill_floats((char *)matrix->data + at + (format == NIB_Q6_K ? 208 : 0), NIB_F16,
-                    format == NIB_Q4_K || format == NIB_Q5_K ? 2 : 1, least, format != NIB_Q8_1);
+        fill_floats((char *)matrix->data + at + block->factors_at, NIB_F16, block->factors, least,
+                    format != NIB_Q8_1);
 }
 
 static void add_zero_points(arena *host, nib_matrix *matrix) {

@@ -61,7 +61,7 @@ def seeds(scratch):
         for choice, text in ((0, {"quantization_config": settings}), (2, settings), (4, index)):
             yield "config", bytes([choice]) + json.dumps(text).encode() + b"\1" + listed
 
-    models = [{"a.weight": random_tensor(name, 2, 256)} for name in [*SUPPORTED, "Q3_K"]]
+    models = [{"a.weight": random_tensor(name, 2, 256)} for name in [*SUPPORTED, "Q8_K"]]
     models += [expert_block("MXFP4", "Q4_0", 2, 32, 32, fused) for fused in (False, True)]
     models += [expert_block("NVFP4", "NVFP4", 2, 64, 64)]
     for tensors in models:

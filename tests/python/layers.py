@@ -167,6 +167,21 @@ def with_tiled_scales(matrix, extra_columns=0):
     return matrix.replace(scales=tiled.view(shape), scale_layout="128x4")
 
 
+def factors(matrix):
+    """Views of d, and of dmin if there is one, as F16 [rows, blocks]."""
+    block = reference.gguf_blocks.BLOCKS[matrix.encoding.format]
+    halves = matrix.data.view(torch.float16).view(matrix.rows, -1, block.size // 2)
+    return [halves[..., offset // 2] for offset in block.scales]
+
+
+def fill_all_but_factors(matrix, values):
+    """Sets every other byte of GGUF blocks."""
+    kept = [view.clone() for view in factors(matrix)]
+    matrix.data[:] = values
+    for view, old in zip(factors(matrix), kept, strict=True):
+        view.copy_(old)
+
+
 def bits_of(tensor):
     return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.itemsize])
 

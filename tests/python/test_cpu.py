@@ -4,15 +4,22 @@ import pytest
 import torch
 
 import nibble
-from layers import LAYOUTS, Backend, assert_same_bits, take_rows, with_pairs
+from layers import (
+    LAYOUTS,
+    Backend,
+    assert_same_bits,
+    factors,
+    fill_all_but_factors,
+    take_rows,
+    with_pairs,
+)
 from moe_layers import Moe
 from nibble import Encoding, Matrix
 from nibble.testing import reference
 from nibble.testing.experts import Experts
-from nibble.testing.samples import GGUF_WEIGHTS
+from nibble.testing.samples import GGUF_WEIGHTS, GGUF_WITH_MINIMA
 
 LEVELS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16")
-BEST = nibble.plan(nibble.Problem("cpu", "mxfp4", "bf16", 64, 64), 1).cpu_level
 INTEGERS = [
     "int2",
     "int3",
@@ -34,9 +41,19 @@ PAIRS = [
 ]
 
 
+def processor_has(level):
+    try:
+        nibble.plan(nibble.Problem("cpu", "mxfp4", "bf16", 64, 64), 1, cpu_level=level)
+    except nibble.Error as error:
+        if "this processor lacks" not in str(error):
+            raise
+        return False
+    return True
+
+
 @pytest.fixture(params=LEVELS)
 def level(request):
-    if LEVELS.index(request.param) > LEVELS.index(BEST):
+    if not processor_has(request.param):
         pytest.skip(f"the processor lacks {request.param}")
     return request.param
 
@@ -69,27 +86,28 @@ def test_every_kernel(cpu, level, weights, acts):
         assert layer.plan.cpu_level == level
 
 
-@with_pairs(*((w, a) for w in ("q4_k", "q5_k", *INTEGERS[5:7]) for a in ("q8_1", "bf16")))
+@with_pairs(*((w, a) for w in (*GGUF_WITH_MINIMA, *INTEGERS[5:7]) for a in ("q8_1", "bf16")))
 def test_each_weight_alone(cpu, level, weights, acts):
     """A weight near 0 is a difference of large terms, and has no neighbour to hide its error."""
     matrix = cpu.sample.weights(weights, 160, 256)
     if matrix.zero_points is not None:
         matrix.zero_points[:4, 0] = cpu.tensor([-32768, -1, 16, 32767])
     elif weights in GGUF_WEIGHTS:
-        matrix.data[::2, 2:4] = matrix.data[::2, 0:2]  # dmin = d, so that some weights are 0
+        d, dmin = factors(matrix)
+        dmin[::4], dmin[1::4] = d[::4], -d[1::4]  # so that some weights are 0
     x = torch.diag(cpu.sample.normal(256)).bfloat16()
     f32_layer(cpu, matrix, acts, level).check(nibble.quantize(x, acts))
 
 
-@pytest.mark.parametrize("weights", ["mxfp4", "q4_0", "q5_0", "q6_k", "q8_0", "iq4_nl", "int8"])
+@pytest.mark.parametrize("weights", ["mxfp4", "int8", *GGUF_WEIGHTS])
 def test_the_largest_integer_products(cpu, level, weights):
     """Every code, 32 times over, against -128 and 127: no 16-bit sum may saturate."""
     matrix = cpu.sample.weights(weights, 256, 256)
-    scales = {"q6_k": slice(208, 210), "mxfp4": slice(0), "int8": slice(0)}.get(weights, slice(2))
-    blocks = matrix.data.view(256, 1 if weights == "q6_k" else 8, -1)
-    kept = blocks[..., scales].clone()
-    blocks[:] = torch.arange(256, dtype=torch.uint8)[:, None, None]
-    blocks[..., scales] = kept
+    every_byte = torch.arange(256, dtype=torch.uint8)[:, None]
+    if weights in GGUF_WEIGHTS:
+        fill_all_but_factors(matrix, every_byte)
+    else:
+        matrix.data[:] = every_byte
     x = cpu.sample.matrix("q8_1", 8, 256)
     x.data.view(4, 2, 8, 36)[..., 4:] = cpu.tensor([128, 127], torch.uint8)[:, None, None]
     layer = f32_layer(cpu, matrix, "q8_1", level)

@@ -16,12 +16,12 @@ from layers import GUARD_BYTES, LAYOUTS, Backend, in_wider_rows, with_tiled_scal
 from nibble import Encoding, Matrix
 from nibble.testing import reference
 from nibble.testing.samples import GGUF_PAIRS, PAIRS, Sampler
-from test_cpu import LEVELS
+from test_cpu import LEVELS, processor_has
 
 ALL_PAIRS = PAIRS + GGUF_PAIRS
 MOST_CASES_PER_TEST = 20
 FLOATS = tuple(reference.FLOATS)
-CPU_LEVELS = ("auto", *LEVELS)
+CPU_LEVELS = ("auto", *filter(processor_has, LEVELS))
 KERNEL_ODDS = {
     "general": 1,
     "portable": 3,
@@ -129,8 +129,7 @@ def draw_operation(dice, target, pair):
 
 def draw_constraints(dice, plan):
     if plan.kernel == "cpu":
-        levels = CPU_LEVELS[: CPU_LEVELS.index(plan.cpu_level) + 1]
-        return {"cpu_level": dice.choice(levels), "cpu_threads": dice.randint(1, 3)}
+        return {"cpu_level": dice.choice(CPU_LEVELS), "cpu_threads": dice.randint(1, 3)}
     if plan.kernel in ("stream", "wgmma") and dice.one_in(2):
         return plan.constraints | {"stages": dice.randint(2, plan.stages)}
     return plan.constraints

@@ -4,21 +4,14 @@ import pytest
 import torch
 
 import nibble
-from layers import Backend, also_dot_kernels, assert_same_bits, in_wider_rows, with_pairs
+from layers import Backend, also_dot_kernels, assert_same_bits, factors, in_wider_rows, with_pairs
 from nibble import Encoding, Matrix
 from nibble.testing.gguf_blocks import BLOCKS
 from nibble.testing.reference import FLOATS, decode
-from nibble.testing.samples import GGUF_WEIGHTS
+from nibble.testing.samples import GGUF_WEIGHTS, GGUF_WITH_MINIMA
 
 N, K = 72, 512
 every_type = pytest.mark.parametrize("name", GGUF_WEIGHTS)
-
-
-def factors(matrix):
-    """Views of d, and of dmin if there is one, as F16 [rows, blocks]."""
-    block = BLOCKS[matrix.encoding.format]
-    halves = matrix.data.view(torch.float16).view(matrix.rows, -1, block.size // 2)
-    return [halves[..., offset // 2] for offset in block.scales]
 
 
 def acts_of(backend):
@@ -41,17 +34,19 @@ def test_each_element_is_within_its_own_bound(backend, name):
 
 
 @also_dot_kernels
-@pytest.mark.parametrize("name", ["q4_k", "q5_k"])
+@pytest.mark.parametrize("name", GGUF_WITH_MINIMA)
 def test_a_minimum_that_cancels_its_scale(backend, name):
-    """Every code is 15, and every small integer 63, so a weight is 63 * (15 d - dmin)."""
+    """Every code and small integer is its largest, so all weights are one multiple of d less one of
+    dmin."""
     matrix = backend.sample.weights(name, N, K)
-    blocks = matrix.data.view(N, K // 256, -1)
-    blocks[..., 4:] = 0xFF
-    blocks[..., 16:-128] = 0  # Q5_K's fifth bits
+    matrix.data.fill_(0xFF)
     d, dmin = factors(matrix)
+    d[:], dmin[:] = 0, 0
+    d[0], dmin[1] = 1, 1
+    of_d, of_dmin = decode(matrix)[:2, 0].tolist()
     d.copy_(backend.sample.scales(*d.shape, octaves=8))
-    d.view(torch.int16)[::2] &= ~15  # so that these rows are exactly zero
-    dmin.copy_(15 * d)
+    d.view(torch.int16)[::2] &= ~31  # so that these rows are exactly zero
+    dmin.copy_(-of_d / of_dmin * d)
     assert (decode(matrix)[::2] == 0).all()
     for acts in acts_of(backend):
         layer = backend.layer(matrix, acts, 19, out_type="f32")

@@ -22,6 +22,7 @@ PAIRS = [
     *((weights, acts) for weights in ("int2", "int3", "bf16", "f16") for acts in _FP4),
 ]
 GGUF_WEIGHTS = [name for name in gguf_blocks.BLOCKS if name != "q8_1"]
+GGUF_WITH_MINIMA = [name for name in GGUF_WEIGHTS if len(gguf_blocks.BLOCKS[name].scales) == 2]
 GGUF_PAIRS = [
     *((weights, acts) for weights in GGUF_WEIGHTS for acts in ("bf16", "f16", "q8_1")),
     *((weights, "q8_1") for weights in (*_FP4, *INTEGER_BITS)),

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from nibble.testing.samples import Sampler
+from nibble.testing.samples import GGUF_WEIGHTS, Sampler
 
-BLOCK_TYPES = ["Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
+BLOCK_TYPES = [name.upper() for name in GGUF_WEIGHTS if name.upper() in Type.__members__]
 SUPPORTED = ["F32", "F16", "BF16", *BLOCK_TYPES, "MXFP4", "NVFP4"]
 
 

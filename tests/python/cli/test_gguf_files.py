@@ -44,7 +44,7 @@ def test_every_type_is_decoded_or_listed(tmp_path, path):
         else:
             assert layer["unsupported"] == f"weights of type {name} are not supported"
     assert not listed
-    refused("dequantize", path, "--layer", "Q3_K", "--output", tmp_path / "y", saying=["type Q3_K"])
+    refused("dequantize", path, "--layer", "Q8_K", "--output", tmp_path / "y", saying=["type Q8_K"])
 
 
 def test_what_the_package_quantises(path):
@@ -150,7 +150,7 @@ def test_parts_that_do_not_fit_spare_the_other_layers(path):
 
 
 def test_bench_and_quantize(tmp_path, path):
-    kinds = ("Q3_K", "Q4_K", "F32")
+    kinds = ("Q8_K", "Q4_K", "F32")
     write(path, {f"{name}.weight": random_tensor(name, 64, 256) for name in kinds})
     rows = run_json("bench", path, "-m", 1, "--acts", "q8_1", "--device", "cpu")["rows"]
     assert [(row["weights"], row["acts"]) for row in rows] == [("q4_k", "q8_1")]
