@@ -47,6 +47,8 @@ const gguf_block *gguf_block_of(nib_format format) {
         [NIB_Q8_0] = {32, 34, 0, 1},   [NIB_Q4_K] = {256, 144, 0, 2},
         [NIB_Q5_K] = {256, 176, 0, 2}, [NIB_Q6_K] = {256, 210, 208, 1},
         [NIB_IQ4_NL] = {32, 18, 0, 1}, [NIB_IQ4_XS] = {256, 136, 0, 1},
+        [NIB_Q4_1] = {32, 20, 0, 2},   [NIB_Q5_1] = {32, 24, 0, 2},
+        [NIB_Q2_K] = {256, 84, 80, 2},
     };
     return (int)format < COUNT(blocks) && blocks[format].cols ? &blocks[format] : NULL;
 }
@@ -81,6 +83,14 @@ static double gguf_value_at(nib_format format, const uint8_t *block, int i) {
         return d * (split_nibble(block + 2, 32, i) - 8);
     case NIB_Q5_0:
         return d * (split_nibble(block + 6, 32, i) + 16 * (int)bits_at(block + 2, 1, i) - 16);
+    case NIB_Q4_1:
+        return d * split_nibble(block + 4, 32, i) + float_at(block, NIB_F16, 1);
+    case NIB_Q5_1:
+        return d * (split_nibble(block + 8, 32, i) + 16 * (int)bits_at(block + 4, 1, i)) +
+               float_at(block, NIB_F16, 1);
+    case NIB_Q2_K:
+        return d * (block[i / 16] & 15) * split_pair(block + 16, i) -
+               float_at(block, NIB_F16, 41) * (block[i / 16] >> 4);
     case NIB_Q4_K:
         return k_quant_at(block, split_nibble(block + 16, 64, i), j);
     case NIB_Q5_K:

@@ -73,6 +73,9 @@ typedef enum nib_format {
     NIB_Q6_K = 19,
     NIB_IQ4_NL = 20,
     NIB_IQ4_XS = 21,
+    NIB_Q4_1 = 22,
+    NIB_Q5_1 = 23,
+    NIB_Q2_K = 24,
 } nib_format;
 
 typedef enum nib_target {

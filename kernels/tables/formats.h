@@ -132,6 +132,12 @@ TABLE format_info FORMATS[] = {
         {{2, 4, 16}}}},
     {GGUF_WEIGHTS("iq4_xs", 4, 256, 0),  {23, 136, 0,   32, 0,  CODEBOOK_IQ4,
         {{8, 4, 16}},               {{4, 4, 1}, {2, 2, 1}},     32}},
+    {GGUF_WEIGHTS("q4_1",   4, 32,  0),  {3,  20,  0,   32, -1, CODEBOOK_NONE,
+        {{4, 4, 16}}}},
+    {GGUF_WEIGHTS("q5_1",   5, 32,  0),  {7,  24,  0,   32, -1, CODEBOOK_NONE,
+        {{8, 4, 16}, {4, 1, 1}}}},
+    {GGUF_WEIGHTS("q2_k",   2, 256, 0),  {10, 84,  80,  16, 1,  CODEBOOK_NONE,
+        {{16, 2, 32}},              {{0, 4, 16}}}},
 };
 /* clang-format on */
 

@@ -88,7 +88,8 @@ def test_unpacking_gives_back_every_byte(device, name):
 @pytest.mark.parametrize("target", ["sm60", "sm90"])
 def test_packed_sizes(target, name):
     benchmarks = [(4096, 4096), (28672, 4096), (8192, 28672)]
-    for shapes, limit in ((benchmarks, 1.03), ([(2880, 256), (1000, 768), (896, 4864)], 1.12)):
+    usual = 1.03 if name != "q2_k" else 1.055  # its 84 bytes repeat two factors
+    for shapes, limit in ((benchmarks, usual), ([(2880, 256), (1000, 768), (896, 4864)], 1.12)):
         for n, k in shapes:
             size = nibble.packed_size(nibble.Problem(target, name, "q8_1", n, k))
             assert size <= limit * Encoding(name).bytes(n, k)[0], (n, k)

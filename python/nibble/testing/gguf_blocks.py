@@ -23,6 +23,9 @@ BLOCKS = {
     "q6_k": Block(256, 210, {208: 1400}),
     "iq4_nl": Block(32, 18, {0: 67}),
     "iq4_xs": Block(256, 136, {0: 1200}),
+    "q4_1": Block(32, 20, {0: 12, 2: 1.5}),
+    "q5_1": Block(32, 24, {0: 25, 2: 1.5}),
+    "q2_k": Block(256, 84, {80: 23, 82: 12}),
 }
 LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
@@ -50,6 +53,11 @@ def _k_quant(blocks: Tensor, codes: Tensor) -> Tensor:
 
 
 def _values(name: str, b: Tensor) -> Tensor:
+    if name == "q2_k":
+        small = b[:, :16].repeat_interleave(16, 1)
+        return _f16(b, 80) * (small % 16) * _fields(b[:, 16:80], 2, 32) - _f16(b, 82) * (
+            small // 16
+        )
     if name == "q4_k":
         return _k_quant(b, _fields(b[:, 16:], 4, 32))
     if name == "q5_k":
@@ -66,6 +74,10 @@ def _values(name: str, b: Tensor) -> Tensor:
     if name in ("q8_0", "q8_1"):
         return d * b[:, -32:].view(torch.int8)
     nibbles = _fields(b[:, -16:], 4, 16)
+    if name == "q4_1":
+        return d * nibbles + _f16(b, 2)
+    if name == "q5_1":
+        return d * (nibbles + 16 * _fields(b[:, 4:8], 1)) + _f16(b, 2)
     if name == "q5_0":
         return d * (nibbles + 16 * _fields(b[:, 2:6], 1) - 16)
     return d * (nibbles - 8 if name == "q4_0" else _level(nibbles))

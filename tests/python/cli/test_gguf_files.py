@@ -49,7 +49,9 @@ def test_every_type_is_decoded_or_listed(tmp_path, path):
 
 def test_what_the_package_quantises(path):
     values = torch.randn(9, 96) * torch.logspace(-9, 3, 9)[:, None]
-    tensors = {name: floats(values, name) for name in ("Q4_0", "Q5_0", "Q8_0", "MXFP4")}
+    tensors = {
+        name: floats(values, name) for name in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4")
+    }
     write(path, tensors)
     assert_holds(path, tensors)
 
