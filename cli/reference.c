@@ -48,7 +48,7 @@ const gguf_block *gguf_block_of(nib_format format) {
         [NIB_Q5_K] = {256, 176, 0, 2}, [NIB_Q6_K] = {256, 210, 208, 1},
         [NIB_IQ4_NL] = {32, 18, 0, 1}, [NIB_IQ4_XS] = {256, 136, 0, 1},
         [NIB_Q4_1] = {32, 20, 0, 2},   [NIB_Q5_1] = {32, 24, 0, 2},
-        [NIB_Q2_K] = {256, 84, 80, 2},
+        [NIB_Q2_K] = {256, 84, 80, 2}, [NIB_Q3_K] = {256, 110, 108, 1},
     };
     return (int)format < COUNT(blocks) && blocks[format].cols ? &blocks[format] : NULL;
 }
@@ -91,6 +91,11 @@ static double gguf_value_at(nib_format format, const uint8_t *block, int i) {
     case NIB_Q2_K:
         return d * (block[i / 16] & 15) * split_pair(block + 16, i) -
                float_at(block, NIB_F16, 41) * (block[i / 16] >> 4);
+    case NIB_Q3_K:
+        return d *
+               (split_nibble(block + 96, 16, i / 16) +
+                16 * (block[104 + i / 16 % 4] >> i / 64 * 2 & 3) - 32) *
+               (split_pair(block + 32, i) - (block[i % 32] >> j & 1 ? 0 : 4));
     case NIB_Q4_K:
         return k_quant_at(block, split_nibble(block + 16, 64, i), j);
     case NIB_Q5_K:

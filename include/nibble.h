@@ -76,6 +76,7 @@ typedef enum nib_format {
     NIB_Q4_1 = 22,
     NIB_Q5_1 = 23,
     NIB_Q2_K = 24,
+    NIB_Q3_K = 25,
 } nib_format;
 
 typedef enum nib_target {

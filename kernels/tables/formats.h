@@ -138,6 +138,8 @@ TABLE format_info FORMATS[] = {
         {{8, 4, 16}, {4, 1, 1}}}},
     {GGUF_WEIGHTS("q2_k",   2, 256, 0),  {10, 84,  80,  16, 1,  CODEBOOK_NONE,
         {{16, 2, 32}},              {{0, 4, 16}}}},
+    {GGUF_WEIGHTS("q3_k",   3, 256, 4),  {11, 110, 108, 16, 0,  CODEBOOK_NONE,
+        {{32, 2, 32}, {0, 1, 32}},  {{96, 4, 8}, {104, 2, 4}},  32}},
 };
 /* clang-format on */
 

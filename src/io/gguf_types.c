@@ -13,7 +13,6 @@ enum { GGML_TYPES = 64 };
 static dtype_info types[GGML_TYPES] = {
     [0] = {"F32"},
     [1] = {"F16"},
-    [11] = BLOCKS("Q3_K", 256, 110, NIB_FORMAT_NONE),
     [15] = BLOCKS("Q8_K", 256, 292, NIB_FORMAT_NONE),
     [16] = BLOCKS("IQ2_XXS", 256, 66, NIB_FORMAT_NONE),
     [17] = BLOCKS("IQ2_XS", 256, 74, NIB_FORMAT_NONE),

@@ -26,6 +26,7 @@ BLOCKS = {
     "q4_1": Block(32, 20, {0: 12, 2: 1.5}),
     "q5_1": Block(32, 24, {0: 25, 2: 1.5}),
     "q2_k": Block(256, 84, {80: 23, 82: 12}),
+    "q3_k": Block(256, 110, {108: 43}),
 }
 LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
@@ -58,6 +59,10 @@ def _values(name: str, b: Tensor) -> Tensor:
         return _f16(b, 80) * (small % 16) * _fields(b[:, 16:80], 2, 32) - _f16(b, 82) * (
             small // 16
         )
+    if name == "q3_k":
+        scales = _fields(b[:, 96:104], 4, 8) + 16 * _fields(b[:, 104:108], 2, 4) - 32
+        codes = _fields(b[:, 32:96], 2, 32) + 4 * _fields(b[:, :32], 1, 32)
+        return _f16(b, 108) * scales.repeat_interleave(16, 1) * (codes - 4)
     if name == "q4_k":
         return _k_quant(b, _fields(b[:, 16:], 4, 32))
     if name == "q5_k":
