@@ -3,6 +3,7 @@
 #define NIB_CHECK_H
 
 #include "base/base.h"
+#include "base/float_mode.h"
 #include "format/matrix.h"
 
 #include <inttypes.h>

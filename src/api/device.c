@@ -8,6 +8,7 @@ nib_status nib_device_count(int32_t *count) {
 }
 
 nib_status nib_device_get(int32_t index, nib_device *device) {
+    DEFAULT_FLOAT_MODE();
     NIB_TRY(check_struct_size("device", device, SIZE_THROUGH(nib_device, flops)));
     NIB_TRY(check_integer("", "index", index, -1, MAX_EXTENT));
     nib_device found = {.size = sizeof found};

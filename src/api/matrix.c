@@ -126,6 +126,7 @@ nib_status nib_matrix_bytes(const nib_matrix *matrix, size_t *data, size_t *scal
 }
 
 nib_status nib_dequantize(const nib_matrix *matrix, float *values) {
+    DEFAULT_FLOAT_MODE();
     nib_matrix source;
     NIB_TRY(matrix_intake(MATRIX_NAME("matrix"), NIB_CPU, matrix, &source));
     if (!source.rows || !source.cols)

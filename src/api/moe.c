@@ -89,6 +89,7 @@ static nib_status prepare_parts(nib_weights *gate_up, nib_weights *down, const m
 
 nib_status nib_moe_create(nib_weights *gate_up, nib_weights *down, const nib_moe_desc *desc,
                           const nib_options *options, nib_moe **moe) {
+    DEFAULT_FLOAT_MODE();
     REQUIRE(moe);
     *moe = NULL;
     REQUIRE(gate_up);
@@ -120,6 +121,7 @@ void nib_moe_destroy(nib_moe *moe) {
 nib_status nib_moe_compile(const nib_weights_desc *gate_up, const nib_weights_desc *down,
                            const nib_moe_desc *desc, const nib_options *options, int64_t tokens,
                            const char *folder) {
+    DEFAULT_FLOAT_MODE();
     nib_weights_desc first, second;
     moe_settings s;
     NIB_TRY(about("gate_up", weights_desc_intake(gate_up, &first)));

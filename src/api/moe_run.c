@@ -12,6 +12,7 @@ static size_t workspace_size(const nib_moe *moe, int64_t tokens) {
 }
 
 nib_status nib_moe_workspace_size(const nib_moe *moe, int64_t tokens, size_t *bytes) {
+    DEFAULT_FLOAT_MODE();
     NIB_TRY(moe_check_tokens(moe, tokens));
     REQUIRE(bytes);
     *bytes = workspace_size(moe, tokens);
@@ -94,6 +95,7 @@ static nib_status check_down_scale(const nib_encoding *acts, const float *scale)
 }
 
 nib_status nib_moe_run(const nib_moe *moe, const nib_moe_args *args) {
+    DEFAULT_FLOAT_MODE();
     REQUIRE(moe);
     nib_moe_args run;
     nib_matrix x, logits;

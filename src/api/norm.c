@@ -98,6 +98,7 @@ static nib_status complete_image(norm_problem *problem) {
 }
 
 nib_status nib_norm_create(const nib_norm_desc *desc, nib_norm **norm) {
+    DEFAULT_FLOAT_MODE();
     REQUIRE(norm);
     *norm = NULL;
     norm_problem problem = {0};
@@ -311,6 +312,7 @@ static nib_norm_plan plan_of(const nib_norm *norm, const norm_job *job) {
 }
 
 nib_status nib_norm_plan_for(const nib_norm *norm, const nib_norm_args *args, nib_norm_plan *plan) {
+    DEFAULT_FLOAT_MODE();
     norm_job job;
     nib_matrix to;
     NIB_TRY(job_intake(norm, args, &job, &to));
@@ -321,6 +323,7 @@ nib_status nib_norm_plan_for(const nib_norm *norm, const nib_norm_args *args, ni
 }
 
 nib_status nib_norm_run(const nib_norm *norm, const nib_norm_args *args) {
+    DEFAULT_FLOAT_MODE();
     norm_job job;
     nib_matrix to;
     NIB_TRY(job_intake(norm, args, &job, &to));

@@ -17,6 +17,7 @@ static nib_status prepare_locked(nib_weights *weights, nib_op *op) {
 }
 
 nib_status nib_prepare(nib_weights *weights, const nib_options *options, nib_op **op) {
+    DEFAULT_FLOAT_MODE();
     REQUIRE(op);
     *op = NULL;
     REQUIRE(weights);
@@ -74,6 +75,7 @@ size_t op_prepared_size(const nib_op *op, int64_t m) {
 }
 
 nib_status nib_workspace_size(const nib_op *op, int64_t m, size_t *bytes) {
+    DEFAULT_FLOAT_MODE();
     NIB_TRY(op_check_m(op, m));
     REQUIRE(bytes);
     *bytes = op_workspace_size(op, m);
@@ -81,6 +83,7 @@ nib_status nib_workspace_size(const nib_op *op, int64_t m, size_t *bytes) {
 }
 
 nib_status nib_prepared_size(const nib_op *op, int64_t m, size_t *bytes) {
+    DEFAULT_FLOAT_MODE();
     NIB_TRY(op_check_m(op, m));
     REQUIRE(bytes);
     *bytes = op_prepared_size(op, m);

@@ -19,6 +19,7 @@ static nib_status problem_intake(const nib_weights_desc *given_desc,
 
 nib_status nib_plan_list(const nib_weights_desc *desc, const nib_options *options, int64_t m,
                          nib_plan *plans, int32_t capacity, int32_t *count) {
+    DEFAULT_FLOAT_MODE();
     nib_weights_desc problem;
     nib_options settings;
     NIB_TRY(problem_intake(desc, options, m, &problem, &settings));
@@ -48,6 +49,7 @@ nib_status nib_plan_for(const nib_weights_desc *desc, const nib_options *options
 
 nib_status nib_plan_record(const nib_weights_desc *desc, const nib_options *options, int64_t m,
                            const nib_plan *plan) {
+    DEFAULT_FLOAT_MODE();
     nib_weights_desc problem;
     nib_options settings;
     NIB_TRY(problem_intake(desc, options, m, &problem, &settings));
@@ -59,6 +61,7 @@ nib_status nib_plan_record(const nib_weights_desc *desc, const nib_options *opti
 }
 
 nib_status nib_op_plan(const nib_op *op, int64_t m, int64_t expected_m, nib_plan *plan) {
+    DEFAULT_FLOAT_MODE();
     NIB_TRY(op_check_m(op, m));
     NIB_TRY(check_integer("", "expected_m", expected_m, 0, MAX_EXTENT));
     NIB_TRY(check_plan_struct("plan", plan));
@@ -73,6 +76,7 @@ nib_status nib_op_plan(const nib_op *op, int64_t m, int64_t expected_m, nib_plan
 
 nib_status nib_compile(const nib_weights_desc *desc, const nib_options *options, int64_t m,
                        const char *folder, int32_t *files) {
+    DEFAULT_FLOAT_MODE();
     nib_weights_desc problem;
     nib_options settings;
     NIB_TRY(problem_intake(desc, options, max_i64(m, 0), &problem, &settings));

@@ -54,6 +54,7 @@ static nib_status quantizer_desc_intake(const nib_quantizer_desc *given, nib_qua
 }
 
 nib_status nib_quantizer_create(const nib_quantizer_desc *desc, nib_quantizer **quantizer) {
+    DEFAULT_FLOAT_MODE();
     REQUIRE(quantizer);
     *quantizer = NULL;
     nib_quantizer_desc settings;
@@ -148,6 +149,7 @@ nib_status standard_image_intake(const nib_quantizer *quantizer, const nib_matri
 
 nib_status nib_quantize(const nib_quantizer *quantizer, const nib_matrix *x, const nib_matrix *to,
                         void *stream) {
+    DEFAULT_FLOAT_MODE();
     nib_matrix source, result;
     NIB_TRY(source_intake(quantizer, x, &source));
     if (source.tensor_scales)
@@ -177,6 +179,7 @@ nib_status prepared_image_intake(const nib_quantizer *quantizer, const char *row
 
 nib_status nib_quantize_prepared(const nib_quantizer *quantizer, const nib_matrix *x, int64_t m,
                                  void *prepared, size_t bytes, void *stream) {
+    DEFAULT_FLOAT_MODE();
     nib_matrix source;
     NIB_TRY(source_intake(quantizer, x, &source));
     const nib_op *op = quantizer->desc.consumer;
@@ -211,6 +214,7 @@ nib_status nib_mmq_size(nib_mmq mmq, int64_t rows, int64_t cols, size_t *bytes) 
 
 nib_status nib_quantize_mmq(const nib_quantizer *quantizer, const nib_matrix *x, int64_t banks,
                             void *image, size_t bytes, void *stream) {
+    DEFAULT_FLOAT_MODE();
     nib_matrix source;
     NIB_TRY(source_intake(quantizer, x, &source));
     const nib_quantizer_desc *desc = &quantizer->desc;

@@ -70,6 +70,7 @@ static nib_status complete_output(const nib_op *op, int64_t rows, nib_run_args *
 }
 
 nib_status nib_run(const nib_op *op, const nib_run_args *args) {
+    DEFAULT_FLOAT_MODE();
     nib_run_args run;
     NIB_TRY(struct_read("args", args, SIZE_THROUGH(nib_run_args, stream), &run, sizeof run));
     NIB_TRY(op_check_m(op, run.m));

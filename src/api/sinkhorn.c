@@ -11,6 +11,7 @@ struct nib_sinkhorn {
 };
 
 nib_status nib_sinkhorn_create(const nib_sinkhorn_desc *desc, nib_sinkhorn **sinkhorn) {
+    DEFAULT_FLOAT_MODE();
     REQUIRE(sinkhorn);
     *sinkhorn = NULL;
     nib_sinkhorn made = {0};
@@ -37,6 +38,7 @@ void nib_sinkhorn_destroy(nib_sinkhorn *sinkhorn) {
 }
 
 nib_status nib_sinkhorn_run(const nib_sinkhorn *sinkhorn, const nib_sinkhorn_args *args) {
+    DEFAULT_FLOAT_MODE();
     const char *owner = "args->";
     REQUIRE(sinkhorn);
     nib_sinkhorn_args run;

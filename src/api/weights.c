@@ -8,6 +8,7 @@ static size_t slice_bytes_of(const nib_weights_desc *desc) {
 }
 
 nib_status nib_packed_size(const nib_weights_desc *desc, size_t *bytes) {
+    DEFAULT_FLOAT_MODE();
     nib_weights_desc problem;
     NIB_TRY(weights_desc_intake(desc, &problem));
     REQUIRE(bytes);
@@ -17,6 +18,7 @@ nib_status nib_packed_size(const nib_weights_desc *desc, size_t *bytes) {
 
 nib_status nib_weights_create(const nib_weights_desc *desc, void *memory, size_t bytes,
                               nib_weights **weights) {
+    DEFAULT_FLOAT_MODE();
     REQUIRE(weights);
     *weights = NULL;
     nib_weights_desc problem;
@@ -80,6 +82,7 @@ static nib_status pack_locked(nib_weights *weights, int32_t expert, const nib_ma
 
 nib_status nib_pack(nib_weights *weights, int32_t expert, const nib_matrix *source, void *stream,
                     int32_t *range) {
+    DEFAULT_FLOAT_MODE();
     nib_matrix matrix;
     NIB_TRY(expert_intake(weights, expert, MATRIX_NAME("source"), source, &matrix));
     int32_t needed = 0;
@@ -99,6 +102,7 @@ nib_status check_packed(const nib_weights *weights, int32_t expert) {
 
 nib_status nib_unpack(const nib_weights *weights, int32_t expert, const nib_matrix *to,
                       void *stream) {
+    DEFAULT_FLOAT_MODE();
     nib_matrix matrix;
     NIB_TRY(expert_intake(weights, expert, MATRIX_NAME("to"), to, &matrix));
     NIB_TRY(check_packed(weights, expert));

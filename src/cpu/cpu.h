@@ -5,6 +5,7 @@
 #include "backend/backend.h"
 #include "backend/shape.h"
 #include "base/base.h"
+#include "base/float_mode.h"
 #include "cpu/kernels.h"
 
 typedef struct cpu_op {

@@ -6,7 +6,6 @@
  */
 #include "cpu/cpu.h"
 
-#include <fenv.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -19,7 +18,6 @@ typedef struct queue {
     cpu_task task;
     void *argument;
     int64_t count;
-    fenv_t environment; /* the caller's rounding and flushing hold on every thread */
     _Atomic int64_t next;
 } queue;
 
@@ -71,12 +69,11 @@ static void wake_sleepers(void) {
 }
 
 static void *serve(void *unused) {
+    DEFAULT_FLOAT_MODE();
     for (wait_for_work(); !pool.stopping; wait_for_work()) {
         pool.active++;
-        if (pool.seats-- > 0) {
-            fesetenv(&pool.tasks->environment);
+        if (pool.seats-- > 0)
             drain(pool.tasks);
-        }
         pool.active--;
     }
     return unused;
@@ -131,22 +128,27 @@ void cpu_start_threads(const nib_options *options) {
     pool.taken = false;
 }
 
+static void run_on_callers_thread(void *argument, int64_t index) {
+    DEFAULT_FLOAT_MODE();
+    const queue *tasks = argument;
+    tasks->task(tasks->argument, index);
+}
+
 void cpu_parallel(const nib_options *options, cpu_task task, void *argument, int64_t count,
                   double work) {
+    queue tasks = {task, argument, count};
     if (options && options->parallel_for) {
-        options->parallel_for(options->parallel_context, task, argument, count);
+        options->parallel_for(options->parallel_context, run_on_callers_thread, &tasks, count);
         return;
     }
     int64_t threads = min_i64(count, (int64_t)(work / WORK_PER_THREAD));
     if (threads > 1)
         threads = min_i64(threads, cpu_thread_count(options));
-    queue tasks = {task, argument, count};
     if (threads <= 1 || atomic_exchange(&pool.taken, true)) {
         drain(&tasks);
         return;
     }
     start_threads((int)threads - 1);
-    fegetenv(&tasks.environment);
     pool.tasks = &tasks;
     pool.seats = (int)threads - 1;
     wake_sleepers();

@@ -1,7 +1,6 @@
 /* The CPU back end's threads, and the edges of its memory. */
 #include "cpu/cpu.h"
 
-#include <fenv.h>
 #include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>
@@ -22,12 +21,11 @@ enum { THREADS = 3, BF16_ONE = 0x3F80 };
 /* Each task waits for all of the others, so it ends in time only if they run at once. */
 typedef struct meeting {
     atomic_int arrived, met;
-    int rounding[THREADS];
 } meeting;
 
 static void meet(void *argument, int64_t index) {
     meeting *m = argument;
-    m->rounding[index] = fegetround();
+    (void)index;
     m->arrived++;
     for (int wait = 0; m->arrived < THREADS && wait < 10000; wait++)
         usleep(1000);
@@ -37,10 +35,7 @@ static void meet(void *argument, int64_t index) {
 static bool threads_meet(void) {
     meeting m = {0};
     cpu_parallel(&(nib_options){.cpu_threads = THREADS}, meet, &m, THREADS, 1e9);
-    bool same_rounding = true;
-    for (int i = 0; i < THREADS; i++)
-        same_rounding &= m.rounding[i] == fegetround();
-    return m.met == THREADS && same_rounding;
+    return m.met == THREADS;
 }
 
 static void idle_threads_sleep_and_wake(void **state) {
@@ -51,15 +46,6 @@ static void idle_threads_sleep_and_wake(void **state) {
     usleep(200000);
     assert_in_range(clock() - before, 0, CLOCKS_PER_SEC / 200);
     assert_true(threads_meet());
-}
-
-static void threads_take_the_callers_rounding(void **state) {
-    (void)state;
-    assert_true(threads_meet());
-    fesetround(FE_UPWARD);
-    bool met = threads_meet();
-    fesetround(FE_TONEAREST);
-    assert_true(met);
 }
 
 static void a_forked_child_starts_its_own_threads(void **state) {
@@ -143,7 +129,8 @@ static void nothing_is_touched_past_an_array(void **state) {
     (void)state;
     const nib_format acts[] = {NIB_BF16, NIB_Q8_1};
     for (nib_cpu_level level = NIB_CPU_LEVEL_PORTABLE; nib_cpu_level_name(level); level++)
-        for (nib_format format = NIB_BF16; format_get(format) && cpu_level_of(&(nib_options){.cpu_level = level}); format++)
+        for (nib_format format = NIB_BF16;
+             format_get(format) && cpu_level_of(&(nib_options){.cpu_level = level}); format++)
             for (int i = 0; i < NIB_COUNT(acts); i++)
                 for (int m = 1; m <= 9 && !nib_supports(NIB_CPU, format, acts[i], NIB_DENSE);
                      m += 4)
@@ -178,7 +165,6 @@ static void the_last_expert_lies_past_four_gigabytes(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(idle_threads_sleep_and_wake),
-        cmocka_unit_test(threads_take_the_callers_rounding),
         cmocka_unit_test(a_forked_child_starts_its_own_threads),
         cmocka_unit_test(nothing_is_touched_past_an_array),
         cmocka_unit_test(the_last_expert_lies_past_four_gigabytes),
