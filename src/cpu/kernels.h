@@ -63,11 +63,16 @@ typedef struct strip_epilogue {
     int columns;
 } strip_epilogue;
 
+/* Bounds on the magnitudes in a row of X, zeros apart. `largest` is NaN if the row has one. */
+typedef struct magnitudes {
+    float least, largest;
+} magnitudes;
+
 typedef struct output_row {
     input_row input;
     int64_t y_row;
     float scale, router_weight;
-    float largest; /* from `convert` */
+    magnitudes sizes;
 } output_row;
 
 typedef struct weighted_row {
@@ -76,9 +81,9 @@ typedef struct weighted_row {
 } weighted_row;
 
 typedef struct cpu_kernels {
-    /* Writes a row's chunks `stride` bytes apart. Returns a bound on its magnitudes, or NaN. */
-    float (*convert)(const cpu_packing *p, cpu_route route, const input_row *from, uint8_t *to,
-                     int64_t stride);
+    /* Writes a row's chunks `stride` bytes apart. */
+    magnitudes (*convert)(const cpu_packing *p, cpu_route route, const input_row *from, uint8_t *to,
+                          int64_t stride);
 
     /* For one row and for many. Both write every sum. Their bits agree only on the int8 route. */
     void (*stream)(const weight_strip *w, cpu_route route, const uint8_t *x, float sums[STRIP]);

@@ -133,7 +133,7 @@ static void convert_task(void *argument, int64_t index) {
         .y_row = y_row,
         .scale = matrix_outer_scale(job->x, input.row),
         .router_weight = job->epilogue.row_weights ? job->epilogue.row_weights[y_row] : 1,
-        .largest = job->kernels->convert(p, job->op->route, &input, to, b->rows * chunk_bytes),
+        .sizes = job->kernels->convert(p, job->op->route, &input, to, b->rows * chunk_bytes),
     };
 }
 
@@ -170,10 +170,12 @@ static void multiply_strip(const multiply_job *job, const batch *b, int64_t stri
 
     _Alignas(LINE) float sums[TASK_ROWS][STRIP];
     cpu_route route = job->op->route;
+    flush_subnormals(true); /* `finish` redoes any sum that this may have spoilt */
     if (b->rows == 1 && (route == ROUTE_INT8 || !job->op->options.batch_invariant))
         kernels->stream(&w, route, x, sums[0]);
     else
         kernels->tiles(&w, route, x, b->rows, sums);
+    flush_subnormals(false);
     kernels->finish(&w, &epilogue, &job->outputs[b->first], b->rows, sums);
 }
 

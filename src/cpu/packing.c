@@ -182,8 +182,8 @@ static void move_row(const transfer *t, int64_t row, int lane, uint8_t *panel) {
     }
 }
 
-static bool is_nonzero(const nib_matrix *matrix, int64_t row) {
-    for (int64_t col = 0; col < matrix->cols; col++) {
+static bool is_nonzero(const nib_matrix *matrix, int64_t row, int64_t col, int64_t count) {
+    for (int64_t end = min_i64(col + count, matrix->cols); col < end; col++) {
         double value;
         matrix_read(matrix, row, col, 1, &value);
         if (value != 0)
@@ -192,22 +192,30 @@ static bool is_nonzero(const nib_matrix *matrix, int64_t row) {
     return false;
 }
 
-static float larger_magnitude(float so_far, float value) {
-    return fabsf(value) > so_far ? fabsf(value) : so_far;
-}
-
-static float gain_of(const cpu_packing *p, const nib_matrix *matrix, int64_t row) {
-    float gain = 0x1p23F; /* any F16 factor times any small integer */
-    for (int64_t col = 0; p->form.format == NIB_BF16 && col < p->k; col++)
-        gain = larger_magnitude(gain, float_load(matrix_row(matrix, row), col, NIB_BF16));
-    for (int64_t block = 0, end = matrix_scale_cols(matrix); block < end; block++)
-        gain = larger_magnitude(gain, matrix_block_scale(matrix, row, block));
-    return gain;
+/* Widens the strip's bounds. No element under a block scale is less than E4M3's least, 2^-9. */
+static void bound_row(const nib_matrix *matrix, int64_t row, strip_rows *about) {
+    float gain = about->gain, least = about->least;
+    for (int64_t col = 0; matrix->encoding.format == NIB_BF16 && col < matrix->cols; col++) {
+        float size = fabsf(float_load(matrix_row(matrix, row), col, NIB_BF16));
+        gain = size > gain ? size : gain;
+        least = size < least && size > 0 ? size : least;
+    }
+    int64_t group = matrix->encoding.group;
+    for (int64_t block = 0, end = matrix_scale_cols(matrix); block < end; block++) {
+        float size = fabsf(matrix_block_scale(matrix, row, block));
+        gain = size > gain ? size : gain;
+        if (size < 0x1p9F * least && is_nonzero(matrix, row, block * group, group))
+            least = 0x1p-9F * size;
+    }
+    about->gain = gain;
+    about->least = least;
 }
 
 static void move_strip(void *argument, int64_t strip) {
     const transfer t = *(const transfer *)argument;
     strip_rows *about = (strip_rows *)(t.slice + t.p->strips_offset) + strip;
+    if (t.packing) /* These hold for F16, and so for GGUF's F16 factors times small integers. */
+        *about = (strip_rows){.gain = 0x1p23F, .least = 0x1p-24F};
     for (int64_t index = 2 * strip; index < min_i64(2 * strip + 2, t.p->panels); index++) {
         uint8_t *panel = t.slice + index * t.p->panel_bytes;
         if (t.packing)
@@ -218,8 +226,8 @@ static void move_strip(void *argument, int64_t strip) {
             move_row(&t, row, lane, panel);
             if (t.packing) {
                 about->scales[place] = matrix_outer_scale(t.matrix, row);
-                about->gain = larger_magnitude(about->gain, gain_of(t.p, t.matrix, row));
-                about->nonzero |= (uint32_t)is_nonzero(t.matrix, row) << place;
+                bound_row(t.matrix, row, about);
+                about->nonzero |= (uint32_t)is_nonzero(t.matrix, row, 0, t.p->k) << place;
             } else {
                 t.matrix->row_scales[row] = about->scales[place];
             }

@@ -73,6 +73,7 @@ typedef struct cpu_packing {
 typedef struct strip_rows {
     float scales[STRIP];
     float gain;       /* at least 1, and at least any block scale or BF16 weight */
+    float least;      /* at most the magnitude of any weight but zeros */
     uint32_t nonzero; /* a bit for each row that holds anything but zeros */
 } strip_rows;
 

@@ -183,6 +183,31 @@ def test_a_tiny_input_keeps_its_row_on_the_fast_path(cpu, level):
     assert_same_bits(layer.run(x), want)
 
 
+@with_pairs(("mxfp4", "q8_1"), ("mxfp4", "bf16"), ("bf16", "bf16"), (FP8_TILES, "f16"))
+def test_a_sum_of_zeros_keeps_its_strip_on_the_fast_path(cpu, level, weights, acts):
+    """One-hot input and pruned weights make such sums. A block of zeros has the least scale."""
+    matrix, x = cpu.sample.weights(weights, 32, 768), cpu.sample.floats(7, 768, torch.float16)
+    x[:, 512:] = 0
+    x = nibble.quantize(x, acts)
+    want = f32_layer(cpu, matrix, acts, level).run(x)
+    want[:, 3] = 0
+    matrix.data[3, : matrix.data.shape[1] * 2 // 3] = 0
+    if weights == "mxfp4":
+        matrix.scales[3, :16] = 0
+    assert_same_bits(f32_layer(cpu, matrix, acts, level).run(x), want)
+
+
+@pytest.mark.parametrize("weights", ["mxfp4", "q2_k", "nvfp4"])
+def test_rows_that_are_redone_among_rows_that_are_not(cpu, level, weights):
+    matrix = cpu.sample.weights(weights, 40, 256)
+    matrix = matrix.replace(row_scales=cpu.full((40,), 2.0**60, torch.float32))
+    layer = f32_layer(cpu, matrix, "bf16", level, batch_invariant=True)
+    x = cpu.sample.normal(75, 256)
+    x[cpu.sample.normal(75) > 0] *= 2.0**-126
+    y = layer.check(x.bfloat16())
+    assert_same_bits(layer.run(x[33:].bfloat16()), y[33:])
+
+
 @pytest.mark.parametrize("acts", ["q8_1", "bf16"])
 def test_rows_of_zeros(cpu, level, acts):
     """They are spared the check for underflow, but a row that only begins with zeros is not."""

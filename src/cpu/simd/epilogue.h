@@ -7,40 +7,55 @@
 #include "cpu/simd/input.h"
 
 /* A double holds any element times any block scale, and the product of any two. */
-OUTLINE void sum_in_doubles(const weight_strip *w, const input_row *input, double sums[STRIP]) {
-    const cpu_packing *p = w->packing;
-    const kernel_shape shape = {ROUTE_F32, p->form};
-    memset(sums, 0, STRIP * sizeof *sums);
-    for (int64_t block = 0; block < p->blocks; block++) {
-        decoded_chunk chunk;
-        double x[BLOCK];
-        decode_chunk(w, ROUTE_F32, block, 1, (prefetcher){w->panels[0]}, &chunk);
-        read_exactly(input, block, x);
-        int count = (int)min_i64(BLOCK, p->k - block * BLOCK);
-        for (int vector = 0; vector < STRIP_VECTORS; vector++) {
-            for (int col = 0; col < count; col++) {
-                const vbits *part = decoded_at(&chunk, shape, vector, 0) +
-                                    col / part_words(shape) * part_vectors(shape);
-                part_scales decoded = decoded_scales(shape, part);
-                float elements[LANES], scales[LANES], offsets[LANES];
-                store(elements, (vfloat)part[scale_vectors(shape) + col % part_words(shape)]);
-                store(scales, decoded.scale);
-                store(offsets, decoded.offset);
+INLINE void read_in_doubles(const weight_strip *w, int64_t block, double weights[BLOCK][STRIP]) {
+    const kernel_shape shape = {ROUTE_F32, w->packing->form};
+    int words = part_words(shape);
+    decoded_chunk chunk;
+    decode_chunk(w, ROUTE_F32, block, 1, (prefetcher){w->panels[0]}, &chunk);
+    ROLLED (int vector = 0; vector < STRIP_VECTORS; vector++)
+        for (int half = 0; half < shape.form.parts; half++) {
+            const vbits *part = decoded_at(&chunk, shape, vector, 0) + half * part_vectors(shape);
+            float elements[LANES], scales[LANES], offsets[LANES];
+            store(scales, decoded_scales(shape, part).scale);
+            store(offsets, decoded_scales(shape, part).offset);
+            for (int word = 0; word < words; word++) {
+                store(elements, (vfloat)part[scale_vectors(shape) + word]);
                 VECTORISED (int i = 0; i < LANES; i++)
-                    sums[vector * LANES + i] +=
-                        ((double)elements[i] * scales[i] + offsets[i]) * x[col];
+                    weights[half * words + word][vector * LANES + i] =
+                        (double)elements[i] * scales[i] + offsets[i];
             }
+        }
+}
+
+/* For the rows whose bits are set, which share the work of decoding. */
+OUTLINE void sum_in_doubles(const weight_strip *w, const output_row *rows, uint32_t chosen,
+                            double (*sums)[STRIP]) {
+    for (int64_t block = 0; block < w->packing->blocks; block++) {
+        double weights[BLOCK][STRIP], x[BLOCK];
+        read_in_doubles(w, block, weights);
+        int count = (int)min_i64(BLOCK, w->packing->k - block * BLOCK);
+        for (uint32_t left = chosen; left; left &= left - 1) {
+            int row = __builtin_ctz(left);
+            double part[STRIP] = {0};
+            read_exactly(&rows[row].input, block, x);
+            for (int col = 0; col < count; col++)
+                for (int i = 0; i < STRIP; i++)
+                    part[i] += weights[col][i] * x[col];
+            for (int i = 0; i < STRIP; i++)
+                sums[row][i] = part[i] + (block ? sums[row][i] : 0);
         }
     }
 }
 
 /* Underflow costs a term at most 2^-126 times a difference of 16-bit codes and either its element
- * of X or the gain, so a sum above the result loses under 2^-20 of itself. No sum is trusted if K
- * is so long that the chunks' roundings could pass 2^-12. */
-INLINE float least_sound_sum(int64_t k, float largest_x, float gain) {
-    if (!(largest_x > 0))
-        return largest_x;
-    return k > 3 << 17 ? INFINITY : 0x1p-90F * (float)k * (largest_x + gain);
+ * of X or the gain, so a sum above `sound` loses under 2^-20 of itself. Where every term but zeros
+ * is above it, so is the sum of their magnitudes, and even a sum of 0 is right. No sum is trusted
+ * if K is so long that the chunks' roundings could pass 2^-12. */
+INLINE float least_sound_sum(int64_t k, magnitudes x, const strip_rows *weights) {
+    if (!(x.largest > 0))
+        return x.largest;
+    float sound = k > 3 << 17 ? INFINITY : 0x1p-90F * (float)k * (x.largest + weights->gain);
+    return x.least * weights->least > sound ? 0 : sound;
 }
 
 /* A row of zeros cannot underflow. */
@@ -99,49 +114,64 @@ INLINE void activate_strip(const activation_params *activation, nib_halves halve
     activate(activation, values, values + PANEL, halves ? PANEL : STRIP);
 }
 
+/* From the pre-activation values on. */
+INLINE void write_row(const strip_epilogue *epilogue, nib_halves halves, const output_row *row,
+                      int64_t offset, float values[STRIP]) {
+    const epilogue_params *params = epilogue->params;
+    if (params->activation.kind)
+        activate_strip(&params->activation, halves, values);
+    for (int i = 0; i < STRIP; i++)
+        values[i] *= row->router_weight;
+    if (params->residual) {
+        float residual[STRIP] = {0};
+        load_strip(params->residual + row->y_row * params->residual_stride + offset,
+                   epilogue->out_type, residual, epilogue->columns);
+        for (int i = 0; i < STRIP; i++)
+            values[i] += residual[i];
+    }
+    store_floats(params->y + row->y_row * params->y_stride + offset, epilogue->out_type, values,
+                 epilogue->columns);
+}
+
 /* Every row of Y is a miss in the caches. */
-enum { ROWS_AHEAD = 8 };
+enum { ROWS_AHEAD = 8, ROWS_REDONE = 32 };
+
+INLINE void prefetch_row(const epilogue_params *params, int64_t y_row, int64_t offset) {
+    UNROLLED (int i = 0; i < 2; i++, offset += LINE) {
+        __builtin_prefetch(params->y + y_row * params->y_stride + offset, 1);
+        if (params->residual)
+            __builtin_prefetch(params->residual + y_row * params->residual_stride + offset);
+    }
+}
 
 static TARGET void finish(const weight_strip *w, const strip_epilogue *epilogue,
                           const output_row *rows, int count, float (*sums)[STRIP]) {
     double unit = FORMATS[w->packing->form.format].element == ELEMENT_E2M1 ? 0.5 : 1;
-    double scales[STRIP], bias[STRIP];
+    double scales[STRIP], bias[STRIP], wide[ROWS_REDONE][STRIP];
     for (int i = 0; i < STRIP; i++) {
         scales[i] = unit * epilogue->rows->scales[i];
         bias[i] = epilogue->bias[i];
     }
-    const epilogue_params *params = epilogue->params;
     int64_t offset = epilogue->first_col * (epilogue->out_type == NIB_F32 ? 4 : 2);
-    for (const output_row *row = rows; row < rows + count; row++, sums++) {
-        if (row + ROWS_AHEAD < rows + count)
-            UNROLLED (int i = 0; i < 2; i++) {
-                int64_t ahead = row[ROWS_AHEAD].y_row, at = offset + i * LINE;
-                __builtin_prefetch(params->y + ahead * params->y_stride + at, 1);
-                if (params->residual)
-                    __builtin_prefetch(params->residual + ahead * params->residual_stride + at);
-            }
-        double wide[STRIP];
-        for (int i = 0; i < STRIP; i++)
-            wide[i] = (*sums)[i];
-        float least = least_sound_sum(w->packing->k, row->largest, epilogue->rows->gain);
-        if (is_in_doubt(epilogue->rows->nonzero, least, *sums))
-            sum_in_doubles(w, &row->input, wide);
-        float values[STRIP];
-        for (int i = 0; i < STRIP; i++)
-            values[i] = (float)(row->scale * scales[i] * wide[i] + bias[i]);
-        if (params->activation.kind)
-            activate_strip(&params->activation, w->packing->halves, values);
-        for (int i = 0; i < STRIP; i++)
-            values[i] *= row->router_weight;
-        if (params->residual) {
-            float residual[STRIP] = {0};
-            load_strip(params->residual + row->y_row * params->residual_stride + offset,
-                       epilogue->out_type, residual, epilogue->columns);
+    for (; count > 0; count -= ROWS_REDONE, rows += ROWS_REDONE, sums += ROWS_REDONE) {
+        int together = (int)min_i64(count, ROWS_REDONE);
+        uint32_t doubtful = 0;
+        for (int row = 0; row < together; row++) {
+            float least = least_sound_sum(w->packing->k, rows[row].sizes, epilogue->rows);
+            doubtful |= (uint32_t)is_in_doubt(epilogue->rows->nonzero, least, sums[row]) << row;
             for (int i = 0; i < STRIP; i++)
-                values[i] += residual[i];
+                wide[row][i] = sums[row][i];
         }
-        store_floats(params->y + row->y_row * params->y_stride + offset, epilogue->out_type, values,
-                     epilogue->columns);
+        if (doubtful)
+            sum_in_doubles(w, rows, doubtful, wide);
+        for (int row = 0; row < together; row++) {
+            if (row + ROWS_AHEAD < count)
+                prefetch_row(epilogue->params, rows[row + ROWS_AHEAD].y_row, offset);
+            float values[STRIP];
+            for (int i = 0; i < STRIP; i++)
+                values[i] = (float)(rows[row].scale * scales[i] * wide[row][i] + bias[i]);
+            write_row(epilogue, w->packing->halves, &rows[row], offset, values);
+        }
     }
 }
 

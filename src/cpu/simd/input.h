@@ -18,6 +18,13 @@ INLINE int32_t largest_bits(const float values[BLOCK]) {
     return largest;
 }
 
+/* Less 1, which puts zeros above every other value. */
+INLINE uint32_t least_bits(const float values[BLOCK], uint32_t least) {
+    for (int i = 0; i < BLOCK; i++)
+        least = magnitude_bits(values[i]) - 1U < least ? magnitude_bits(values[i]) - 1U : least;
+    return least;
+}
+
 INLINE void load_block(const uint8_t *array, int64_t block, nib_format type, float *values) {
     UNROLLED (int i = 0; i < BLOCK; i += LANES)
         store(values + i, load_floats(array, block * BLOCK + i, type));
@@ -99,10 +106,11 @@ INLINE float half_sum(float *values) {
 }
 
 INLINE int32_t convert_floats(const cpu_packing *p, cpu_route route, const input_row *from,
-                              int64_t block, input_block *to) {
+                              int64_t block, input_block *to, uint32_t *least) {
     float values[BLOCK];
     read_floats(from, block, values);
     int32_t largest = largest_bits(values);
+    *least = least_bits(values, *least);
     if (route == ROUTE_F32) {
         memcpy(to->words, values, sizeof values);
     } else {
@@ -120,19 +128,20 @@ INLINE int32_t convert_floats(const cpu_packing *p, cpu_route route, const input
     return largest;
 }
 
-static TARGET float convert(const cpu_packing *p, cpu_route route, const input_row *from,
-                            uint8_t *to, int64_t stride) {
+static TARGET magnitudes convert(const cpu_packing *p, cpu_route route, const input_row *from,
+                                 uint8_t *to, int64_t stride) {
     int32_t largest = 0;
+    uint32_t least = float_bits(route == ROUTE_INT8 ? 0x1p-24F : FLT_MAX); /* the least F16 scale */
     const uint8_t *data = matrix_row(from->x, from->row);
     for (int64_t block = 0; block < p->blocks; to += stride)
         for (int b = 0; b < chunk_blocks(route) && block < p->blocks; b++, block++) {
             input_block *input = (input_block *)(to + b * input_block_bytes(route));
             int32_t bound = route == ROUTE_INT8
                                 ? convert_integers(p, data + block * Q8_1_BYTES, input)
-                                : convert_floats(p, route, from, block, input);
+                                : convert_floats(p, route, from, block, input, &least);
             largest = bound > largest ? bound : largest;
         }
-    return bits_float(largest);
+    return (magnitudes){bits_float(least), bits_float(largest)};
 }
 
 #endif
