@@ -73,6 +73,10 @@ static inline int32_t local_expert(int64_t id, const int32_t *map, int32_t map_s
     return id >= 0 && id < experts ? (int32_t)id : NO_EXPERT;
 }
 
+/* Turns each of `places` from an expert into its position in a stable order by expert. NO_EXPERT
+ * stays. `offsets` receives where each expert starts, and then the end. */
+void cpu_sort_by_expert(int32_t *places, int64_t count, int32_t experts, int32_t *offsets);
+
 nib_status cpu_moe_run(const moe_layer *layer, const nib_moe_args *args);
 
 #endif

@@ -57,22 +57,6 @@ static int32_t expert_of(const moe_job *job, int64_t slot) {
     return local_expert(id, args->expert_map, args->expert_map_size, job->experts);
 }
 
-/* A counting sort. Each offset starts at its expert's end, and steps back to the beginning. */
-static void sort_slots(const moe_job *job) {
-    int32_t *offsets = job->offsets, *positions = job->positions;
-    memset(offsets, 0, (job->experts + 1) * sizeof *offsets);
-    for (int64_t slot = 0; slot < job->slots; slot++) {
-        positions[slot] = expert_of(job, slot);
-        if (positions[slot] != NO_EXPERT)
-            offsets[positions[slot]]++;
-    }
-    for (int32_t expert = 0; expert < job->experts; expert++)
-        offsets[expert + 1] += offsets[expert];
-    for (int64_t slot = job->slots - 1; slot >= 0; slot--)
-        if (positions[slot] != NO_EXPERT)
-            positions[slot] = --offsets[positions[slot]];
-}
-
 static void gather_task(void *argument, int64_t slot) {
     const moe_job *job = argument;
     if (job->positions[slot] == NO_EXPERT)
@@ -128,7 +112,9 @@ nib_status cpu_moe_run(const moe_layer *layer, const nib_moe_args *args) {
     }
     if (args->logits)
         in_parallel(&job, choose_task, job.tokens, args->logits->cols);
-    sort_slots(&job);
+    for (int64_t slot = 0; slot < job.slots; slot++)
+        job.positions[slot] = expert_of(&job, slot);
+    cpu_sort_by_expert(job.positions, job.slots, job.experts, job.offsets);
     in_parallel(&job, gather_task, job.slots, job.input[0].bytes / 2);
     for (int i = 0; i < MOE_PARTS; i++)
         NIB_TRY(cpu_run(layer->parts[i].op, &job.runs[i]));

@@ -43,12 +43,13 @@ static int64_t input_row_bytes(const cpu_op *op) {
 
 /* Byte offsets. The start of each expert's rows comes first. */
 typedef struct scratch_layout {
-    int64_t y_rows, outputs, inputs, bytes;
+    int64_t places, y_rows, outputs, inputs, bytes;
 } scratch_layout;
 
 static scratch_layout scratch_of(const cpu_op *op, int64_t m) {
     int64_t rows = output_rows(&op->desc, op->options.layout, m), held = min_i64(rows, PASS_ROWS);
-    scratch_layout at = {.y_rows = 4 * (op->desc.experts + 1)};
+    scratch_layout at = {.places = 4 * (op->desc.experts + 1)};
+    at.y_rows = at.places + 4 * rows;
     at.outputs = round_up(at.y_rows + 4 * rows, 16);
     at.inputs = round_up(at.outputs + held * (int64_t)sizeof(output_row), 16);
     at.bytes =
@@ -93,22 +94,28 @@ static int32_t expert_of(const multiply_job *job, int64_t row) {
 }
 
 /* A counting sort. Each offset starts at its expert's end, and steps back to the beginning. */
-static void sort_rows(const multiply_job *job, int32_t *offsets, int32_t *y_rows) {
+void cpu_sort_by_expert(int32_t *places, int64_t count, int32_t experts, int32_t *offsets) {
+    memset(offsets, 0, (experts + 1) * sizeof *offsets);
+    for (int64_t i = 0; i < count; i++)
+        if (places[i] != NO_EXPERT)
+            offsets[places[i]]++;
+    for (int32_t expert = 0; expert < experts; expert++)
+        offsets[expert + 1] += offsets[expert];
+    for (int64_t i = count - 1; i >= 0; i--)
+        if (places[i] != NO_EXPERT)
+            places[i] = --offsets[places[i]];
+}
+
+/* A row's expert is found only once, so routing that changes meanwhile leads nowhere wild. */
+static void sort_rows(const multiply_job *job, int32_t *offsets, int32_t *places, int32_t *y_rows) {
     const nib_weights_desc *desc = &job->op->desc;
     int64_t rows = output_rows(desc, job->op->options.layout, job->args->m);
-    memset(offsets, 0, (desc->experts + 1) * sizeof *offsets);
-    for (int64_t row = 0; row < rows; row++) {
-        int32_t expert = expert_of(job, row);
-        if (expert != NO_EXPERT)
-            offsets[expert]++;
-    }
-    for (int32_t expert = 0; expert < desc->experts; expert++)
-        offsets[expert + 1] += offsets[expert];
-    for (int64_t row = rows - 1; row >= 0; row--) {
-        int32_t expert = expert_of(job, row);
-        if (expert != NO_EXPERT)
-            y_rows[--offsets[expert]] = (int32_t)row;
-    }
+    for (int64_t row = 0; row < rows; row++)
+        places[row] = expert_of(job, row);
+    cpu_sort_by_expert(places, rows, desc->experts, offsets);
+    for (int64_t row = 0; row < rows; row++)
+        if (places[row] != NO_EXPERT)
+            y_rows[places[row]] = (int32_t)row;
 }
 
 /* ---- A pass ---- */
@@ -225,7 +232,7 @@ void cpu_multiply(const cpu_op *op, const nib_matrix *x, const nib_run_args *arg
         .outputs = (output_row *)(base + at.outputs),
         .inputs = base + at.inputs + -(uintptr_t)(base + at.inputs) % LINE,
     };
-    sort_rows(&job, offsets, y_rows);
+    sort_rows(&job, offsets, (int32_t *)(base + at.places), y_rows);
     for (int32_t expert = 0; expert < op->desc.experts; expert++)
         for (int64_t left = offsets[expert + 1] - offsets[expert]; left;) {
             int64_t even = round_up(ceil_div(left, ceil_div(left, TASK_ROWS)), TILE_ROWS);

@@ -137,6 +137,67 @@ static void nothing_is_touched_past_an_array(void **state) {
                     run_on_the_last_expert(format, acts[i], level, m);
 }
 
+static void *any_bytes(void *memory, size_t bytes) {
+    static uint32_t state;
+    for (size_t i = 0; i < bytes; i++)
+        ((uint8_t *)memory)[i] = (state = state * 1664525 + 1013904223) >> 24;
+    return memory;
+}
+
+/* A fault is the failure. */
+static void run_on_any_bytes(nib_encoding encoding, nib_format acts, const nib_options *options) {
+    enum { M = 3, N = 35, K = 256, ROOM = 4 * N * K };
+    static int32_t order[K];
+    static _Alignas(16) uint8_t arrays[3][ROOM];
+    static float y[M][N], row_scales[N];
+    for (int i = 0; i < K; i++)
+        order[i] = i;
+    nib_matrix w = {sizeof w,  encoding,          .rows = N,
+                    .cols = K, .data = arrays[0], .row_scales = row_scales};
+    size_t bytes, scale_bytes;
+    SUCCEEDS(nib_matrix_bytes(&w, NULL, &scale_bytes));
+    w.scales = scale_bytes ? arrays[1] : NULL;
+    w.zero_points = encoding.flags ? (int16_t *)arrays[2] : NULL;
+    w.column_order = encoding.flags ? order : NULL;
+
+    nib_weights_desc desc = {sizeof desc, NIB_CPU, encoding, {acts}, 1, N, K};
+    nib_weights *weights;
+    nib_op *op;
+    SUCCEEDS(nib_packed_size(&desc, &bytes));
+    void *packed = before_a_fault(bytes, 0);
+    SUCCEEDS(nib_weights_create(&desc, packed, bytes, &weights));
+    SUCCEEDS(nib_pack(weights, 0, &w, NULL, NULL));
+    SUCCEEDS(nib_prepare(weights, options, &op));
+    any_bytes(packed, bytes);
+    SUCCEEDS(nib_unpack(weights, 0, &w, NULL));
+    for (int m = 1; m <= M; m += 2) {
+        nib_run_args args = {sizeof args, m, .y = y};
+        SUCCEEDS(nib_prepared_size(op, m, &bytes));
+        args.prepared = any_bytes(before_a_fault(bytes, 0), bytes);
+        SUCCEEDS(nib_workspace_size(op, m, &args.workspace_bytes));
+        args.workspace = before_a_fault(round_up((int64_t)args.workspace_bytes, 16), 0xFF);
+        SUCCEEDS(nib_run(op, &args));
+    }
+    nib_op_destroy(op);
+    nib_weights_destroy(weights);
+}
+
+static void packed_and_prepared_memory_may_hold_any_bytes(void **state) {
+    (void)state;
+    const nib_format acts[] = {NIB_BF16, NIB_Q8_1, NIB_NVFP4};
+    const nib_encoding ordered = {NIB_INT4, 32,
+                                  .flags = NIB_HAS_ZERO_POINTS | NIB_HAS_COLUMN_ORDER};
+    for (nib_options options = {sizeof options, .cpu_level = NIB_CPU_LEVEL_PORTABLE};
+         nib_cpu_level_name(options.cpu_level); options.cpu_level++)
+        for (int i = 0; i < NIB_COUNT(acts) && cpu_level_of(&options); i++) {
+            if (acts[i] != NIB_NVFP4)
+                run_on_any_bytes(ordered, acts[i], &options);
+            for (nib_format format = NIB_BF16; format_get(format); format++)
+                if (!nib_supports(NIB_CPU, format, acts[i], NIB_DENSE))
+                    run_on_any_bytes((nib_encoding){format}, acts[i], &options);
+        }
+}
+
 /* Through the back end's own table, which lets all but the last expert stay untouched pages. */
 static void the_last_expert_lies_past_four_gigabytes(void **state) {
     (void)state;
@@ -167,6 +228,7 @@ int main(void) {
         cmocka_unit_test(idle_threads_sleep_and_wake),
         cmocka_unit_test(a_forked_child_starts_its_own_threads),
         cmocka_unit_test(nothing_is_touched_past_an_array),
+        cmocka_unit_test(packed_and_prepared_memory_may_hold_any_bytes),
         cmocka_unit_test(the_last_expert_lies_past_four_gigabytes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

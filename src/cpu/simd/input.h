@@ -49,6 +49,11 @@ static TARGET void quantize_q8_1(const void *from, nib_format type, int64_t bloc
     }
 }
 
+/* The order lies in packed memory, which a caller can overwrite. */
+static inline int64_t ordered_column(const input_row *from, int64_t col) {
+    return min_i64((uint32_t)from->order[col], from->x->cols - 1);
+}
+
 /* The exact values that meet a block of the weights, with zeros past the last column. */
 static inline void read_exactly(const input_row *from, int64_t block, double values[BLOCK]) {
     int64_t col = block * BLOCK;
@@ -57,7 +62,7 @@ static inline void read_exactly(const input_row *from, int64_t block, double val
     if (!from->order)
         matrix_read(from->x, from->row, col, count, values);
     for (int i = 0; from->order && i < count; i++)
-        matrix_read(from->x, from->row, from->order[col + i], 1, &values[i]);
+        matrix_read(from->x, from->row, ordered_column(from, col + i), 1, &values[i]);
 }
 
 /* Both return the bits of a bound on the block's magnitudes. */
@@ -91,7 +96,7 @@ INLINE void read_floats(const input_row *from, int64_t block, float values[BLOCK
             values[i] = exact[i] != 0 && fabs(exact[i]) < FLT_MIN ? FLT_MIN : (float)exact[i];
     } else if (from->order) {
         for (int i = 0; i < BLOCK; i++)
-            values[i] = float_load(data, from->order[block * BLOCK + i], type);
+            values[i] = float_load(data, ordered_column(from, block * BLOCK + i), type);
     } else {
         load_block(data, block, type, values);
     }
