@@ -42,8 +42,9 @@ def load(home: str) -> ModuleType:
 
 def _name_classes(module: ModuleType, released: str) -> None:
     sys.modules[released] = module
-    for member in list(vars(module).values()):
-        if isinstance(member, type) and member.__module__ == module.__name__:
+    listed = getattr(module, "__all__", ())
+    for name, member in list(vars(module).items()):
+        if isinstance(member, type) and (member.__module__ == module.__name__ or name in listed):
             member.__module__ = released
 
 

@@ -290,6 +290,31 @@ def test_threads_share_a_module_whose_bias_is_swapped(device):
     assert not wrong
 
 
+def test_threads_share_a_workspace_on_the_cpu():
+    on = Backend("cpu")
+    module, wrong = moe(on), []
+    workspace = torch.empty(module.op.workspace_size(64), dtype=torch.uint8)
+
+    def work(x, ids, _):
+        want = module.op(x, ids)
+        results = (module.op(x, ids, workspace=workspace) for _ in range(100))
+        wrong.extend(y for y in results if not torch.equal(y, want))
+
+    threads = [threading.Thread(target=work, args=inputs(on, module, m)) for m in (3, 17, 64)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        list(map(step, threads))
+    assert not wrong
+
+
+def test_a_module_does_not_copy_from_a_shrunk_storage(device):
+    on = Backend(device)
+    for module in (linear(on), moe(on)):
+        x, *routing = inputs(on, module)
+        shrink(x := x.T.contiguous().T)
+        with pytest.raises(nibble.Error, match="its storage has only"):
+            module(x, *routing)
+
+
 def test_a_view_of_a_checkpoint_outlives_its_closing(tmp_path):
     want = torch.randn(64, 64).half()
     save_file({"a.weight": want}, path := tmp_path / "a.safetensors")

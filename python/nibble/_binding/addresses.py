@@ -199,15 +199,19 @@ def _require_like(
 def require_memory(name: str, tensor: Any) -> object:
     """Returns the storage, which may not hold the tensor's values after a `resize_` of its own."""
     try:
-        storage, steps = tensor.untyped_storage(), tensor.stride()
+        storage, _ = tensor.untyped_storage(), tensor.shape  # a nested tensor has none
         is_real = storage.device == tensor.device
         is_real = is_real and (tensor.is_meta or storage.data_ptr() or not storage.nbytes())
     except RuntimeError:
         is_real = False
     if not is_real or tensor.is_neg():
         raise Error(f"{name} is sparse, nested, lazy or traced; expected values that lie in memory")
-    last = sum(step * (size - 1) for step, size in zip(steps, tensor.shape, strict=True))
+    refuse_shrunk(name, tensor, storage)
+    return storage
+
+
+def refuse_shrunk(name: str, tensor: Any, storage: Any) -> None:
+    last = sum(step * (size - 1) for step, size in zip(tensor.stride(), tensor.shape, strict=True))
     needed = (tensor.storage_offset() + last + 1) * tensor.itemsize
     if tensor.numel() and needed > storage.nbytes():
         raise Error(f"{name} needs {needed} bytes, but its storage has only {storage.nbytes()}")
-    return storage

@@ -34,6 +34,9 @@ from .tensors import (
 
 matrix_pointer = ctypes.POINTER(abi.Matrix)  # quicker than ctypes.pointer
 
+# The addresses of the callers' workspaces that runs on the CPU are now using.
+_busy_workspaces: dict[object, range] = {}
+
 
 @dataclass(eq=False, slots=True)  # a frozen one takes a microsecond longer to make
 class Prepared:
@@ -228,6 +231,9 @@ class Runnable(Owner):
         borrowed = None
         if workspace is not None:
             args.workspace_bytes = workspace.nbytes
+            if gpu is None:
+                self._run_in_workspace(args)
+                return out  # type: ignore[no-any-return]
         elif size := self._workspace_sizes[call.m]:
             args.workspace_bytes = size
             if gpu is None:
@@ -244,6 +250,18 @@ class Runnable(Owner):
         if status:
             check(status)
         return out  # type: ignore[no-any-return]
+
+    def _run_in_workspace(self, args: Any) -> None:
+        """A workspace holds indices, so one that another thread is using gives way to a new one."""
+        own = range(start := args.workspace or 0, start + args.workspace_bytes)
+        _busy_workspaces[token := object()] = own
+        try:
+            busy = (span for user, span in _busy_workspaces.copy().items() if user is not token)
+            if any(span.start < own.stop and own.start < span.stop for span in busy):
+                args.workspace = pointer_to(_spare := self._new_bytes(len(own)))
+            check(self._library_run(self.handle, args))
+        finally:
+            del _busy_workspaces[token]
 
     def _check_prepared(self, x: Prepared, m: int) -> None:
         if x.m != m:

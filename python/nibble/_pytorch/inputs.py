@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._binding.addresses import refuse_shrunk
 from .._binding.library import Error
-from .._binding.tensors import PLAIN_TENSORS, is_differentiated, is_traced
+from .._binding.tensors import PLAIN_TENSORS, is_compiling, is_differentiated, is_traced
 
 is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
@@ -45,4 +46,15 @@ def on_dense(function: Callable[..., Tensor], x: Tensor, *others: Tensor | None)
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    return (tensor if tensor.layout == torch.strided else tensor.to_dense()).contiguous()
+    return contiguous(tensor if tensor.layout == torch.strided else tensor.to_dense())
+
+
+def contiguous(tensor: Tensor) -> Tensor:
+    """PyTorch's own copy would read past a storage that has shrunk."""
+    if is_compiling():
+        return tensor.contiguous()
+    if tensor.is_contiguous():
+        return tensor
+    if type(tensor) in PLAIN_TENSORS and torch._C._has_storage(tensor):
+        refuse_shrunk("an input", tensor, tensor.untyped_storage())
+    return tensor.contiguous()
