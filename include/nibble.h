@@ -8,7 +8,7 @@
  * Structs grow only at their end, past any `padding`, which is never read.
  * Array pointers are device memory for a GPU target and host memory for the CPU, unless marked
  * "host". A `stream` is a CUstream or cudaStream_t, and is ignored on the CPU. Every function is
- * thread-safe.
+ * thread-safe. An output that overlaps another array is refused, except where a comment allows it.
  */
 #ifndef NIBBLE_H
 #define NIBBLE_H
@@ -461,7 +461,7 @@ typedef struct nib_moe_args {
     /* A row per token, BF16 or F16. If gate_up's activation format is quantised, it is quantised
      * here, against x->tensor_scales if given, or it is already in that format. */
     const nib_matrix *x;
-    void *y;              /* [tokens, down's N] */
+    void *y;              /* [tokens, down's N]; it may overlap the input and the logits */
     int64_t y_stride;     /* bytes between rows; 0 if they are adjacent */
     const void *prepared; /* instead of `x`: from a quantiser whose `layer` this is */
     int64_t tokens;       /* of `prepared` */
@@ -622,7 +622,8 @@ typedef struct nib_norm_args {
     int32_t gate_scale_count, gate_bias_count;
     const void *weight;
 
-    /* Every output is optional. One may replace R, unless the mixing is a sum over streams. */
+    /* Every output is optional. One may replace R, unless the mixing is a sum over streams, and one
+     * may replace x, if there is one stream. */
     nib_view mixed;
     nib_view f32, bf16, f16; /* the normalised values, in V's shape */
     const nib_matrix *to;    /* the image in standard form, as in nib_quantize, or */
@@ -678,7 +679,7 @@ typedef struct nib_sinkhorn_args {
     int64_t logits_stride; /* bytes between tokens; 0 if they are adjacent */
     const float *scale;    /* optional [1] */
     const float *bias;     /* optional [streams, streams] */
-    float *combination;    /* [tokens, streams, streams] */
+    float *combination;    /* [tokens, streams, streams]; it may be `logits` */
     void *stream;
 } nib_sinkhorn_args;
 

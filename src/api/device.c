@@ -40,6 +40,10 @@ nib_status nib_copy(nib_target target, void *to, const void *from, size_t bytes)
         return NIB_OK;
     REQUIRE(to);
     REQUIRE(from);
+    if (target != NIB_CPU &&
+        ((uintptr_t)to - (uintptr_t)from < bytes || (uintptr_t)from - (uintptr_t)to < bytes) &&
+        to != from)
+        return BAD_ARGUMENT("to overlaps from; on a GPU they must be the same or share no byte");
     return backend_of(target)->copy(to, from, bytes);
 }
 

@@ -3,7 +3,7 @@
 #ifndef NIB_HANDLES_H
 #define NIB_HANDLES_H
 
-#include "api/check.h"
+#include "api/overlap.h"
 #include "backend/backend.h"
 #include "backend/shape.h"
 
@@ -74,6 +74,13 @@ nib_status check_image_cols(const nib_quantizer_desc *desc, const char *name, in
 static inline const char *prepared_size_query(const nib_quantizer *quantizer) {
     return quantizer->layer_top_k ? "nib_moe_prepared_size" : "nib_prepared_size";
 }
+
+/* Every expert's packed memory, as something that is read. */
+void use_weights(memory_use *use, const char *name, const nib_weights *weights);
+
+/* Bytes in a row of Y, and in a bias. */
+int64_t y_row_bytes(const nib_op *op);
+int64_t bias_bytes(const nib_op *op, nib_format type);
 
 /* Checks of the fields that nib_run_args and nib_moe_args share. */
 nib_status check_expert_map(const int32_t *map, int32_t size);

@@ -1,5 +1,5 @@
 /* Checks of matrices in standard form, and the calls that need nothing else. */
-#include "api/check.h"
+#include "api/overlap.h"
 
 nib_status matrix_shape_intake(const matrix_name *name, const nib_matrix *given,
                                nib_matrix *matrix) {
@@ -133,6 +133,7 @@ nib_status nib_dequantize(const nib_matrix *matrix, float *values) {
         return NIB_OK;
     REQUIRE(values);
     NIB_TRY(check_aligned("", "values", values, sizeof(float)));
+    NIB_TRY(check_apart_from("matrix->", &source, "values", values, 4 * source.rows * source.cols));
     NIB_TRY(matrix_check_order(&source));
     matrix_dequantize(&source, values);
     return NIB_OK;

@@ -94,6 +94,37 @@ static nib_status check_down_scale(const nib_encoding *acts, const float *scale)
     return check_aligned(owner, "down_tensor_scale", scale, sizeof *scale);
 }
 
+/* The tokens have been gathered before the sum writes Y. */
+static nib_status check_memory(const nib_moe *moe, const nib_moe_args *args,
+                               size_t workspace_bytes) {
+    int64_t tokens = args->tokens, slots = tokens * moe->layer.desc.top_k,
+            row = y_row_bytes(moe->down);
+    memory_use use;
+    use.count = 0;
+    use_rows(&use, RESULT, "args->y", args->y, row, args->y_stride, tokens);
+    use_bytes(&use, WRITTEN, "args->workspace", args->workspace, workspace_bytes);
+    if (args->x)
+        use_matrix(&use, READ_FIRST, "x->", args->x);
+    else
+        use_bytes(&use, READ_FIRST, "args->prepared", args->prepared,
+                  op_prepared_size(moe->gate_up, slots));
+    if (args->logits)
+        use_matrix(&use, READ_FIRST, "logits->", args->logits);
+    use_weights(&use, "gate_up's packed weights", moe->gate_up->weights);
+    use_weights(&use, "down's packed weights", moe->down->weights);
+    use_rows(&use, READ_IN_PLACE, "args->residual", args->residual, row, args->residual_stride,
+             tokens);
+    use_bytes(&use, READ, "args->ids", args->ids, slots * (args->ids_int64 ? 8 : 4));
+    use_bytes(&use, READ, "args->router_weights", args->router_weights, 4 * slots);
+    use_bytes(&use, READ, "args->expert_map", args->expert_map, 4 * (size_t)args->expert_map_size);
+    use_bytes(&use, READ, "args->gate_up_bias", args->gate_up_bias,
+              bias_bytes(moe->gate_up, args->bias_type));
+    use_bytes(&use, READ, "args->down_bias", args->down_bias,
+              bias_bytes(moe->down, args->bias_type));
+    use_bytes(&use, READ, "args->down_tensor_scale", args->down_tensor_scale, 4);
+    return check_overlaps(&use);
+}
+
 nib_status nib_moe_run(const nib_moe *moe, const nib_moe_args *args) {
     DEFAULT_FLOAT_MODE();
     REQUIRE(moe);
@@ -119,6 +150,7 @@ nib_status nib_moe_run(const nib_moe *moe, const nib_moe_args *args) {
     NIB_TRY(check_down_scale(&moe->down->weights->desc.acts, run.down_tensor_scale));
     NIB_TRY(check_buffer("args->workspace", run.workspace, "args->workspace_bytes",
                          run.workspace_bytes, "nib_moe_workspace_size", workspace_bytes));
+    NIB_TRY(check_memory(moe, &run, workspace_bytes));
     run.expected_m = rows_expected(run.tokens * moe->layer.desc.top_k, run.expected_m);
     return moe->layer.backend->moe_run(&moe->layer, &run);
 }

@@ -192,15 +192,18 @@ static nib_status check_gate_array(const nib_norm_desc *desc, const char *field,
     return check_integer("args->", count_field, count, 1, MAX_EXTENT);
 }
 
+static int64_t gate_columns(const nib_norm_desc *desc) {
+    return desc->mixing == NIB_MIX_PRE_ELEMENTWISE ? desc->width : 1;
+}
+
 static nib_status complete_inputs(const nib_norm_desc *desc, nib_norm_args *args) {
     int64_t streams = desc->streams, width = desc->width;
-    int64_t gate_columns = desc->mixing == NIB_MIX_PRE_ELEMENTWISE ? width : 1;
     NIB_TRY(complete_input(desc, args, "args->residual.", &args->residual, true,
                            (view_shape){desc->type, streams, width}));
     NIB_TRY(complete_input(desc, args, "args->x.", &args->x, mixing_has_x(desc->mixing),
                            (view_shape){desc->x_type, 1, width}));
     NIB_TRY(complete_input(desc, args, "args->gates.", &args->gates, mixing_has_gates(desc->mixing),
-                           (view_shape){gate_type(desc), streams, gate_columns}));
+                           (view_shape){gate_type(desc), streams, gate_columns(desc)}));
     NIB_TRY(complete_input(desc, args, "args->combination.", &args->combination,
                            desc->mixing == NIB_MIX_POST_COMBINED,
                            (view_shape){NIB_F32, streams, streams}));
@@ -322,6 +325,49 @@ nib_status nib_norm_plan_for(const nib_norm *norm, const nib_norm_args *args, ni
     return NIB_OK;
 }
 
+static size_t opaque_image_bytes(const norm_problem *problem, const norm_job *job) {
+    if (!job->args.image)
+        return 0;
+    return problem->image->consumer
+               ? op_prepared_size(problem->image->consumer, job->args.m)
+               : (size_t)mmq_bytes(problem->image->mmq, job->image_rows, problem->desc.image_cols);
+}
+
+/* An element of R, or of x if it serves one stream, is read before its results are written. */
+static nib_status check_memory(const norm_problem *problem, const norm_job *job,
+                               size_t workspace_bytes) {
+    const nib_norm_desc *desc = &problem->desc;
+    const nib_norm_args *args = &job->args;
+    int64_t streams = desc->streams, width = desc->width;
+    memory_use use;
+    use.count = 0;
+#define USE_VIEW(access, view, type, streams, columns)                                             \
+    use_view(&use, access, "args->" #view, &args->view, type,                                      \
+             (int64_t[]){columns, streams, args->tokens, args->banks, args->samples})
+    USE_VIEW(RESULT, mixed, desc->type, mixed_streams(desc), width);
+    USE_VIEW(RESULT, f32, NIB_F32, mixed_streams(desc), width);
+    USE_VIEW(RESULT, bf16, NIB_BF16, mixed_streams(desc), width);
+    USE_VIEW(RESULT, f16, NIB_F16, mixed_streams(desc), width);
+    USE_VIEW(mixing_sums_streams(desc->mixing) ? READ : READ_IN_PLACE, residual, desc->type,
+             streams, width);
+    USE_VIEW(streams > 1 ? READ : READ_IN_PLACE, x, desc->x_type, 1, width);
+    USE_VIEW(READ, gates, gate_type(desc), streams, gate_columns(desc));
+    USE_VIEW(READ, combination, NIB_F32, streams, streams);
+    if (args->to)
+        use_matrix(&use, format_is_float(args->to->encoding.format) ? RESULT : WRITTEN, "to->",
+                   args->to);
+    use_bytes(&use, WRITTEN, "args->image", args->image, opaque_image_bytes(problem, job));
+    use_bytes(&use, WRITTEN, "args->workspace", args->workspace, workspace_bytes);
+    use_bytes(&use, READ, "args->weight", args->weight,
+              (size_t)desc->weight_count * FORMATS[desc->weight_type].bits / 8);
+    use_bytes(&use, READ, "args->gate_scales", args->gate_scales,
+              4 * (size_t)args->gate_scale_count);
+    use_bytes(&use, READ, "args->gate_biases", args->gate_biases,
+              4 * (size_t)args->gate_bias_count);
+    use_bytes(&use, READ, "args->tensor_scale", args->tensor_scale, 4);
+    return check_overlaps(&use);
+}
+
 nib_status nib_norm_run(const nib_norm *norm, const nib_norm_args *args) {
     DEFAULT_FLOAT_MODE();
     norm_job job;
@@ -329,8 +375,9 @@ nib_status nib_norm_run(const nib_norm *norm, const nib_norm_args *args) {
     NIB_TRY(job_intake(norm, args, &job, &to));
     if (!job.bank_values)
         return NIB_OK;
+    size_t workspace_bytes = plan_of(norm, &job).workspace_bytes;
     NIB_TRY(check_buffer("args->workspace", job.args.workspace, "args->workspace_bytes",
-                         job.args.workspace_bytes, "nib_norm_plan_for",
-                         plan_of(norm, &job).workspace_bytes));
+                         job.args.workspace_bytes, "nib_norm_plan_for", workspace_bytes));
+    NIB_TRY(check_memory(&norm->problem, &job, workspace_bytes));
     return backend_of(norm->problem.desc.target)->norm_run(norm->impl, &job);
 }

@@ -159,6 +159,11 @@ nib_status nib_quantize(const nib_quantizer *quantizer, const nib_matrix *x, con
                                   &result));
     if (!result.rows || !result.cols)
         return NIB_OK;
+    memory_use use;
+    use.count = 0;
+    use_matrix(&use, WRITTEN, "to->", &result);
+    use_matrix(&use, READ, "x->", &source);
+    NIB_TRY(check_overlaps(&use));
     return backend_of(quantizer->desc.target)->quantize(quantizer->impl, &source, &result, stream);
 }
 
@@ -191,8 +196,10 @@ nib_status nib_quantize_prepared(const nib_quantizer *quantizer, const nib_matri
     NIB_TRY(check_integer("x->", "cols", source.cols, cols, cols));
     if (!m || !op->impl)
         return NIB_OK;
-    NIB_TRY(check_buffer("prepared", prepared, "bytes", bytes, prepared_size_query(quantizer),
-                         op_prepared_size(op, m)));
+    size_t needed = op_prepared_size(op, m);
+    NIB_TRY(
+        check_buffer("prepared", prepared, "bytes", bytes, prepared_size_query(quantizer), needed));
+    NIB_TRY(check_apart_from("x->", &source, "prepared", prepared, needed));
     return op->weights->backend->quantize_prepared(quantizer->impl, &source, m, prepared, stream);
 }
 
@@ -229,5 +236,6 @@ nib_status nib_quantize_mmq(const nib_quantizer *quantizer, const nib_matrix *x,
     NIB_TRY(check_buffer("image", image, "bytes", bytes, "nib_mmq_size", needed));
     if (!needed)
         return NIB_OK;
+    NIB_TRY(check_apart_from("x->", &source, "image", image, needed));
     return backend_of(desc->target)->quantize_mmq(quantizer->impl, &source, banks, image, stream);
 }

@@ -8,12 +8,19 @@ nib_status check_expert_map(const int32_t *map, int32_t size) {
     return map ? check_integer(owner, "expert_map_size", size, 1, MAX_EXTENT) : NIB_OK;
 }
 
+int64_t y_row_bytes(const nib_op *op) {
+    return output_cols(&op->weights->desc) * FORMATS[op->options.out_type].bits / 8;
+}
+
+int64_t bias_bytes(const nib_op *op, nib_format type) {
+    return op->weights->desc.experts * op->weights->desc.n * FORMATS[type].bits / 8;
+}
+
 nib_status complete_like_y(const nib_op *op, int64_t rows, const char *field, const void *array,
                            const char *stride_field, int64_t *stride) {
     int bytes = format_get(op->options.out_type)->bits / 8;
     NIB_TRY(check_aligned(owner, field, array, bytes));
-    NIB_TRY(complete_stride(owner, stride_field, rows, output_cols(&op->weights->desc) * bytes,
-                            stride));
+    NIB_TRY(complete_stride(owner, stride_field, rows, y_row_bytes(op), stride));
     return check_multiple(owner, stride_field, *stride, bytes);
 }
 
@@ -69,6 +76,29 @@ static nib_status complete_output(const nib_op *op, int64_t rows, nib_run_args *
     return check_aligned(owner, "row_weights", args->row_weights, sizeof(float));
 }
 
+static nib_status check_memory(const nib_op *op, const nib_run_args *args, int64_t rows,
+                               size_t workspace_bytes) {
+    nib_layout layout = op->options.layout;
+    int64_t routes =
+        layout == NIB_INDEXED ? args->m : op->weights->desc.experts + (layout == NIB_CONTIGUOUS);
+    memory_use use;
+    use.count = 0;
+    use_rows(&use, RESULT, "args->y", args->y, y_row_bytes(op), args->y_stride, rows);
+    use_bytes(&use, WRITTEN, "args->workspace", args->workspace, workspace_bytes);
+    if (args->x)
+        use_matrix(&use, READ, "x->", args->x);
+    else
+        use_bytes(&use, READ, "args->prepared", args->prepared, op_prepared_size(op, args->m));
+    use_weights(&use, "the packed weights", op->weights);
+    use_rows(&use, READ_IN_PLACE, "args->residual", args->residual, y_row_bytes(op),
+             args->residual_stride, rows);
+    use_bytes(&use, READ, "args->bias", args->bias, bias_bytes(op, args->bias_type));
+    use_bytes(&use, READ, "args->row_weights", args->row_weights, 4 * rows);
+    use_bytes(&use, READ, "args->routing", args->routing, routes * (args->routing_int64 ? 8 : 4));
+    use_bytes(&use, READ, "args->expert_map", args->expert_map, 4 * (size_t)args->expert_map_size);
+    return check_overlaps(&use);
+}
+
 nib_status nib_run(const nib_op *op, const nib_run_args *args) {
     DEFAULT_FLOAT_MODE();
     nib_run_args run;
@@ -90,7 +120,9 @@ nib_status nib_run(const nib_op *op, const nib_run_args *args) {
     }
     NIB_TRY(check_aligned(owner, "prepared", run.prepared, VECTOR_ALIGNMENT));
     NIB_TRY(complete_output(op, rows, &run));
+    size_t workspace_bytes = op_workspace_size(op, run.m);
     NIB_TRY(check_buffer("args->workspace", run.workspace, "args->workspace_bytes",
-                         run.workspace_bytes, "nib_workspace_size", op_workspace_size(op, run.m)));
+                         run.workspace_bytes, "nib_workspace_size", workspace_bytes));
+    NIB_TRY(check_memory(op, &run, rows, workspace_bytes));
     return op->weights->backend->run(op->impl, &run);
 }

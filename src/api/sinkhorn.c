@@ -53,9 +53,15 @@ nib_status nib_sinkhorn_run(const nib_sinkhorn *sinkhorn, const nib_sinkhorn_arg
     NIB_TRY(check_aligned(owner, "scale", run.scale, sizeof(float)));
     NIB_TRY(check_aligned(owner, "bias", run.bias, sizeof(float)));
     NIB_TRY(check_aligned(owner, "combination", run.combination, sizeof(float)));
-    NIB_TRY(complete_stride(owner, "logits_stride", run.tokens,
-                            (int64_t)sizeof(float) * desc->streams * desc->streams,
-                            &run.logits_stride));
+    int64_t bytes = (int64_t)sizeof(float) * desc->streams * desc->streams;
+    NIB_TRY(complete_stride(owner, "logits_stride", run.tokens, bytes, &run.logits_stride));
     NIB_TRY(check_multiple(owner, "logits_stride", run.logits_stride, sizeof(float)));
+    memory_use use;
+    use.count = 0;
+    use_bytes(&use, RESULT, "args->combination", run.combination, run.tokens * bytes);
+    use_rows(&use, READ_IN_PLACE, "args->logits", run.logits, bytes, run.logits_stride, run.tokens);
+    use_bytes(&use, READ, "args->scale", run.scale, sizeof(float));
+    use_bytes(&use, READ, "args->bias", run.bias, bytes);
+    NIB_TRY(check_overlaps(&use));
     return backend_of(desc->target)->sinkhorn_run(desc, sinkhorn->impl, &run);
 }

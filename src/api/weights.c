@@ -51,6 +51,10 @@ void nib_weights_destroy(nib_weights *weights) {
     free(weights);
 }
 
+void use_weights(memory_use *use, const char *name, const nib_weights *weights) {
+    use_bytes(use, READ, name, weights->memory, weights->desc.experts * weights->slice_bytes);
+}
+
 static nib_status expert_intake(const nib_weights *weights, int32_t expert, const matrix_name *name,
                                 const nib_matrix *given, nib_matrix *matrix) {
     REQUIRE(weights);
@@ -85,6 +89,9 @@ nib_status nib_pack(nib_weights *weights, int32_t expert, const nib_matrix *sour
     DEFAULT_FLOAT_MODE();
     nib_matrix matrix;
     NIB_TRY(expert_intake(weights, expert, MATRIX_NAME("source"), source, &matrix));
+    NIB_TRY(check_apart_from("source->", &matrix, "the expert's packed memory",
+                             weights->memory + expert * weights->slice_bytes,
+                             weights->slice_bytes));
     int32_t needed = 0;
     pthread_rwlock_rdlock(&weights->lock);
     nib_status status = QUIETLY(pack_locked(weights, expert, &matrix, stream, &needed));
@@ -112,6 +119,11 @@ nib_status nib_unpack(const nib_weights *weights, int32_t expert, const nib_matr
     if (matrix.tensor_scales)
         return BAD_ARGUMENT("to->tensor_scales is given; it must be NULL, because to->row_scales "
                             "receives the whole outer scale");
+    memory_use use;
+    use.count = 0;
+    use_matrix(&use, WRITTEN, "to->", &matrix);
+    use_weights(&use, "the packed weights", weights);
+    NIB_TRY(check_overlaps(&use));
     return QUIETLY(weights->backend->unpack(
         &weights->desc, weights->memory + expert * weights->slice_bytes, &matrix, stream));
 }

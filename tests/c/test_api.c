@@ -184,6 +184,30 @@ static void bad_runs_are_named(void **state) {
     expect_output(l, l->op, K);
 }
 
+/* tests/python/test_overlap.py has the calls that the binding can make. */
+static void outputs_over_their_inputs_are_named(void **state) {
+    layer *l = *state;
+    FAILS(nib_dequantize(&l->x, l->input + 1), NIB_ERROR_ARGUMENT, "values overlaps matrix->data");
+    l->w.row_scales = l->y;
+#define UNPACK nib_unpack(l->weights, 0, &l->w, NULL)
+    REFUSES(l->w, data = l->memory + 1024, UNPACK, "to->data overlaps the packed weights");
+    REFUSES(l->w, scales = l->codes[N - 1], UNPACK, "to->data overlaps to->scales");
+    FAILS(nib_copy(NIB_SM90, l->input, l->input + 1, 5), NIB_ERROR_ARGUMENT, "to overlaps from");
+
+    nib_quantizer *quantizer;
+    nib_quantizer_desc desc = {sizeof desc, NIB_CPU, l->desc.acts, .consumer = l->op};
+    SUCCEEDS(nib_quantizer_create(&desc, &quantizer));
+    l->x.data = l->workspace;
+    FAILS(nib_quantize_prepared(quantizer, &l->x, 1, l->workspace + 240, 1024, NULL),
+          NIB_ERROR_ARGUMENT, "prepared overlaps x->data");
+    nib_quantizer_destroy(quantizer);
+    desc = (nib_quantizer_desc){sizeof desc, NIB_CPU, {NIB_Q8_1}, .mmq = NIB_MMQ_D4};
+    SUCCEEDS(nib_quantizer_create(&desc, &quantizer));
+    FAILS(nib_quantize_mmq(quantizer, &l->x, 1, l->workspace + 240, 1024, NULL), NIB_ERROR_ARGUMENT,
+          "image overlaps x->data");
+    nib_quantizer_destroy(quantizer);
+}
+
 static void empty_work_needs_no_arrays(void **state) {
     layer *l = *state;
     SUCCEEDS(nib_run(l->op, &(nib_run_args){sizeof(nib_run_args)}));
@@ -337,6 +361,7 @@ int main(void) {
         WITH_LAYER(bad_descriptors_are_named),
         WITH_LAYER(bad_sources_are_named),
         WITH_LAYER(bad_runs_are_named),
+        WITH_LAYER(outputs_over_their_inputs_are_named),
         WITH_LAYER(empty_work_needs_no_arrays),
         WITH_LAYER(structs_may_grow),
         WITH_LAYER(handles_keep_what_they_need),
