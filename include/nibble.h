@@ -315,7 +315,7 @@ typedef struct nib_options {
     bool vmad; /* a dot kernel with sm60's instructions, which are slow on later GPUs */
 
     nib_cpu_level cpu_level;
-    int32_t cpu_threads;           /* at most this many; 0 for one to each core */
+    int32_t cpu_threads;           /* at most this many; 0 for all that the process may use */
     nib_parallel_for parallel_for; /* CPU: replaces Nibble's own threads */
     void *parallel_context;
 

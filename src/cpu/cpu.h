@@ -36,6 +36,10 @@ void cpu_parallel(const nib_options *options, cpu_task task, void *argument, int
 
 int cpu_thread_count(const nib_options *options);
 
+/* In processors, rounded up, or INT_MAX if there is none. The arguments are /proc/self/cgroup and
+ * /sys/fs/cgroup. */
+int cpu_quota(const char *groups_file, const char *mount);
+
 /* So that no run has to. */
 void cpu_start_threads(const nib_options *options);
 

@@ -112,13 +112,18 @@ static void start_threads(int count) {
     pthread_sigmask(SIG_SETMASK, &saved, NULL);
 }
 
+static int quota;
+
+static void read_quota(void) { quota = cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup"); }
+
 int cpu_thread_count(const nib_options *options) {
     if (options && options->cpu_threads)
         return (int)min_i64(options->cpu_threads, MAX_THREADS);
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, read_quota);
     cpu_set_t cores;
-    return sched_getaffinity(0, sizeof cores, &cores)
-               ? MAX_THREADS
-               : (int)min_i64(CPU_COUNT(&cores), MAX_THREADS);
+    int count = sched_getaffinity(0, sizeof cores, &cores) ? MAX_THREADS : CPU_COUNT(&cores);
+    return (int)min_i64(min_i64(count, quota), MAX_THREADS);
 }
 
 void cpu_start_threads(const nib_options *options) {

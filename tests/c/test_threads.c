@@ -1,7 +1,10 @@
 /* Threads that share handles. ThreadSanitizer finds the races that change no result. */
+#include <limits.h>
 #include <pthread.h>
 #include <setjmp.h>
 #include <stdarg.h>
+#include <string.h>
+#include <sys/stat.h>
 
 #include <cmocka.h>
 
@@ -96,6 +99,41 @@ static void threads_share_the_pool(void **state) {
     run_together(use_the_pool, NULL);
 }
 
+static void put_text(const char *name, const char *text) {
+    put_file(name, (const uint8_t *)text, strlen(text));
+}
+
+static int quota_of(const char *groups) {
+    char file[PATH_MAX];
+    put_text("groups", groups);
+    snprintf(file, sizeof file, "%s", scratch_path("groups"));
+    return cpu_quota(file, scratch_path(""));
+}
+
+static void threads_keep_to_a_containers_quota(void **state) {
+    (void)state;
+    assert_int_equal(cpu_quota(scratch_path("absent"), ""), INT_MAX);
+    assert_int_equal(mkdir(scratch_path("cpu"), 0700), 0);
+    put_text("cpu/cpu.max", "max 100000\n");
+    assert_int_equal(quota_of("0::/cpu\n"), INT_MAX);
+    put_text("cpu.max", "250000 100000\n");
+    assert_int_equal(quota_of("0::/\n"), 3);
+    assert_int_equal(quota_of("0::/cpu/not/mounted\n"), 3);
+    put_text("cpu/cpu.max", "1000 100000\n");
+    assert_int_equal(quota_of("0::/cpu\n"), 1);
+
+    put_text("cpu/cpu.cfs_period_us", "50000\n");
+    put_text("cpu/cpu.cfs_quota_us", "-1\n");
+    assert_int_equal(quota_of("4:cpu,cpuacct:/\n"), INT_MAX);
+    put_text("cpu/cpu.cfs_quota_us", "400000\n");
+    assert_int_equal(quota_of("5:cpuset:/\nnonsense\n"), INT_MAX);
+    assert_int_equal(quota_of("5:cpuset:/\n4:cpuacct,cpu:/docker/abc\n"), 8);
+    const char *inside[] = {"cpu/cpu.max", "cpu/cpu.cfs_period_us", "cpu/cpu.cfs_quota_us", "cpu"};
+    for (int i = 0; i < NIB_COUNT(inside); i++)
+        assert_int_equal(remove(scratch_path(inside[i])), 0);
+    scratch_clear();
+}
+
 static uint64_t first_digest;
 
 static nib_status read_again(const void *model) {
@@ -121,6 +159,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(threads_share_kernels_weights_and_operations),
         cmocka_unit_test(threads_share_the_pool),
+        cmocka_unit_test(threads_keep_to_a_containers_quota),
         cmocka_unit_test(threads_share_a_model),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
