@@ -19,10 +19,10 @@ struct nib_weights {
     char *memory;
     size_t slice_bytes;
 
-    /* Packs share this lock. Preparing or destroying an operation takes it alone, so that no
-     * operation ever meets a slice wider than its limit. */
+    /* Packs share this lock. Preparing an operation takes it alone, so that no operation ever meets
+     * a slice wider than its limit. */
     pthread_rwlock_t lock;
-    int32_t ops_with_limit[NIB_RANGE_ANY + 1];
+    atomic_int ops_with_limit[NIB_RANGE_ANY + 1];
     atomic_int ranges[]; /* of each expert, or NOT_PACKED */
 };
 
@@ -51,6 +51,9 @@ static inline const backend *backend_of(nib_target target) {
 }
 
 static inline int64_t rows_expected(int64_t m, int64_t hint) { return hint ? min_i64(hint, m) : m; }
+
+void weights_lock(nib_weights *weights, bool alone);
+void weights_unlock(nib_weights *weights);
 
 nib_status check_packed(const nib_weights *weights, int32_t expert);
 

@@ -30,9 +30,9 @@ nib_status nib_prepare(nib_weights *weights, const nib_options *options, nib_op 
     created->references = 1;
     created->weights = weights;
     created->options = settings;
-    pthread_rwlock_wrlock(&weights->lock);
+    weights_lock(weights, true);
     nib_status status = QUIETLY(prepare_locked(weights, created));
-    pthread_rwlock_unlock(&weights->lock);
+    weights_unlock(weights);
     if (status != NIB_OK) {
         free(created);
         return status;
@@ -55,9 +55,7 @@ void nib_op_destroy(nib_op *op) {
     if (!op)
         return;
     /* A quantiser may still hold the operation, but nothing can run it now. */
-    pthread_rwlock_wrlock(&op->weights->lock);
     op->weights->ops_with_limit[op->limit]--;
-    pthread_rwlock_unlock(&op->weights->lock);
     op_release(op);
 }
 

@@ -3,6 +3,34 @@
 
 #include <stdlib.h>
 
+/* Whoever locks the CPU's weights shares this first, and a fork takes it alone. So a child has no
+ * lock that is held and no expert that is half packed. A waiting fork goes before new sharers.
+ * A GPU's weights stay out of it: a child cannot use CUDA, and the driver may itself fork. */
+static pthread_rwlock_t fork_lock;
+
+static void before_fork(void) { pthread_rwlock_wrlock(&fork_lock); }
+static void after_fork(void) { pthread_rwlock_unlock(&fork_lock); }
+static void reset_fork_lock(void) {
+    fork_lock = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+    reset_fork_lock();
+    pthread_atfork(before_fork, after_fork, reset_fork_lock);
+}
+
+void weights_lock(nib_weights *weights, bool alone) {
+    if (weights->desc.target == NIB_CPU)
+        pthread_rwlock_rdlock(&fork_lock);
+    (alone ? pthread_rwlock_wrlock : pthread_rwlock_rdlock)(&weights->lock);
+}
+
+void weights_unlock(nib_weights *weights) {
+    pthread_rwlock_unlock(&weights->lock);
+    if (weights->desc.target == NIB_CPU)
+        pthread_rwlock_unlock(&fork_lock);
+}
+
 static size_t slice_bytes_of(const nib_weights_desc *desc) {
     return desc->n ? backend_of(desc->target)->slice_bytes(desc) : 0;
 }
@@ -93,9 +121,9 @@ nib_status nib_pack(nib_weights *weights, int32_t expert, const nib_matrix *sour
                              weights->memory + expert * weights->slice_bytes,
                              weights->slice_bytes));
     int32_t needed = 0;
-    pthread_rwlock_rdlock(&weights->lock);
+    weights_lock(weights, false);
     nib_status status = QUIETLY(pack_locked(weights, expert, &matrix, stream, &needed));
-    pthread_rwlock_unlock(&weights->lock);
+    weights_unlock(weights);
     if (range)
         *range = needed;
     return status;

@@ -5,6 +5,8 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <cmocka.h>
 
@@ -351,6 +353,52 @@ static void the_caller_may_supply_threads(void **state) {
     nib_op_destroy(op);
 }
 
+static atomic_bool packing_has_begun;
+
+/* It dawdles over a slice that is wrong. */
+static nib_status pack_slowly(const nib_weights_desc *desc, const nib_matrix *source, void *slice,
+                              int32_t limit, void *stream, int32_t *range) {
+    memset(slice, 0, cpu_backend.slice_bytes(desc));
+    packing_has_begun = true;
+    usleep(50000);
+    return cpu_backend.pack(desc, source, slice, limit, stream, range);
+}
+
+static void *repack(void *argument) {
+    layer *l = argument;
+    return nib_pack(l->weights, 0, &l->w, NULL, NULL) ? l : NULL;
+}
+
+static bool child_can_use(layer *l) {
+    nib_op *op = NULL;
+    alarm(20);
+    l->weights->backend = &cpu_backend;
+    bool good = !nib_run(l->op, &l->args) && l->y[0] == K && !repack(l) &&
+                !nib_prepare(l->weights, &l->options, &op);
+    nib_op_destroy(op);
+    nib_op_destroy(l->op);
+    return good;
+}
+
+static void a_child_forked_during_a_repack_has_whole_weights(void **state) {
+    layer *l = *state;
+    static backend slow_backend;
+    slow_backend = cpu_backend;
+    slow_backend.pack = pack_slowly;
+    l->weights->backend = &slow_backend;
+    pthread_t thread;
+    assert_int_equal(pthread_create(&thread, NULL, repack, l), 0);
+    while (!packing_has_begun)
+        usleep(100);
+    pid_t child = fork();
+    if (!child)
+        _exit(!child_can_use(l));
+    int status;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    pthread_join(thread, NULL);
+    assert_int_equal(status, 0);
+}
+
 #define WITH_LAYER(test) cmocka_unit_test_setup_teardown(test, create_layer, destroy_layer)
 
 int main(void) {
@@ -367,6 +415,7 @@ int main(void) {
         WITH_LAYER(handles_keep_what_they_need),
         WITH_LAYER(live_operations_limit_the_range),
         WITH_LAYER(the_caller_may_supply_threads),
+        WITH_LAYER(a_child_forked_during_a_repack_has_whole_weights),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
