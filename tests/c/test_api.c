@@ -83,7 +83,7 @@ static void expect_output(layer *l, const nib_op *op, int value) {
 
 static void names_round_trip(void **state) {
     (void)state;
-    for (nib_format format = NIB_F32, parsed; format <= NIB_INT8; format++) {
+    for (nib_format format = NIB_F32, parsed; format_get(format); format++) {
         SUCCEEDS(nib_format_parse(nib_format_name(format), &parsed));
         assert_int_equal(parsed, format);
     }
@@ -113,6 +113,28 @@ static void refusals_of_pairs_give_reasons(void **state) {
     FAILS(nib_packed_size(&l->desc, &bytes), NIB_ERROR_UNSUPPORTED, "desc->acts is int4 with");
 }
 
+/* The planner rejects many plans on its way to one, and none of that may show. */
+static void check_pair(nib_target target, nib_format weights, nib_format acts, nib_layout layout) {
+    nib_weights_desc desc = {sizeof desc, target, {weights}, {acts}, layout ? 4 : 1, 256, 512};
+    nib_status supported = nib_supports(target, weights, acts, layout);
+    nib_set_error(NIB_ERROR_FILE, "an earlier failure");
+    nib_status planned = nib_plan_for(&desc, &(nib_options){sizeof(nib_options), .layout = layout},
+                                      9, &(nib_plan){sizeof(nib_plan)});
+    if (planned != supported || (!planned && strcmp(nib_last_error(), "an earlier failure") != 0))
+        fail_msg("%s x %s, %s on %s: %s", nib_format_name(weights), nib_format_name(acts),
+                 nib_layout_name(layout), nib_target_name(target), nib_last_error());
+}
+
+static void a_plan_exists_exactly_where_a_pair_is_supported(void **state) {
+    (void)state;
+    for (nib_target target = NIB_CPU; target < 1000; target++)
+        for (nib_layout layout = NIB_DENSE; nib_target_name(target) && nib_layout_name(layout);
+             layout++)
+            for (nib_format weights = NIB_F32; nib_format_name(weights); weights++)
+                for (nib_format acts = NIB_F32; nib_format_name(acts); acts++)
+                    check_pair(target, weights, acts, layout);
+}
+
 static void bad_descriptors_are_named(void **state) {
     layer *l = *state;
     nib_plan plan = {sizeof plan};
@@ -128,6 +150,7 @@ static void bad_descriptors_are_named(void **state) {
     REFUSES(l->desc, weights.flags = 1, PLAN, "only integer formats");
     REFUSES(l->desc, halves = NIB_HALVES_SPLIT, PLAN, "activation is none and halves is split");
     REFUSES(l->options, activation = NIB_ACT_SWIGLU, PLAN, "swiglu and halves is none");
+    REFUSES(l->options, activation_limit = 10, PLAN, "for none they must be 0, as it is not gated");
     REFUSES(l->options, out_type = NIB_FP8, PLAN, "out_type is 7 (fp8)");
     REFUSES(l->options, range = 256, PLAN, "options->range is 256");
     l->options.split_k = 2;
@@ -173,6 +196,7 @@ static void bad_runs_are_named(void **state) {
     REFUSES(l->args, prepared = l->workspace, RUN, "are both given");
     REFUSES(l->args, y = NULL, RUN, "args->y is NULL");
     REFUSES(l->args, y_stride = 4, RUN, "args->y_stride is 4");
+    REFUSES(l->args, residual = l->y, RUN, "prepared with options->adds_residual");
     REFUSES(l->args, bias_type = NIB_INT8, RUN, "args->bias_type is 11 (int8)");
     REFUSES(l->args, routing = l->y, RUN, "in the dense layout");
     REFUSES(l->args, top_k = 2, RUN, "args->top_k is 2");
@@ -405,6 +429,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(names_round_trip),
         cmocka_unit_test(each_thread_has_its_own_message),
+        cmocka_unit_test(a_plan_exists_exactly_where_a_pair_is_supported),
         WITH_LAYER(refusals_of_pairs_give_reasons),
         WITH_LAYER(bad_descriptors_are_named),
         WITH_LAYER(bad_sources_are_named),

@@ -16,6 +16,8 @@
 
 enum { THREADS = 4, ROUNDS = 3 };
 
+static const char EARLIER[] = "an earlier failure";
+
 typedef struct worker {
     nib_status (*work)(const void *shared);
     const void *shared;
@@ -23,11 +25,13 @@ typedef struct worker {
     char failure[1024];
 } worker;
 
+/* Calls that succeed must leave the thread's message as it was. */
 static void *repeat(void *argument) {
     worker *self = argument;
+    nib_set_error(NIB_ERROR_FILE, "%s", EARLIER);
     for (int round = 0; round < ROUNDS; round++)
-        if (self->work(self->shared) != NIB_OK)
-            snprintf(self->failure, sizeof self->failure, "%s", nib_last_error());
+        if (self->work(self->shared) != NIB_OK || strcmp(nib_last_error(), EARLIER) != 0)
+            snprintf(self->failure, sizeof self->failure, "message: %s", nib_last_error());
     return NULL;
 }
 
@@ -139,6 +143,7 @@ static uint64_t first_digest;
 static nib_status read_again(const void *model) {
     uint64_t digest;
     NIB_TRY(model_digest(model, &digest));
+    nib_set_error(NIB_ERROR_FILE, "%s", EARLIER); /* the digest reads until a call fails */
     NIB_TRY(nib_tensor_evict(model, 0));
     return digest == first_digest ? NIB_OK : nib_set_error(NIB_ERROR_FILE, "the values differ");
 }

@@ -9,18 +9,12 @@ PAGE = ROOT / "docs" / "api.md"
 
 def table():
     rows = {}
-    targets = run_json("info")["targets"]
-    for target, pairs in targets.items():
-        for weights, acts in pairs.items():
-            rows.setdefault((weights, tuple(acts)), []).append(target)
-    merged = {}
-    for (weights, acts), where in rows.items():
-        where = "all" if len(where) == len(targets) else " ".join(where)
-        merged.setdefault((" ".join(f"`{name}`" for name in acts), where), []).append(
-            f"`{weights}`"
-        )
-    lines = [f"| {' '.join(names)} | {acts} | {where} |" for (acts, where), names in merged.items()]
-    return "\n".join(["| Weights | Activations | Targets |", "|---|---|---|", *lines, ""])
+    first, *others = run_json("info")["targets"].values()
+    assert all(pairs == first for pairs in others), "the table needs a column of targets"
+    for weights, acts in first.items():
+        rows.setdefault(" ".join(f"`{name}`" for name in acts), []).append(f"`{weights}`")
+    lines = [f"| {' '.join(names)} | {acts} |" for acts, names in rows.items()]
+    return "\n".join(["| Weights | Activations |", "|---|---|", *lines, ""])
 
 
 def current_page():
