@@ -110,8 +110,10 @@ static inline int read_code(const uint8_t *data, uint64_t col, unsigned bits) {
 static void read_block(const uint8_t *data, nib_format format, int64_t col, int count, int zero,
                        double scale, double *values) {
 #define READ(element)                                                                              \
-    for (int64_t i = col; i < col + count; i++)                                                    \
-    values[i - col] = scale * (element)
+    do {                                                                                           \
+        for (int64_t i = col; i < col + count; i++)                                                \
+            values[i - col] = scale * (element);                                                   \
+    } while (0)
 
     const format_info *info = &FORMATS[format];
     if (info->element == ELEMENT_FLOAT)
