@@ -39,9 +39,12 @@ _Static_assert(NIB_COUNT(FORMATS) <= 64, "FOR_EACH_FORMAT needs more numbers");
 /* clang-format on */
 
 #define KERNEL_NAME(number, work, ...) work##_##number,
+/* The first test is a constant expression, so spare numbers are dropped before any inlining. */
 #define FORMAT_KERNEL(number, work, parameters, ...)                                               \
     static TARGET void work##_##number parameters {                                                \
-        const nib_format format = (number) < NIB_COUNT(FORMATS) ? (number) : NIB_FORMAT_NONE;      \
+        if ((number) >= NIB_COUNT(FORMATS))                                                        \
+            return;                                                                                \
+        const nib_format format = (number) % NIB_COUNT(FORMATS);                                   \
         if (FORMATS[format].element == ELEMENT_INT && w->packing->form.has_offsets)                \
             ON_ROUTE(work, true, __VA_ARGS__);                                                     \
         else if (FORMATS[format].takes)                                                            \
