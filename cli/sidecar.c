@@ -35,22 +35,19 @@ void write_json(const char *folder, const char *name, json_t *value) {
 
 /* Every Linear is a target, but for those that are named. */
 static json_t *quantization_config(nib_encoding wanted, json_t *ignored) {
-    size_t count = json_array_size(ignored) + 1, length;
-    const char **names = (const char **)allocate(count, sizeof *names);
-    nib_encoding *encodings = allocate(count, sizeof *encodings);
-    names[0] = "Linear";
-    encodings[0] = wanted;
-    for (size_t i = 1; i < count; i++)
-        names[i] = json_string_value(json_array_get(ignored, i - 1));
-    nib_storage storage = NIB_STORE_COMPRESSED_TENSORS;
-    check(nib_config_store(names, encodings, (int64_t)count, storage, NULL, 0, &length));
+    int64_t count = (int64_t)json_array_size(ignored) + 1;
+    nib_stored_layer *layers = allocate((size_t)count, sizeof *layers);
+    layers[0] = (nib_stored_layer){sizeof *layers, "Linear", wanted};
+    for (int64_t i = 1; i < count; i++)
+        layers[i].name = json_string_value(json_array_get(ignored, (size_t)i - 1));
+    size_t length;
+    check(nib_config_store(layers, count, NIB_STORE_COMPRESSED_TENSORS, NULL, 0, &length));
     char *spelled = allocate(length + 1, 1);
-    check(
-        nib_config_store(names, encodings, (int64_t)count, storage, spelled, length + 1, &length));
+    check(nib_config_store(layers, count, NIB_STORE_COMPRESSED_TENSORS, spelled, length + 1,
+                           &length));
     json_t *config = json_pack("{s:o}", "quantization_config", json_loads(spelled, 0, NULL));
     free(spelled);
-    free(encodings);
-    free((void *)names);
+    free(layers);
     return config;
 }
 

@@ -141,11 +141,17 @@ typedef enum nib_storage {
 NIB_API nib_status nib_matrix_store(const nib_matrix *weights, nib_storage storage,
                                     nib_model **tensors);
 
-/* The quantization_config, as JSON, for layers that were stored with these encodings. A name may be
- * any target of compressed-tensors, such as "Linear"; a float or NONE lists it as left alone.
- * `length` receives the length of the text, which is written if `capacity` is above that. */
-NIB_API nib_status nib_config_store(const char *const *names, const nib_encoding *encodings,
-                                    int64_t count, nib_storage storage, char *text, size_t capacity,
+typedef struct nib_stored_layer {
+    size_t size;
+    const char *name;        /* or any target of compressed-tensors, such as "Linear" */
+    nib_encoding encoding;   /* a float or NONE for a layer that is left as it is */
+    nib_format input_format; /* that its input_scale is for, or NONE */
+} nib_stored_layer;
+
+/* The quantization_config, as JSON, for `count` layers of layers[0].size bytes each. `length`
+ * receives the length of the text, which is written if `capacity` is above that. */
+NIB_API nib_status nib_config_store(const nib_stored_layer *layers, int64_t count,
+                                    nib_storage storage, char *text, size_t capacity,
                                     size_t *length);
 
 /* ---- The recipe by which `nibble quantize` and Python quantise a model ---- */

@@ -1,5 +1,6 @@
 /* Finds a model's quantisation settings and their method, and checks their keys. */
 #include <limits.h>
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,6 +13,14 @@ json_t *value_at(const json_t *object, const char *key) {
     bool is_set = json_is_number(value) || json_is_boolean(value) || json_string_length(value) ||
                   json_array_size(value) || json_object_size(value);
     return is_set ? value : NULL;
+}
+
+double number_of(const json_t *value) {
+    if (!json_string_length(value))
+        return json_is_number(value) ? json_number_value(value) : NAN;
+    char *end;
+    double number = (double)strtol(json_string_value(value), &end, 10);
+    return *end ? NAN : number;
 }
 
 void refuse(refusal *why, const char *format, ...) {
@@ -48,7 +57,7 @@ void refuse_value(refusal *why, const json_t *object, const char *key) {
 /* `rule` is what follows the key in its entry. */
 static bool obeys(const json_t *value, const char *rule) {
     if (*rule == '#')
-        return json_is_number(value) && json_number_value(value) == count_of(value);
+        return number_of(value) == count_of(value);
     if (*rule == '?')
         return json_is_boolean(value);
     if (*rule != '=')

@@ -16,9 +16,12 @@ static inline const char *text_at(const json_t *object, const char *key) {
     return text ? text : "";
 }
 
+/* NaN for anything but a number, which may be in quotes. */
+double number_of(const json_t *value);
+
 /* 0 for anything but a number from -1 to 2^31 - 1. */
 static inline int32_t count_of(const json_t *value) {
-    double number = json_number_value(value);
+    double number = number_of(value);
     return number >= -1 && number <= INT32_MAX ? (int32_t)number : 0;
 }
 

@@ -21,7 +21,13 @@ static nib_status check_index(const char *what, int64_t index, int64_t count) {
 
 /* The sizeof of each struct when it was first released. A new field starts at or after it, because
  * an older caller's tail padding may hold anything. */
-enum { FIRST_TENSOR = 120, FIRST_LAYER_INFO = 88, FIRST_EXPERTS_INFO = 32, LARGEST_STRUCT = 4096 };
+enum {
+    FIRST_TENSOR = 120,
+    FIRST_LAYER_INFO = 88,
+    FIRST_EXPERTS_INFO = 32,
+    FIRST_STORED_LAYER = 40,
+    LARGEST_STRUCT = 4096
+};
 
 static nib_status check_size(const char *type, size_t size, size_t first) {
     if (size >= first && size <= LARGEST_STRUCT)
@@ -305,13 +311,13 @@ nib_status nib_matrix_store(const nib_matrix *weights, nib_storage storage, nib_
     return keep_if_ok(store_model(&m, storage == NIB_STORE_COMPRESSED_TENSORS, tensors), tensors);
 }
 
-nib_status nib_config_store(const char *const *names, const nib_encoding *encodings, int64_t count,
-                            nib_storage storage, char *text, size_t capacity, size_t *length) {
-    REQUIRE(names);
-    REQUIRE(encodings);
+nib_status nib_config_store(const nib_stored_layer *layers, int64_t count, nib_storage storage,
+                            char *text, size_t capacity, size_t *length) {
+    REQUIRE(layers);
     REQUIRE(length);
     NIB_TRY(check_storage(storage));
-    json_t *config = store_config(names, encodings, count, storage == NIB_STORE_COMPRESSED_TENSORS);
+    NIB_TRY(count > 0 ? check_size("nib_stored_layer", layers->size, FIRST_STORED_LAYER) : NIB_OK);
+    json_t *config = store_config(layers, count, storage == NIB_STORE_COMPRESSED_TENSORS);
     *length = config ? json_dumpb(config, text, text ? capacity : 0, JSON_INDENT(2)) : 0;
     json_decref(config);
     if (!*length)

@@ -35,6 +35,9 @@ static bool leaves_product_alone(const layer *l, const tensor *t, const char *pa
         return true;
     if (!strcmp(part, "weight_zero_point"))
         return is_all_zero(t);
+    /* GGUF's names are flat: cls.output.weight is no part of the layer cls. */
+    if (l->model->is_gguf && strchr(part, '.'))
+        return strncmp(part, "weight.", strlen("weight.")) != 0;
     /* Routers, embeddings and heads have parameters that the model applies around the product. */
     static const char around[] =
         "@(tid2eid|global_scale|logit_scale|embed_norm.*|eoi_embedding|additional_*)";

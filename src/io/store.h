@@ -35,7 +35,6 @@ static inline const char *float_dtype(nib_format format) {
 nib_status store_matrix(nib_model *model, const nib_matrix *matrix, bool reciprocal);
 
 /* NULL if memory ran out. */
-json_t *store_config(const char *const *names, const nib_encoding *encodings, int64_t count,
-                     bool reciprocal);
+json_t *store_config(const nib_stored_layer *layers, int64_t count, bool reciprocal);
 
 #endif

@@ -16,36 +16,48 @@ static json_t *spell_weights(const stored_format *how, const nib_encoding *encod
                      encoding->flags & NIB_HAS_COLUMN_ORDER ? "group" : NULL);
 }
 
-/* The targets of the group with these weights, which is added if it is new. Takes over `weights`.
- */
-static json_t *targets_for(json_t *groups, const char *format, json_t *weights) {
+/* The two static formats that compressed-tensors has with a plain input_scale; else null. */
+static json_t *spell_input(nib_format format) {
+    if (format != NIB_FP8 && format != NIB_INT8)
+        return json_null();
+    return json_pack("{s:i, s:s, s:b, s:s, s:b}", "num_bits", 8, "type",
+                     format == NIB_FP8 ? "float" : "int", "symmetric", true, "strategy", "tensor",
+                     "dynamic", false);
+}
+
+static bool same_at(const json_t *a, const json_t *b, const char *key) {
+    return json_equal(json_object_get(a, key), json_object_get(b, key));
+}
+
+/* The targets of the layer's group, which is added if it is new. */
+static json_t *targets_for(json_t *groups, const stored_format *how, const nib_stored_layer *l) {
+    json_t *own = json_pack("{s:[], s:s, s:o, s:o}", "targets", "format", how->name, "weights",
+                            spell_weights(how, &l->encoding), "input_activations",
+                            spell_input(l->input_format));
     const char *key;
     json_t *group;
     json_object_foreach(groups, key, group) {
-        if (json_equal(json_object_get(group, "weights"), weights)) {
-            json_decref(weights);
+        if (same_at(group, own, "weights") && same_at(group, own, "input_activations")) {
+            json_decref(own);
             return json_object_get(group, "targets");
         }
     }
     char name[32];
     snprintf(name, sizeof name, "group_%zu", json_object_size(groups));
-    group = json_pack("{s:[], s:s, s:o, s:n}", "targets", "format", format, "weights", weights,
-                      "input_activations");
-    return json_object_set_new(groups, name, group) ? NULL : json_object_get(group, "targets");
+    return json_object_set_new(groups, name, own) ? NULL : json_object_get(own, "targets");
 }
 
-json_t *store_config(const char *const *names, const nib_encoding *encodings, int64_t count,
-                     bool reciprocal) {
+json_t *store_config(const nib_stored_layer *layers, int64_t count, bool reciprocal) {
     json_t *groups = json_object(), *ignored = json_array(), *config = NULL;
     const char *format = "dense";
     bool failed = false, modelopt = false;
     for (int64_t i = 0; i < count; i++) {
-        const stored_format *how = stored_format_of(encodings[i].format);
-        json_t *list =
-            how ? targets_for(groups, how->name, spell_weights(how, &encodings[i])) : ignored;
-        failed |= json_array_append_new(list, json_string(names[i])) != 0;
+        const nib_stored_layer *l = (const void *)((const char *)layers + i * layers->size);
+        const stored_format *how = stored_format_of(l->encoding.format);
+        json_t *list = how ? targets_for(groups, how, l) : ignored;
+        failed |= json_array_append_new(list, json_string(l->name)) != 0;
         format = how ? how->name : format;
-        modelopt |= encodings[i].format == NIB_NVFP4 && !reciprocal;
+        modelopt |= l->encoding.format == NIB_NVFP4 && !reciprocal;
     }
     bool mixed = json_object_size(groups) > 1;
     if (!failed && modelopt)

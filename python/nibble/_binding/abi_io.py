@@ -51,6 +51,10 @@ class Layer(abi.Descriptor):
     ]
 
 
+class StoredLayer(abi.Descriptor):
+    _fields_ = [("name", c_char_p), ("encoding", abi.Encoding), ("input_format", i32)]
+
+
 lib = load("libnibble_io.so")
 abi.declare(lib.nib_model_open, c_char_p, POINTER(pointer))
 abi.declare(lib.nib_model_close, pointer, result=None)
@@ -71,14 +75,7 @@ abi.declare(
 )
 abi.declare(lib.nib_matrix_store, POINTER(abi.Matrix), i32, POINTER(pointer))
 abi.declare(
-    lib.nib_config_store,
-    POINTER(c_char_p),
-    POINTER(abi.Encoding),
-    i64,
-    i32,
-    c_char_p,
-    c_size_t,
-    POINTER(c_size_t),
+    lib.nib_config_store, POINTER(StoredLayer), i64, i32, c_char_p, c_size_t, POINTER(c_size_t)
 )
 abi.declare(lib.nib_recipe_quantizes, c_char_p, result=ctypes.c_bool)
 abi.declare(lib.nib_recipe_fused, c_char_p, result=c_char_p)

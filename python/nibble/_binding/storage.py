@@ -5,8 +5,8 @@ import ctypes
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from ctypes import POINTER, c_char_p, c_size_t
-from typing import Any
+from ctypes import POINTER, c_size_t
+from typing import Any, NamedTuple
 
 from . import abi, abi_io
 from .abi_io import lib
@@ -77,12 +77,26 @@ def from_tensors(
             lib.nib_layer_free(loaded)
 
 
-def config_of(targets: Sequence[tuple[str, Encoding | None]]) -> dict[str, Any]:
-    """The quantization_config for these targets. None or a float type lists one as left alone."""
-    count, length = len(targets), c_size_t()
-    names = (c_char_p * count)(*(name.encode() for name, _ in targets))
-    structs = [encoding.struct if encoding else abi.Encoding() for _, encoding in targets]
-    arguments = names, (abi.Encoding * count)(*structs), count, abi_io.STORE_EXACT
+class Target(NamedTuple):
+    """A layer, or a pattern for several. `input_format` is what its static input scale is for."""
+
+    name: str
+    encoding: Encoding | None = None  # None or a float type for one that is left as it is
+    input_format: str | None = None
+
+    @property
+    def struct(self) -> abi_io.StoredLayer:
+        return abi_io.StoredLayer(
+            name=self.name.encode(),
+            encoding=self.encoding.struct if self.encoding else abi.Encoding(),
+            input_format=abi.parse("format", self.input_format) if self.input_format else 0,
+        )
+
+
+def config_of(targets: Sequence[Target]) -> dict[str, Any]:
+    """The quantization_config that describes them."""
+    layers, length = [target.struct for target in targets], c_size_t()
+    arguments = (abi_io.StoredLayer * len(layers))(*layers), len(layers), abi_io.STORE_EXACT
     check(lib.nib_config_store(*arguments, None, 0, length))
     text = ctypes.create_string_buffer(length.value + 1)
     check(lib.nib_config_store(*arguments, text, len(text), length))

@@ -135,9 +135,10 @@ def test_modelopt_keeps_its_settings_in_a_file_of_its_own(tmp_path):
         lambda text: text.replace("{", '{"limit": [-Infinity, NaN], "NaN": "é \\" NaN",', 1),
         lambda text: text.replace("{", '{"seed": 18446744073709551616,', 1),
         lambda text: text.replace('"group_size": 32', '"group_size": 32.0'),
+        lambda text: text.replace('"bits": 4', '"bits": "4"'),
         lambda text: text.replace('"quant_method": "gptq",', ""),
     ],
-    ids=["bom", "crlf", "non_finite", "huge_integer", "whole_float", "no_method"],
+    ids=["bom", "crlf", "non_finite", "huge_integer", "whole_float", "quoted", "no_method"],
 )
 def test_configs_as_editors_and_python_write_them(tmp_path, respell):
     stored = gptq(16, 64, version=2)

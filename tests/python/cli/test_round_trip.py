@@ -9,6 +9,8 @@ from writers import save_model
 import nibble
 from nibble import Encoding, nn
 from nibble._binding import storage
+from nibble._binding.storage import Target
+from nibble._pytorch.saved_config import quantization_config
 from nibble.checkpoint import Model
 from nibble.testing.reference import decode
 from nibble.testing.samples import GGUF_WEIGHTS, Sampler
@@ -52,8 +54,9 @@ def test_every_encoding_with_every_outer_scale(tmp_path, format):
         want, state = decode(module.op.weights.unpack()), module.state_dict(prefix="a.")
         torch.testing.assert_close(want, decode(matrix), rtol=2**-23, atol=0)
 
-        others = [(name, Encoding(name, 64)) for name in ("fp8", "int3", "int4")]
-        for targets in ([], [("a", matrix.encoding)], [("a", matrix.encoding), *others]):
+        own = Target("a", matrix.encoding)
+        others = [Target(name, Encoding(name, 64)) for name in ("fp8", "int3", "int4")]
+        for targets in ([], [own], [own, *others]):
             (tmp_path / "config.json").unlink(missing_ok=True)
             save_model(tmp_path, state, targets and storage.config_of(targets))
             assert torch.equal(decode(nibble.load_layer(tmp_path, "a").weights), want), case
@@ -74,8 +77,10 @@ def test_a_partial_group_that_nothing_records_is_never_guessed(tmp_path):
     blank = module_of(matrix.replace(data=torch.zeros_like(matrix.data)))
     torch.nn.ModuleDict({"a": blank}).load_state_dict(state)
     assert torch.equal(decode(blank.op.weights.unpack()), decode(matrix))
-    for other in ("nvfp4",):
-        settings = storage.config_of([("re:a", matrix.encoding), ("b", Encoding.of(other))])
+    for other in ("nvfp4", "fp8", "int4_g32"):
+        settings = storage.config_of(
+            [Target("re:a", matrix.encoding), Target("b", Encoding.of(other))]
+        )
         with Model(save_model(tmp_path, state, settings)) as model:
             assert torch.equal(decode(model.load("a").weights), decode(matrix))
 
@@ -86,3 +91,36 @@ def test_a_state_dict_in_another_encoding_is_refused():
         module, source = (module_of(sample.weights(name, 8, 256)) for name in (own, other))
         with pytest.raises(RuntimeError, match=f"{other}; expected {own}"):
             module.load_state_dict(source.state_dict())
+
+
+@pytest.mark.parametrize("halves", ["split", "interleaved"])
+@pytest.mark.parametrize("encoding", ["bf16", "nvfp4", "fp8_g32", "int4_g128_zeros", "int8"])
+def test_experts_with_outer_scales(tmp_path, encoding, halves):
+    sample = Sampler("cpu")
+
+    def packed(n, k, **options):
+        first, second = (sample.weights(encoding, n, k) for _ in range(2))
+        return nibble.pack([first, second.replace(row_scales=sample.scales(n))], **options)
+
+    experts = nn.MoE(packed(384, 288, halves=halves), packed(288, 192), 1, activation="swiglu")
+    model = torch.nn.ModuleDict({"mlp": torch.nn.ModuleDict({"experts": experts})})
+    save_model(tmp_path, model.state_dict(), quantization_config(model))
+    read = Model(tmp_path).pack_experts("mlp")
+    for expert in range(2):
+        gate_up, down = (decode(w.unpack(expert)) for w in (experts.op.gate_up, experts.op.down))
+        if halves == "interleaved":
+            gate_up = torch.cat([gate_up[0::2], gate_up[1::2]])
+        assert torch.equal(decode(read.gate_up.weights.unpack(expert)), gate_up)
+        assert torch.equal(decode(read.down.weights.unpack(expert)), down)
+
+
+@pytest.mark.parametrize(
+    ("weights", "acts"),
+    [("mxfp4", "fp8"), ("int4", "fp8"), ("int4", "int8"), ("fp8", "fp8"), ("nvfp4", "nvfp4")],
+)
+def test_a_static_input_scale_keeps_its_format(tmp_path, weights, acts):
+    packed = nibble.pack(Sampler("cpu").weights(weights, 8, 128), acts)
+    model = torch.nn.ModuleDict({"a": nn.Linear(packed, input_scale=torch.tensor([0.25]))})
+    save_model(tmp_path, model.state_dict(), quantization_config(model))
+    layer = nibble.load_layer(tmp_path, "a")
+    assert (layer.input_scale.item(), layer.input_format) == (0.25, acts)
