@@ -95,26 +95,23 @@ static int is_entry(const struct dirent *entry) {
     return strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0;
 }
 
-static void remove_tree(const char *folder, const char *name) {
-    char *path = text("%s/%s", folder, name);
-    nftw(path, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
-    free(path);
-}
-
-/* Whether this is a dead command's staging folder. Its unfinished output is then removed. */
+/* Whether this is a dead command's staging folder, which only mkdtemp makes with such a name and
+ * mode. Its unfinished output is then removed. */
 static bool sweep(const char *folder, const char *name) {
     if (fnmatch(STAGING_PREFIX "??????", name, 0) != 0)
         return false;
-    char *path = text("%s/%s", folder, name);
+    char *path = text("%s/%s", folder, name), *unfinished = text("%s/output", path);
+    struct stat info;
     int held = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
     bool unlocked = held >= 0 && flock(held, LOCK_EX | LOCK_NB) == 0;
     bool dead = unlocked || (held >= 0 && errno != EWOULDBLOCK); /* or there are no locks here */
-    if (unlocked) {
-        remove_tree(path, "output");
+    if (unlocked && fstat(held, &info) == 0 && (info.st_mode & 0777) == 0700) {
+        nftw(unfinished, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
         rmdir(path);
     }
     if (held >= 0)
         close(held);
+    free(unfinished);
     free(path);
     return dead;
 }
@@ -134,13 +131,16 @@ static void make_staging(bool inside_target, bool must_be_empty) {
     char *copy = text("%s", output.target), *folder = inside_target ? copy : dirname(copy);
     if (sweep_folder(folder) && must_be_empty)
         die(EXIT_BAD_INPUT, "cannot write %s: the folder exists and is not empty", output.shown);
-    char *pattern = text("%s/" STAGING_PREFIX "XXXXXX", folder);
     signal(SIGPIPE, SIG_IGN); /* a closed pipe is then an error, which cleans up */
-    pthread_mutex_lock(&output.lock);
-    output.staging = mkdtemp(pattern);
-    pthread_mutex_unlock(&output.lock);
-    require(output.staging != NULL);
-    flock(open(output.staging, O_RDONLY | O_CLOEXEC), LOCK_EX); /* until the program ends */
+    do {                      /* another command may sweep the folder away before it is locked */
+        char *pattern = text("%s/" STAGING_PREFIX "XXXXXX", folder);
+        pthread_mutex_lock(&output.lock);
+        free(output.staging);
+        output.staging = mkdtemp(pattern);
+        pthread_mutex_unlock(&output.lock);
+        require(output.staging != NULL);
+        flock(open(output.staging, O_RDONLY | O_CLOEXEC), LOCK_EX); /* until the program ends */
+    } while (access(output.staging, F_OK) != 0 && errno == ENOENT);
     output.staged = text("%s/output", output.staging);
     free(copy);
 }

@@ -77,7 +77,7 @@ nib_status add_named_scheme(model_config *config, const scheme *added, const cha
     "enable_quanted_input gradient_accumulate_steps iters low_gpu_mem_usage lr minmax_lr "         \
     "model_free nsamples provider quant_block_list regex_config scale_dtype seqlen "               \
     "static_attention_dtype static_attention_granularity static_kv_dtype static_kv_granularity "   \
-    "supported_types to_quant_block_names train_bs "
+    "supported_types to_quant_block_names train_bs use_quant_input "
 #define GPTQMODEL_KEYS "method meta lm_head dynamic activation pack_dtype=int32|torch.int32 "
 
 /* ---- One reader for each method ---- */

@@ -9,7 +9,7 @@
     "smoother true_sequential tokenizer model_seqlen pad_token_id cache_block_outputs "            \
     "module_name_preceding_first_block modules_in_block_to_quantize modules_to_not_convert "       \
     "model_name_or_path model_file_base_name max_input_length disable_exllama use_exllama "        \
-    "use_cuda_fp16 exllama_config quantizer "
+    "use_cuda_fp16 exllama_config parallel_packing "
 #define SCHEME_KEYS "bits# group_size# sym? desc_act? static_groups? data_type=int "
 
 /* An exception's own value, or else the common one. */
@@ -82,6 +82,7 @@ nib_status read_awq(const json_t *settings, model_config *config) {
     read_integer_bits(count_at(settings, old_keys ? "w_bit" : "bits"), &common);
     /* Quark's codes are then signed, which shows as zero points that are off centre. */
     config->some_symmetric |= json_is_false(value_at(settings, "zero_point"));
+    config->some_asymmetric |= json_is_true(value_at(settings, "zero_point"));
     NIB_TRY(add_scheme(config, &common));
     return read_dynamic(settings, config);
 }

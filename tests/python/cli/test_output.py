@@ -127,3 +127,19 @@ def test_two_hundred_thousand_experts(tmp_path):
         with shard.open("rb") as file:
             assert int.from_bytes(file.read(8), "little") <= 100_000_000
     assert "100.0%" in run("inspect", out).stdout.splitlines()[-1]
+
+
+@pytest.mark.full
+def test_files_join_a_folder_all_together_or_not_at_all(tmp_path):
+    shape = "--weights", "mxfp4", "--acts", "mxfp8", "-m", 1, "-n", 64, "-k", 64
+    words = "compile", "--arch", "sm80", *shape, "--kernel", "general", "--output", tmp_path
+    if "nvrtc" not in run_json("info")["cuda"]:
+        pytest.skip("no NVRTC")
+    run(*words)
+    first, *_, last = sorted(tmp_path.iterdir())
+    first.write_text("precious")
+    last.unlink()
+    last.mkdir()
+    before = snapshot(tmp_path)
+    assert "Is a directory" in run(*words, status=1).stderr
+    assert snapshot(tmp_path) == before
