@@ -1,4 +1,6 @@
 // Any pair and any range, in FP32 with no tensor cores. A warp takes one fragment.
+#define LOAD_PACKED(pointer) (*(pointer))
+
 #include "common/decode_integers.cuh"
 #include "common/epilogue.cuh"
 
@@ -91,7 +93,7 @@ DEVICE void multiply_tile(const gemm_args &args, epilogue_table &table, const ti
 }
 
 // The routing table's tiles may be taller than this kernel's, when it mends another kernel's rows.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)
     nibble_general(const __grid_constant__ gemm_args args) {
     __shared__ epilogue_table table;
     wait_for_tiles(args);

@@ -86,7 +86,8 @@ void gguf_decode(nib_format format, const uint8_t *row, int64_t col, int count, 
         for (int64_t i = col % GGUF_RUN; i < GGUF_RUN && col < end; i++, col++) {
             uint8_t code = run.codes[i];
             int integer = info->gguf.codebook ? IQ4_CODEBOOK[code] : (int8_t)code - info->zero;
-            *values++ = d * (run.scales[i / HALF_RUN] * integer) - dmin * run.minima[i / HALF_RUN];
+            int64_t half = i / HALF_RUN;
+            *values++ = d * (run.scales[half] * integer) - dmin * run.minima[half];
         }
     }
 }

@@ -29,9 +29,9 @@ typedef struct loop_rates {
 
 #define FITTED_RATES(f, loop)                                                                      \
     (loop_rates) {                                                                                 \
-        f->loop##_start, f->loop##_tensor, f->loop##_decode, f->loop##_stage,                      \
-            f->loop##_lone_tensor, f->loop##_lone_decode, f->loop##_warp, f->loop##_fixed,         \
-            f->loop##_clash                                                                        \
+        (f)->loop##_start, (f)->loop##_tensor, (f)->loop##_decode, (f)->loop##_stage,              \
+            (f)->loop##_lone_tensor, (f)->loop##_lone_decode, (f)->loop##_warp, (f)->loop##_fixed, \
+            (f)->loop##_clash                                                                      \
     }
 
 typedef struct loop_costs {
