@@ -393,3 +393,29 @@ print(True)
 def test_a_process_survives(tmp_path, ending):
     result = run_python(WITH_AN_OP + ENDINGS[ending], FILE=str(tmp_path / "a.safetensors"))
     assert (result.returncode, result.stdout) == (0, "True\n"), result.stderr
+
+
+def test_any_bytes_in_packed_memory_are_survived():
+    result = run_python(
+        WITH_AN_OP
+        + """
+order = np.arange(512, dtype="i4")[::-1].copy()
+ordered = nibble.quantize(np.ones((64, 512), "f4"), "int4_g32")
+weights = nibble.pack(ordered.replace(encoding="int4_g32_ordered", column_order=order), "f16")
+op = nibble.prepare(weights)
+for byte in (127, 255):
+    weights.memory[:] = byte
+    op(x), weights.unpack()
+print(True)
+"""
+    )
+    assert (result.returncode, result.stdout) == (0, "True\n"), result.stderr
+
+
+def test_a_run_in_place_is_refused(device):
+    on = Backend(device)
+    op = nibble.prepare(nibble.pack(on.sample.weights("mxfp4", K, K)), max_m=K)
+    x = torch.eye(K, dtype=torch.bfloat16, device=device)
+    op(x, out=torch.empty_like(x))  # so that the next is a repeated call
+    with pytest.raises(nibble.Error, match="overlap"):
+        op(x, out=x)

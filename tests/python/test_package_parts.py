@@ -2,10 +2,12 @@
 
 import ast
 import graphlib
+import importlib
 import pickle
 from pathlib import Path
 
 import pytest
+import torch
 
 import nibble
 from test_binding import run_python
@@ -91,3 +93,34 @@ def test_pickles_name_classes_as_the_release_did():
     }.items():
         stored = pickle.dumps(kind, 0)
         assert stored.startswith(f"c{home}\n".encode()) and pickle.loads(stored) is kind
+
+
+RELEASED = {
+    "checkpoint": "Experts Layer LayerInfo Model PackedLayer load_layer pack_share",
+    "encoding": "Encoding",
+    "matrix": "Matrix STRIDE_FIELDS TYPE_BYTES block_arrays dequantize",
+    "moe": "MoE",
+    "nn": "Linear MoE",
+    "norm": "Affine Norm NormPlan Normed",
+    "op": "Op Prepared check_quantised_input first_array prepare set_input",
+    "planning": "Options Plan Problem Support compile_bundle compile_moe_bundle compiler_version "
+    "moe_struct options_struct packed_size plan plans record_plan supports",
+    "pretrained": "from_pretrained",
+    "quantizer": "Quantizer quantize",
+    "sinkhorn": "Sinkhorn",
+    "weights": "Weights pack",
+}
+
+
+@pytest.mark.parametrize("module", RELEASED)
+def test_released_names_import_from_where_they_did(module):
+    members = vars(importlib.import_module(f"nibble.{module}"))
+    assert set(RELEASED[module].split()) <= members.keys()
+
+
+def test_a_matrix_keeps_its_released_helpers():
+    matrix = nibble.quantize(torch.ones(2, 32), "nvfp4", tensor_scale=torch.ones(1))
+    like = matrix.maker()(scale := torch.ones(1))
+    assert like.form is matrix.form and like.tensor_scales is scale and like.rows == 2
+    like.point(args := nibble._abi.RunArgs())
+    assert args.x.contents.data == like.data.data_ptr()

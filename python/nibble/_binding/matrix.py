@@ -102,7 +102,7 @@ class Form:
         ]
         new_scales = allocator("float32", device, like) if row_scales else None
         address_of = address_getter(like)
-        common, template = self.values | {"_form": self}, self.struct
+        common, template = self.values | {"form": self}, self.struct
 
         def make(rows: int) -> tuple[Matrix, abi.Matrix]:
             matrix, struct = object.__new__(Matrix), abi.Matrix.from_buffer_copy(template)
@@ -156,7 +156,7 @@ class Matrix:
         object.__setattr__(self, "encoding", Encoding.of(self.encoding))
         width = matrix_shape("data", self.data)[1] * self.data.itemsize
         object.__setattr__(self, "cols", self.cols or self.encoding.cols_in(width))
-        required = {field.name for field in self._form.fields}
+        required = {field.name for field in self.form.fields}
         for name in STRIDE_FIELDS:
             if (getattr(self, name) is not None) != (name in required):
                 fault = "is required by" if name in required else "has no place in"
@@ -164,11 +164,11 @@ class Matrix:
         self._checked()
 
     @functools.cached_property
-    def _form(self) -> Form:
+    def form(self) -> Form:
         return form_of(self.encoding, self.cols, self.scale_layout)
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_form"}
+        return {name: value for name, value in vars(self).items() if name != "form"}
 
     @property
     def struct(self) -> abi.Matrix:
@@ -176,7 +176,7 @@ class Matrix:
         return self._checked()
 
     def _checked(self, written: bool = False) -> abi.Matrix:
-        form, device = self._form, self.data.device
+        form, device = self.form, self.data.device
         struct = abi.Matrix.from_buffer_copy(form.struct)
         struct.rows = rows = matrix_shape("data", self.data)[0]
         held: Held = []
@@ -215,6 +215,15 @@ class Matrix:
     @property
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if is_array(value)}
+
+    def point(self, args: Any) -> None:
+        """Makes this the `x` of a run's arguments."""
+        args.x = ctypes.pointer(self.struct)
+
+    def maker(self) -> "Callable[[Tensor | None], Matrix]":
+        """From tensor scales to an empty matrix like this one."""
+        make = self.form.maker(self.device, self.row_scales is not None, self.data)
+        return lambda tensor_scales: make(self.rows)[0].replace(tensor_scales=tensor_scales)
 
     def replace(self, **changes: Any) -> "Matrix":
         return dataclasses.replace(self, **changes)

@@ -125,7 +125,7 @@ class MoE(Runnable):
     def _check(self, held: Held, arrays: tuple[Any, ...]) -> tuple[Call, int, list[Place]]:
         ids, weights, logits, expert_map, gate_up_bias, down_bias, scale = arrays[2:9]
         args, device = abi.MoeArgs(), self.device
-        call, tokens = self._check_input(args, held, arrays, False, False)
+        call, tokens = self._check_input(args, arrays, False, False)
         slots = tokens, self.top_k
         if ids is not None:
             args.ids = address(held, "ids", ids, device, INDEX_TYPES, slots)

@@ -12,6 +12,9 @@ from .planning import Options, Plan, options_struct
 from .repeats import Extent, Place
 from .runs import Call, Runnable
 from .runs import Prepared as Prepared
+from .runs import check_quantised_input as check_quantised_input
+from .runs import first_array as first_array
+from .runs import set_input as set_input
 from .tensors import (
     F32,
     FLOATS,
@@ -120,7 +123,7 @@ class Op(Runnable):
     def _check(self, held: Held, arrays: tuple[Any, ...]) -> tuple[Call, int, list[Place]]:
         bias, row_weights, routing, expert_map = arrays[2:6]
         args, is_dense = abi.RunArgs(), self.layout == "dense"
-        call, rows = self._check_input(args, held, arrays, is_dense, not is_dense)
+        call, rows = self._check_input(args, arrays, is_dense, not is_dense)
         if not is_dense:
             call.top_k = self._set_routing(args, held, rows, routing, expert_map)
         elif routing is not None or expert_map is not None:

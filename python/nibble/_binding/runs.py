@@ -48,6 +48,16 @@ class Prepared:
     m: int
     requires_grad: bool = False  # as a Matrix's
 
+    @property
+    def form(self) -> object:
+        """What a Repeat must have in common with it."""
+        return Prepared
+
+    def point(self, args: Any) -> None:
+        """Makes this the input of a run's arguments."""
+        args.held = []
+        args.prepared = address(args.held, "x.data", self.data, self.op.device, BYTES)
+
     def __copy__(self) -> "Prepared":
         return dataclasses.replace(self)
 
@@ -138,12 +148,12 @@ class Runnable(Owner):
         """For a quantised x: a Repeat's settings, every tensor of the call, and any known rows."""
         x = arrays[0]
         if type(x) is Prepared and x.op is self and x.rows > 0:
-            return Prepared, (x.data, *arrays[1:]), x.rows
+            return x.form, (x.data, *arrays[1:]), x.rows
         if type(x) is Matrix and arrays[1] is None and x.slice_rows is None:
             tensors = x.data, x.tensor_scales, *arrays[2:], x.scales, x.row_scales
             plain = x.zero_points is None and x.column_order is None
             if plain and x.scale_layout == "row_major":
-                return x._form, tensors, 0
+                return x.form, tensors, 0
         return None
 
     def _run_checked(self, arrays: tuple[Any, ...], expected_m: int) -> Tensor:
@@ -177,32 +187,22 @@ class Runnable(Owner):
         parts = self._parts_of(arrays)
         if type(x) in PLAIN_TENSORS:
             parts = None, arrays, 0
-        for struct in filter(None, (call.x, call.logits)):
+        for struct in filter(None, (args, call.x, call.logits)):
             struct.held = None
         if parts:
             self._repeats.keep(parts[0], parts[1], places[: len(parts[1])], leading, call)
         return y
 
     def _check_input(
-        self, args: Any, held: Held, arrays: tuple[Any, ...], leading_axes: bool, zeroed: bool
+        self, args: Any, arrays: tuple[Any, ...], leading_axes: bool, zeroed: bool
     ) -> tuple[Call, int]:
         """Returns the rows of X too. Rows of Y that a run may skip must be `zeroed`."""
-        x, tensor_scale, device, call = *arrays[:2], self.device, Call(args)
-        is_quantised = isinstance(x, (Matrix, Prepared))
-        if is_quantised:
-            check_quantised_input(self, x, tensor_scale)
-        call.new_out = allocator(self._out_type, device, x.data if is_quantised else x, zeroed)
-        if isinstance(x, Prepared):
-            args.prepared = address(held, "x.data", x.data, device, BYTES)
-            return call, x.rows
-        if isinstance(x, Matrix):
-            require_device("x", x.device, device)
-            call.x = x._checked()
-        else:
-            call.x = float_matrix(x, device, tensor_scale, "x", leading_axes)
-            call.has_leading_axes = x.ndim != 2
-        args.x = matrix_pointer(call.x)
-        return call, call.x.rows
+        x = arrays[0]
+        rows, matrix = set_input(self, args, x, arrays[1], leading_axes)
+        new_out = allocator(self._out_type, self.device, first := first_array(x), zeroed)
+        return Call(
+            args, matrix, has_leading_axes=first is x and x.ndim != 2, new_out=new_out
+        ), rows
 
     def _launch(
         self, call: Call, rows: int, arrays: tuple[Any, ...], address_of: Callable[[Any], int]
@@ -268,6 +268,28 @@ class Runnable(Owner):
             raise Error(f"x was prepared for m = {x.m}; this run has m = {m}")
         if x.data.nbytes < (size := self._prepared_sizes[m]):
             raise Error(f"x.data has {x.data.nbytes} bytes; prepared for m = {m}, it needs {size}")
+
+
+def first_array(x: Any) -> Any:
+    return x.data if isinstance(x, Matrix | Prepared) else x
+
+
+def set_input(
+    consumer: Runnable, args: Any, x: Any, tensor_scale: Tensor | None, leading_axes: bool = False
+) -> tuple[int, abi.Matrix | None]:
+    """Returns the rows of `x`, and its struct unless it is prepared."""
+    if isinstance(x, Matrix | Prepared):
+        check_quantised_input(consumer, x, tensor_scale)
+    if isinstance(x, Prepared):
+        x.point(args)
+        return x.rows, None
+    if isinstance(x, Matrix):
+        require_device("x", x.device, consumer.device)
+        matrix = x.struct
+    else:
+        matrix = float_matrix(x, consumer.device, tensor_scale, "x", leading_axes)
+    args.x = matrix_pointer(matrix)
+    return matrix.rows, matrix
 
 
 def check_quantised_input(consumer: object, x: Matrix | Prepared, tensor_scale: object) -> None:
