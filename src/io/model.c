@@ -3,6 +3,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "base/float_mode.h"
 #include "store.h"
 
 #define REQUIRE(pointer)                                                                           \
@@ -68,6 +69,7 @@ static nib_status open_model(const char *path, nib_model **model) {
 }
 
 nib_status nib_model_open(const char *path, nib_model **model) {
+    DEFAULT_FLOAT_MODE();
     REQUIRE(model);
     *model = NULL;
     REQUIRE(path);
@@ -119,6 +121,7 @@ static nib_status create_model(const char *label, const nib_tensor *tensors, int
 
 nib_status nib_model_create(const char *label, const nib_tensor *tensors, int64_t count,
                             const nib_encoding *encoding, nib_model **model) {
+    DEFAULT_FLOAT_MODE();
     REQUIRE(model);
     *model = NULL;
     REQUIRE(label);
@@ -263,6 +266,7 @@ nib_status nib_experts_find(const nib_model *model, const char *name, nib_expert
 
 nib_status nib_layer_load(const nib_model *model, int64_t index, int32_t expert,
                           nib_layer **loaded) {
+    DEFAULT_FLOAT_MODE();
     REQUIRE(loaded);
     *loaded = NULL;
     REQUIRE(model);
@@ -301,6 +305,7 @@ static nib_status store_model(const nib_matrix *m, bool reciprocal, nib_model **
 }
 
 nib_status nib_matrix_store(const nib_matrix *weights, nib_storage storage, nib_model **tensors) {
+    DEFAULT_FLOAT_MODE();
     REQUIRE(tensors);
     *tensors = NULL;
     NIB_TRY(check_storage(storage));

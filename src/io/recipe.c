@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 #include <string.h>
 
+#include "base/float_mode.h"
 #include "layer.h"
 
 /* Embeddings are looked up, not multiplied. Output heads lose too much in few bits, and so do
@@ -42,8 +43,12 @@ const char *nib_recipe_fused(const char *name) {
 
 /* compressed-tensors stores the reciprocal, so this is a number that survives being inverted. */
 float nib_recipe_tensor_scale(float largest) {
-    float reciprocal = 6 * 448 / largest;
-    return reciprocal > 0 && reciprocal < 1 / FLT_MIN ? 1 / reciprocal : 1;
+    DEFAULT_FLOAT_MODE();
+    /* Arithmetic on registers alone could be moved to either side of a change of mode. */
+    volatile float value = largest;
+    float reciprocal = 6 * 448 / value;
+    value = reciprocal > 0 && reciprocal < 1 / FLT_MIN ? 1 / reciprocal : 1;
+    return value;
 }
 
 /* compressed-tensors allows no partial group. */

@@ -21,6 +21,7 @@ endforeach()
 foreach(name test_faults test_threads)
     target_link_libraries(${name} PRIVATE support nibble_io_objects)
 endforeach()
+target_link_libraries(test_float_mode PRIVATE nibble_io_objects)
 
 foreach(name linear moe norm)
     add_executable(example_${name} ${PROJECT_SOURCE_DIR}/examples/${name}.c)

@@ -1,11 +1,13 @@
 /* Results do not depend on the caller's floating-point mode, and calls leave it as it was. */
 #include "base/base.h"
+#include "nibble_io.h"
 
 #include <fenv.h>
 #include <math.h>
 #include <pthread.h>
 #include <setjmp.h>
 #include <stdarg.h>
+#include <stdio.h>
 #include <string.h>
 
 #include <cmocka.h>
@@ -57,6 +59,7 @@ static int fill_source(void **state) {
 typedef struct results {
     _Alignas(16) uint8_t codes[BYTES], scales[BYTES], packed[BYTES], mmq[BYTES];
     float row_scales[N], values[N][K], y[2][M][N], layer[M][K], normed[N][K], combination[N][16];
+    float tensor_scales[N], read_scales[N];
 } results;
 
 /* A caller's threads, which are in the caller's mode. */
@@ -177,12 +180,44 @@ static void run_the_rest(results *r) {
     SUCCEEDS(nib_plan_for(&desc, NULL, M, &(nib_plan){sizeof(nib_plan)}));
 }
 
+/* compressed-tensors' NVFP4 inverts the tensor scale on the way out, and again on the way in. */
+static void store_and_read(results *r) {
+    for (int n = 0; n < N; n++) {
+        r->tensor_scales[n] = nib_recipe_tensor_scale(fabsf(source[n][1]));
+        nib_matrix w = {sizeof w,
+                        {NIB_NVFP4},
+                        .rows = 1,
+                        .cols = 16,
+                        .data = r->codes,
+                        .scales = r->scales,
+                        .tensor_scales = &source[n / 4 * 4][2]};
+        nib_model *stored, *again;
+        SUCCEEDS(nib_matrix_store(&w, NIB_STORE_COMPRESSED_TENSORS, &stored));
+        nib_tensor tensors[3];
+        char names[3][32];
+        for (int i = 0; i < NIB_COUNT(tensors); i++) {
+            tensors[i].size = sizeof(nib_tensor);
+            SUCCEEDS(nib_tensor_get(stored, i, &tensors[i]));
+            snprintf(names[i], sizeof names[i], "a.%s", tensors[i].name);
+            tensors[i].name = names[i];
+        }
+        nib_layer *layer;
+        SUCCEEDS(nib_model_create("memory", tensors, NIB_COUNT(tensors), NULL, &again));
+        SUCCEEDS(nib_layer_load(again, 0, 0, &layer));
+        r->read_scales[n] = layer->weights->tensor_scales[0];
+        nib_layer_free(layer);
+        nib_model_close(again);
+        nib_model_close(stored);
+    }
+}
+
 static void compute(const nib_format pair[2], mode_setter set, results *r) {
     memset(r, 0, sizeof *r);
     usual();
     set();
     unsigned before = current_mode();
     run_the_rest(r);
+    store_and_read(r);
     nib_weights *weights = quantize_and_pack(pair[0], pair[1], r);
     multiply(weights, set, r);
     run_layer(weights, r);
