@@ -66,7 +66,7 @@ test-tiles: all $(PYTHON)
 	NIBBLE_NVRTC=$(NVRTC_12) build/test_kernels every_tile_of_pascal
 
 # The real quantisers write small checkpoints, which Nibble must read as they do; see
-# docs/checkpoints.md.
+# docs/producers.md.
 test-producers: all $(PYTHON)
 	PYTHONPATH=python $(PYTHON) tests/producers/run.py $(PRODUCERS)
 
