@@ -63,13 +63,41 @@ def from_tensors(
 
     Their names follow `layer`'s, as from to_tensors. `encoding` takes the place of a config.
     """
+    named = {f"{layer}.{name}": tensor for name, tensor in tensors.items()}
+    return _read(layer, named, encoding, device)
+
+
+def to_gpt_oss(experts: Sequence[Matrix]) -> dict[str, Tensor]:
+    """The `blocks` and `scales` of MXFP4 experts. That layout has no place for an outer scale."""
+    codes, scales = (
+        joined([matrix.tensors[name][None] for matrix in experts], experts[0].device)
+        for name in ("data", "scales")
+    )
+    return {"blocks": codes.reshape(*scales.shape, -1), "scales": scales}
+
+
+def from_gpt_oss(
+    layer: str, tensors: Mapping[str, Tensor], expert: int, device: Device | str
+) -> Matrix:
+    """A copy of one expert of the contiguous host tensors that to_gpt_oss gives."""
+    named = {f"{layer}_{name}": tensor for name, tensor in tensors.items()}
+    return _read(layer, named, None, device, expert)
+
+
+def _read(
+    layer: str,
+    tensors: Mapping[str, Tensor],
+    encoding: Encoding | None,
+    device: Device | str,
+    expert: int = 0,
+) -> Matrix:
     held: Held = []
-    described = [_described(held, f"{layer}.{name}", tensor) for name, tensor in tensors.items()]
+    described = [_described(held, name, tensor) for name, tensor in tensors.items()]
     array = (abi_io.Tensor * len(described))(*described)
     stated, index, loaded = encoding and encoding.struct, ctypes.c_int64(), POINTER(abi_io.Layer)()
     with _model(lib.nib_model_create, b"the state dict", array, len(array), stated) as model:
         check(lib.nib_layer_find(model, layer.encode(), index))
-        check(lib.nib_layer_load(model, index, 0, ctypes.byref(loaded)))
+        check(lib.nib_layer_load(model, index, expert, ctypes.byref(loaded)))
         try:
             matrix, device = view_layer(loaded.contents).weights, resolve(device)
             return matrix.replace(**{n: joined([a], device) for n, a in matrix.tensors.items()})

@@ -11,10 +11,9 @@ from .._binding import moe
 from .._binding.calls import traced
 from .._binding.encoding import Encoding
 from .._binding.library import Error
-from .._binding.matrix import Matrix
 from .._binding.planning import Options
-from .._binding.shards import stack, take
-from .._binding.storage import to_tensors
+from .._binding.shards import outer_scales, stack, take
+from .._binding.storage import from_gpt_oss, to_gpt_oss, to_tensors
 from .._binding.tensors import (
     is_traced,
 )
@@ -154,15 +153,25 @@ class MoE(Packed):
         yield "gate_up", self.op.gate_up, self.gate_up_bias, rows
         yield "down", self.op.down, self.down_bias, {"down_proj": slice(None)}
 
-    def is_like_gpt_oss(self) -> bool:
+    def _has_gpt_oss_format(self) -> bool:
         formats = {Encoding.of(packed.problem.weights).format for packed in self.weights.values()}
         return formats == {"mxfp4"} and self.op.gate_up.problem.halves == "interleaved"
 
+    def is_like_gpt_oss(self) -> bool:
+        """Whether GPT-OSS's layout holds all of it, having no outer scales and no input scales."""
+        is_static = any(self.constants[part] is not None for part in self.weights)
+        if is_static or not self._has_gpt_oss_format():
+            return False
+        experts = (w.unpack(e) for w in self.weights.values() for e in range(w.problem.experts))
+        return all((outer_scales(matrix) == 1).all() for matrix in experts)
+
     def _entries(self) -> Entries:
+        is_stacked = self.is_like_gpt_oss()
         for part, weights, bias, names in self._parts():
             matrices = map(weights.unpack, range(weights.problem.experts))
-            if self.is_like_gpt_oss():
-                yield from _gpt_oss_entries(f"{part}_proj_", list(map(to_tensors, matrices)), bias)
+            if is_stacked:
+                stacks = to_gpt_oss(list(matrices)) | ({} if bias is None else {"bias": bias})
+                yield from ((f"{part}_proj_{key}", tensor) for key, tensor in stacks.items())
                 continue
             for expert, matrix in enumerate(matrices):
                 for name, rows in names.items():
@@ -175,9 +184,10 @@ class MoE(Packed):
                         yield f"{expert}.{name}.{key}", tensor
 
     def _read(self, source: Reader) -> Iterator[Callable[[], object]]:
+        is_numbered = source.under("0.down_proj.").has_weights()
         for part, weights, bias, names in self._parts():
             problem = weights.problem
-            if self.is_like_gpt_oss():
+            if self._has_gpt_oss_format() and not is_numbered:
                 yield from _gpt_oss_steps(source.under(f"{part}_proj_"), weights, bias)
                 continue
             sources = []
@@ -198,25 +208,15 @@ def _rows(tensor: Tensor) -> Tensor:
     return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
 
 
-def _gpt_oss_entries(prefix: str, experts: list[dict[str, Tensor]], bias: Tensor | None) -> Entries:
-    if any("weight_scale_2" in tensors for tensors in experts):
-        raise Error(f"{prefix}blocks has row or tensor scales, which GPT-OSS's layout cannot hold")
-    blocks = torch.stack([tensors["weight_packed"] for tensors in experts])
-    yield prefix + "blocks", blocks.unflatten(2, (-1, 16))
-    yield prefix + "scales", torch.stack([tensors["weight_scale"] for tensors in experts])
-    if bias is not None:
-        yield prefix + "bias", bias
-
-
 def _gpt_oss_steps(
     source: Reader, weights: Weights, bias: Tensor | None
 ) -> Iterator[Callable[[], object]]:
     problem = weights.problem
     shape = problem.experts, problem.n, problem.k // 32
-    blocks = source.get("blocks", (*shape, 16), dtype=torch.uint8)
-    scales = source.get("scales", shape, dtype=torch.uint8)
+    shapes = {"blocks": (*shape, 16), "scales": shape}
+    tensors = {name: source.get(name, shapes[name]).cpu() for name in shapes}
     for expert in range(problem.experts):
-        matrix = Matrix(Encoding("mxfp4"), blocks[expert].flatten(1), scales[expert])
+        matrix = from_gpt_oss(source.prefix[:-1], tensors, expert, weights.device)
         yield repacking(weights, matrix, expert)
     if bias is not None:
         yield copying(bias, source, "bias")

@@ -58,6 +58,9 @@ class Reader:
         inner.prefix += name
         return inner
 
+    def has_weights(self) -> bool:
+        return self.prefix in self._weight_names
+
     def get(self, name: str, *shapes: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
         """Raises KeyError with the whole key. With no `shapes`, any will do."""
         key = self.prefix + name

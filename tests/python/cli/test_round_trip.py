@@ -94,7 +94,9 @@ def test_a_state_dict_in_another_encoding_is_refused():
 
 
 @pytest.mark.parametrize("halves", ["split", "interleaved"])
-@pytest.mark.parametrize("encoding", ["bf16", "nvfp4", "fp8_g32", "int4_g128_zeros", "int8"])
+@pytest.mark.parametrize(
+    "encoding", ["bf16", "mxfp4", "nvfp4", "fp8_g32", "int4_g128_zeros", "int8"]
+)
 def test_experts_with_outer_scales(tmp_path, encoding, halves):
     sample = Sampler("cpu")
 
@@ -124,3 +126,26 @@ def test_a_static_input_scale_keeps_its_format(tmp_path, weights, acts):
     save_model(tmp_path, model.state_dict(), quantization_config(model))
     layer = nibble.load_layer(tmp_path, "a")
     assert (layer.input_scale.item(), layer.input_format) == (0.25, acts)
+
+
+@pytest.mark.parametrize("more", ["nothing", "outer scales", "input scales"])
+def test_mxfp4_experts_leave_gpt_osss_layout_when_it_cannot_hold_them(device, more):
+    sample = Sampler(device)
+
+    def experts():
+        def packed(n, k, **options):
+            scales = sample.scales(n) if more == "outer scales" else None
+            matrices = [sample.weights("mxfp4", n, k).replace(row_scales=scales) for _ in range(2)]
+            return nibble.pack(matrices, "fp8", **options)
+
+        static = ("input_scale", "down_input_scale") if more == "input scales" else ()
+        weights = packed(256, 128, halves="interleaved"), packed(128, 128)
+        scales = {name: sample.scales(1) / 64 for name in static}
+        return nn.MoE(*weights, 1, activation="swiglu", max_m=4, range=255, **scales)
+
+    source, other = experts(), experts()
+    state = source.state_dict()
+    assert ("down_proj_blocks" in state) == (more == "nothing")
+    other.load_state_dict(state)
+    x, logits = sample.floats(4, 128, torch.bfloat16), sample.normal(4, 2)
+    assert torch.equal(other(x, logits=logits), source(x, logits=logits))
