@@ -167,6 +167,7 @@ static const struct method {
     {"auto-round intel/auto-round", "", "quantization_config.json", METHOD_UNSTATED,
      read_autoround},
     {"fp8 mxfp8", "weight_block_size", NULL, METHOD_FP8, read_fp8},
+    {"fbgemm_fp8", "", NULL, METHOD_FP8, read_fbgemm},
     {"mxfp4", "", NULL, METHOD_MXFP4, read_mxfp4},
     {"quark", "", NULL, METHOD_QUARK, read_quark},
     {"bitsandbytes", "load_in_4bit load_in_8bit"},

@@ -75,10 +75,11 @@ nib_status add_named_scheme(model_config *config, const scheme *added, const cha
     "act_bits act_data_type act_dynamic act_group_size act_sym amp autoround_version batch_size "  \
     "block_name_to_quantize dataset enable_alg_ext enable_minmax_tuning enable_norm_bias_tuning "  \
     "enable_quanted_input gradient_accumulate_steps iters low_gpu_mem_usage lr minmax_lr "         \
-    "model_free nsamples provider quant_block_list regex_config scale_dtype seqlen "               \
+    "model_free n_samples nsamples provider quant_block_list regex_config scale_dtype seqlen "     \
     "static_attention_dtype static_attention_granularity static_kv_dtype static_kv_granularity "   \
     "supported_types to_quant_block_names train_bs use_quant_input "
-#define GPTQMODEL_KEYS "method meta lm_head dynamic activation pack_dtype=int32|torch.int32 "
+#define GPTQMODEL_KEYS                                                                             \
+    "method meta lm_head dynamic activation pack_impl pack_dtype=int32|torch.int32 "
 
 /* ---- One reader for each method ---- */
 
@@ -88,6 +89,7 @@ nib_status read_gptq(const json_t *settings, model_config *config);
 nib_status read_awq(const json_t *settings, model_config *config);
 nib_status read_autoround(const json_t *settings, model_config *config);
 nib_status read_fp8(const json_t *settings, model_config *config);
+nib_status read_fbgemm(const json_t *settings, model_config *config);
 nib_status read_mxfp4(const json_t *settings, model_config *config);
 nib_status read_quark(const json_t *settings, model_config *config);
 

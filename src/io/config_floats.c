@@ -1,4 +1,4 @@
-/* The settings of the methods fp8, mxfp8, mxfp4 and quark. */
+/* The settings of the methods fp8, mxfp8, fbgemm_fp8, mxfp4 and quark. */
 #include "config.h"
 
 #define BLOCK_KEYS                                                                                 \
@@ -7,13 +7,14 @@
 
 /* The format is left to the tensors, because DeepSeek-V4 has FP4 experts under this method. */
 nib_status read_fp8(const json_t *settings, model_config *config) {
-    check_settings(settings,
-                   "quant_method activation_scheme scale_fmt=ue8m0|float|float32 ignored_layers "
-                   "modules_to_not_convert modules_to_convert dequantize expert_dtype=fp8|fp4 "
-                   "kv_cache_scheme weight_per_tensor act_per_tensor bits=8 group_size sym=true "
-                   "desc_act=false data_type=fp|fp8 checkpoint_format=float8_e4m3fn|fp8 "
-                   "extra_config export " BLOCK_KEYS GPTQMODEL_KEYS AUTOROUND_KEYS,
-                   config);
+    check_settings(
+        settings,
+        "quant_method activation_scheme scale_fmt=ue8m0|float|float32 ignored_layers "
+        "modules_to_not_convert modules_to_convert dequantize expert_dtype=fp8|fp4 "
+        "kv_cache_scheme weight_per_tensor act_per_tensor bits=8 group_size sym=true "
+        "desc_act=false data_type=fp|fp8 checkpoint_format=float8_e4m3fn|fp8 "
+        "extra_config export packed_modules_mapping " BLOCK_KEYS GPTQMODEL_KEYS AUTOROUND_KEYS,
+        config);
     /* DeepSeek's weight_scale_inv multiplies, despite its name. GPTQModel's divides. */
     config->scales_divide |=
         value_at(settings, "weight_scale_semantics") || value_at(settings, "weight_scale_method");
@@ -29,6 +30,11 @@ nib_status read_fp8(const json_t *settings, model_config *config) {
         NIB_TRY(add_scheme(config, &own));
     }
     return NIB_OK;
+}
+
+nib_status read_fbgemm(const json_t *settings, model_config *config) {
+    check_settings(settings, "quant_method activation_scale_ub modules_to_not_convert", config);
+    return add_scheme(config, &(scheme){.encoding = {NIB_FP8, .group = -1, .group_rows = 1}});
 }
 
 nib_status read_mxfp4(const json_t *settings, model_config *config) {
@@ -113,11 +119,12 @@ static void check_algorithms(const json_t *algorithms, refusal *why) {
 }
 
 nib_status read_quark(const json_t *settings, model_config *config) {
-    check_settings(settings,
-                   "quant_method version quant_mode exclude global_quant_config layer_quant_config "
-                   "layer_type_quant_config kv_cache_quant_config kv_cache_post_rope "
-                   "softmax_quant_spec algo_config pre_quant_opt_config export",
-                   config);
+    check_settings(
+        settings,
+        "quant_method version quant_mode exclude global_quant_config layer_quant_config "
+        "layer_type_quant_config kv_cache_quant_config kv_cache_post_rope "
+        "softmax_quant_spec algo_config pre_quant_opt_config export packed_modules_mapping",
+        config);
     const json_t *export = value_at(settings, "export");
     check_settings(export,
                    "weight_format=real_quantized|fake_quantized pack_method=reorder|order "

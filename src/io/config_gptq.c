@@ -9,7 +9,7 @@
     "smoother true_sequential tokenizer model_seqlen pad_token_id cache_block_outputs "            \
     "module_name_preceding_first_block modules_in_block_to_quantize modules_to_not_convert "       \
     "model_name_or_path model_file_base_name max_input_length disable_exllama use_exllama "        \
-    "use_cuda_fp16 exllama_config parallel_packing "
+    "use_cuda_fp16 exllama_config parallel_packing hyb_act group_aware_reordering failsafe "
 #define SCHEME_KEYS "bits# group_size# sym? desc_act? static_groups? data_type=int "
 
 /* An exception's own value, or else the common one. */
@@ -48,14 +48,23 @@ static nib_status read_dynamic(const json_t *settings, model_config *config) {
     return NIB_OK;
 }
 
+/* The label has two keys and may be in two files. A wrong guess moves every weight by a step. */
+static void read_version(const json_t *settings, const char *key, model_config *config) {
+    config->gptq_v1 |= !strcasecmp(text_at(settings, key), "gptq");
+    config->gptq_v2 |= !strcasecmp(text_at(settings, key), "gptq_v2");
+    if (config->gptq_v1 && config->gptq_v2)
+        refuse(&config->unsupported,
+               "the settings give both gptq and gptq_v2 as the checkpoint_format or format");
+}
+
 nib_status read_gptq(const json_t *settings, model_config *config) {
     check_settings(
         settings,
         "quant_method checkpoint_format=gptq|gptq_v2 format=gptq|gptq_v2 backend "
         "is_marlin_format=false " SCHEME_KEYS CALIBRATION_KEYS GPTQMODEL_KEYS AUTOROUND_KEYS,
         config);
-    const char *key = value_at(settings, "checkpoint_format") ? "checkpoint_format" : "format";
-    config->gptq_v2 |= !strcasecmp(text_at(settings, key), "gptq_v2");
+    read_version(settings, "checkpoint_format", config);
+    read_version(settings, "format", config);
     const json_t *tools = value_at(value_at(settings, "meta"), "quantizer");
     for (size_t i = 0; i < list_size(tools); i++) {
         const char *tool = json_string_value(list_item(tools, i));

@@ -102,7 +102,7 @@ nib_status read_compressed_tensors(const json_t *settings, model_config *config)
                    "quantization_status=initialized|calibration|frozen|compressed|decompressed "
                    "global_compression_ratio sparsity_config transform_config run_compressed "
                    "dequantize use_optimized_inference provider attention_input_activations "
-                   "fp8_dtype_flavor",
+                   "fp8_dtype_flavor packed_modules_mapping",
                    config);
     check_transforms(value_at(settings, "transform_config"), &config->unknown);
     config->uncompressed = text_is(settings, "format", "dense") ||
@@ -136,7 +136,7 @@ nib_status read_compressed_tensors(const json_t *settings, model_config *config)
     "packing block_payload_bytes "
 #define MODELOPT_KEYS                                                                              \
     ALGORITHM_KEYS                                                                                 \
-    "quant_method quant_library quant_type producer config_groups "                                \
+    "quant_method quant_library quant_type producer config_groups packed_modules_mapping "         \
     "quantized_layers ignore exclude_modules kv_cache_scheme kv_cache_quant_algo "                 \
     "kv_cache_quantized_layers kv_cache_schema_version kv_cache_deployment_supported "
 

@@ -188,7 +188,7 @@ typedef struct model_config {
     int scheme_count;
     json_t *named; /* from the name of a layer or module to the index of its scheme */
     bool some_symmetric, some_asymmetric; /* what GPTQ's and AWQ's schemes state */
-    bool gptq_v2, gptqmodel;
+    bool gptq_v1, gptq_v2, gptqmodel;
     bool scales_divide; /* FP8's weight_scale_inv really is an inverse */
     bool uncompressed;  /* weights are still floats, with their calibrated scales beside them */
     bool conv1d;        /* c_attn, c_fc and c_proj are stored as [K, N] */

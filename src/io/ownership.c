@@ -13,9 +13,10 @@ bool tensor_is_calibration(const tensor *t) {
         return true;
     /* A vector of such a name could as well scale each channel. */
     return t->count == 1 &&
-           is_listed("input_scale input_scale_2 input_global_scale input_zero_point input_scale_ub "
-                     "activation_scale output_scale output_global_scale output_zero_point",
-                     word);
+           is_listed(
+               "input_scale input_scale_2 input_global_scale input_zero_point input_scale_ub "
+               "activation_scale act_scale output_scale output_global_scale output_zero_point",
+               word);
 }
 
 static bool is_all_zero(const tensor *t) {

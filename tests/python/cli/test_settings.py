@@ -91,6 +91,11 @@ def rotation(*locations):
         ("gptq", {"bits": 4.5}, "bits"),
         ("gptq", {"dynamic": {"+:.*": {"mystery": 1}}}, "mystery"),
         ("gptq", {"is_marlin_format": False, "use_exllama": True, "damp_percent": 0.1}, None),
+        ("gptq", {"hyb_act": False}, None),  # GPTQModel 4
+        ("gptq", {"pack_impl": "cpu", "format": "gptq"}, None),  # GPTQModel 5
+        ("gptq", {"format": "gptq_v2"}, "both gptq and gptq_v2"),
+        ("awq", {"pack_impl": "cpu"}, None),
+        ("deepseek_v3", {"packed_modules_mapping": {"qkv_proj": ["q_proj"]}}, None),
         ("awq", {"backend": "llm-awq"}, "llm-awq"),
         ("awq", {"do_fuse": False, "backend": "autoawq", "zero_point": True}, None),
         ("deepseek_v3", {"fmt": "e5m2"}, "e5m2"),
@@ -116,8 +121,18 @@ def test_a_tools_own_file_is_checked_beside_the_config(tmp_path):
     own = stored.save(tmp_path) / "quantize_config.json"
     own.write_text(json.dumps(stored.settings | {"rotation": "hadamard"}))
     assert_refused(tmp_path, "rotation")
+    own.write_text(json.dumps(stored.settings | {"checkpoint_format": "gptq_v2"}))
+    assert_refused(tmp_path, "both gptq and gptq_v2")
     own.write_text(json.dumps({"quant_method": "awq", "version": "gemv"}))  # merely inherited
     assert_values(values_of(tmp_path), stored.values)
+
+
+def test_fbgemms_fp8_has_a_scale_for_each_row(tmp_path):
+    stored = WRITERS["compressed_fp8_channel"](16, 256)
+    stored.settings = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}
+    assert_values(values_of(stored.save(tmp_path)), stored.values)
+    stored.tensors["weight_scale"] = random_scales(16, 2)
+    assert_refused(stored.save(tmp_path), "weight_scale")
 
 
 def test_the_tensors_choose_among_schemes(tmp_path):
