@@ -60,23 +60,38 @@ static void print_layers(const nib_model *model) {
 
 typedef struct totals {
     int64_t bytes, weight_bytes, runnable_bytes;
+    json_t *others; /* the names of weights that belong to no layer */
 } totals;
 
 /* Weights are the layers, and any other tensor but for norms, biases and calibration. That counts
  * the tensors of a method that Nibble does not even recognise as layers. */
 static totals totals_of(const nib_model *model) {
-    totals sum = {0};
+    totals sum = {.others = json_array()};
     for (int64_t i = 0; i < nib_tensor_count(model); i++) {
         nib_tensor tensor = tensor_at(model, i);
         sum.bytes += (int64_t)tensor.bytes;
-        if (tensor.layer || (!tensor.is_calibration && (tensor.rank > 1 || !tensor.format)))
-            sum.weight_bytes += (int64_t)tensor.bytes;
+        if (!tensor.layer && (tensor.is_calibration || (tensor.rank <= 1 && tensor.format)))
+            continue;
+        sum.weight_bytes += (int64_t)tensor.bytes;
+        if (!tensor.layer && json_array_append_new(sum.others, json_string(tensor.name)) != 0)
+            die(EXIT_BAD_INPUT, "out of memory");
     }
     for (int64_t i = 0; i < nib_layer_count(model); i++) {
         nib_layer_info layer = layer_at(model, i);
         sum.runnable_bytes += layer.unsupported ? 0 : layer.bytes;
     }
     return sum;
+}
+
+static void print_others(const json_t *names) {
+    enum { SHOWN = 8 };
+    size_t count = json_array_size(names);
+    if (count)
+        printf("\nweights that belong to no layer, and do not run:\n");
+    for (size_t i = 0; i < count && i < SHOWN; i++)
+        print_line("  %s", json_string_value(json_array_get(names, i)));
+    if (count > SHOWN)
+        printf("  and %zu more, which --json lists\n", count - SHOWN);
 }
 
 void inspect_command(const arguments *args) {
@@ -90,12 +105,13 @@ void inspect_command(const arguments *args) {
             if (json_array_append_new(list, layer_json(&layer)) != 0)
                 die(EXIT_BAD_INPUT, "out of memory");
         }
-        print_json(json_pack("{s:o, s:I, s:I, s:I, s:I}", "layers", list, "tensors",
+        print_json(json_pack("{s:o, s:I, s:I, s:I, s:I, s:O}", "layers", list, "tensors",
                              (json_int_t)tensors, "bytes", (json_int_t)sum.bytes, "weight_bytes",
                              (json_int_t)sum.weight_bytes, "runnable_bytes",
-                             (json_int_t)sum.runnable_bytes));
+                             (json_int_t)sum.runnable_bytes, "other_weights", sum.others));
     } else {
         print_layers(model);
+        print_others(sum.others);
         printf("\nlayers: %" PRId64 ", tensors: %" PRId64 ", size: %s\n", layers, tensors,
                bytes_label(sum.bytes).text);
         /* Rounded down, so that only all of them make 100%. */
@@ -103,5 +119,6 @@ void inspect_command(const arguments *args) {
         printf("weight bytes that run: %.1f%% (%s of %s)\n", (double)tenths / 10,
                bytes_label(sum.runnable_bytes).text, bytes_label(sum.weight_bytes).text);
     }
+    json_decref(sum.others);
     nib_model_close(model);
 }

@@ -249,6 +249,14 @@ def test_inspect_names_the_tool_and_ends_with_the_share_that_runs(tmp_path, tool
     )
 
 
+def test_inspect_names_the_weights_of_no_layer(tmp_path):
+    others = {f"a\x1b.codebook{i}": torch.ones(2, 32) for i in range(10)}
+    save_model(tmp_path, others | plain(8, 32).named() | {"norm.weight": torch.ones(32)})
+    assert run_json("inspect", tmp_path)["other_weights"] == list(others)
+    text = run("inspect", tmp_path).stdout
+    assert "a\\x1b.codebook7\n  and 2 more" in text and "norm" not in text
+
+
 # ---- Layouts that share a name with another ----
 
 
