@@ -8,9 +8,15 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "model.h"
+
+#ifndef MADV_POPULATE_READ /* before glibc 2.35 */
+#define MADV_POPULATE_READ 22
+#endif
 
 nib_status path_join(char *path, const char *folder, const char *name) {
     size_t length = strlen(folder);
@@ -42,11 +48,20 @@ const mapped_file *model_file_of(const nib_model *model, const tensor *t) {
     return NULL;
 }
 
+/* A file that has left its path is asked for its last page, in the one way that raises no SIGBUS.
+ */
+static bool has_changed_size(const mapped_file *file) {
+    struct stat now;
+    if (stat(file->path, &now) == 0 && now.st_dev == file->device && now.st_ino == file->inode)
+        return (size_t)now.st_size != file->bytes;
+    const uint8_t *last = file->data + file->bytes - 1;
+    last -= (uintptr_t)last % (uintptr_t)getpagesize();
+    return madvise((void *)last, 1, MADV_POPULATE_READ) != 0 && errno == EFAULT;
+}
+
 nib_status model_check_mapped(const nib_model *model, const tensor *t) {
     const mapped_file *file = model_file_of(model, t);
-    struct stat now;
-    if (file && stat(file->path, &now) == 0 && now.st_dev == file->device &&
-        now.st_ino == file->inode && (size_t)now.st_size != file->bytes)
+    if (file && has_changed_size(file))
         return TENSOR_ERROR(t, "the file has changed size since the model was opened");
     return NIB_OK;
 }

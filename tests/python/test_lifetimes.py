@@ -232,6 +232,13 @@ def test_a_copy_outlives_its_original(device, copier):
         assert_same_bits(use(other), want)
 
 
+def test_a_handle_has_one_owner():
+    op, x = linear(Backend("cpu")).op, torch.ones(1, K, dtype=torch.bfloat16)
+    want = op(x)
+    assert copy.copy(op.handle) is op.handle
+    assert_same_bits(op(x), want)
+
+
 def test_numpy_weights_are_pickled_as_numpy():
     w = np.arange(8 * 32, dtype=np.float16).reshape(8, 32)
     unpacked = pickle.loads(pickle.dumps(nibble.pack(w, "f16"))).unpack()

@@ -15,6 +15,10 @@ class Handle(ctypes.c_void_p):
     def __init__(self, destroy: Callable[[int], None]) -> None:
         self._destroy, self._process = destroy, os.getpid()
 
+    def __copy__(self) -> "Handle":
+        """A second owner would destroy the object again."""
+        return self
+
     def __del__(self, exiting: Any = sys.is_finalizing, process: Any = os.getpid) -> None:
         # At exit, daemon threads may hold the library's locks; in a forked child, they are gone
         # and so is the GPU's context. The defaults outlast the module's globals.

@@ -105,9 +105,12 @@ def test_json_of_many_empty_objects_is_refused_before_it_is_parsed(tmp_path, nam
     refused("inspect", tmp_path, saying=[name, "items"], preexec_fn=limit_the_heap)
 
 
-def test_a_file_that_shrinks_while_it_is_open_is_refused(tmp_path):
+@pytest.mark.parametrize("name", ["model.safetensors", "renamed"])
+def test_a_file_that_shrinks_while_it_is_open_is_refused(tmp_path, name):
     with Model(plain(64, 256).save(tmp_path)) as model:
-        os.truncate(tmp_path / "model.safetensors", 0)
+        path = (tmp_path / "model.safetensors").rename(tmp_path / name)
+        model.load(LAYER)
+        os.truncate(path, 0)
         with pytest.raises(nibble.Error, match="has changed size"):
             model.load(LAYER)
 
