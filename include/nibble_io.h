@@ -55,6 +55,11 @@ typedef struct nib_tensor {
 NIB_API nib_status nib_model_create(const char *label, const nib_tensor *tensors, int64_t count,
                                     const nib_encoding *encoding, nib_model **model);
 
+/* The same, under the settings of `like`'s config. It is for tensors of that checkpoint, or new
+ * values of them, that another loader delivers. The result may outlive `like`. */
+NIB_API nib_status nib_model_create_like(const nib_model *like, const nib_tensor *tensors,
+                                         int64_t count, nib_model **model);
+
 /* Tensors and layers are in order of name, with numbers in order of value. */
 NIB_API int64_t nib_tensor_count(const nib_model *model);
 NIB_API nib_status nib_tensor_get(const nib_model *model, int64_t index, nib_tensor *info);
@@ -77,6 +82,10 @@ typedef struct nib_layer_info {
     int64_t bytes; /* in the checkpoint, with scales and bias */
     bool has_bias;
     nib_halves halves; /* of experts that hold both gate and up; for nib_weights_desc */
+    /* How the config quantises the layer's input. The format is NONE if it does not, does not say,
+     * or gives activations a zero point. */
+    nib_encoding acts;
+    uint32_t padding;
 } nib_layer_info;
 
 NIB_API int64_t nib_layer_count(const nib_model *model);

@@ -124,7 +124,8 @@ void read_block(const json_t *object, const char *key, scheme *to) {
 
 static bool same_scheme(const scheme *a, const scheme *b) {
     return !memcmp(&a->encoding, &b->encoding, sizeof a->encoding) &&
-           a->input_format == b->input_format && a->one_to_a_byte == b->one_to_a_byte &&
+           !memcmp(&a->acts, &b->acts, sizeof a->acts) && a->input_format == b->input_format &&
+           a->one_to_a_byte == b->one_to_a_byte &&
            !strcmp(a->unsupported.text, b->unsupported.text);
 }
 

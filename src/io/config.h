@@ -58,6 +58,12 @@ static inline void check_settings(const json_t *settings, const char *known, mod
     check_keys(settings, known, &config->unknown, &config->unsupported);
 }
 
+/* For a scheme's `acts`. MX and NVFP4 imply their group, and below 1 there is none. */
+static inline nib_encoding acts_of(nib_format format, int32_t group) {
+    bool takes_group = format == NIB_FP8 || integer_bits(format);
+    return (nib_encoding){format, takes_group && group > 0 ? group : 0};
+}
+
 void read_integer_bits(int32_t bits, scheme *to);
 
 /* A pair [rows, columns] under `key`, if there is one. */

@@ -20,6 +20,8 @@ nib_status read_fp8(const json_t *settings, model_config *config) {
         value_at(settings, "weight_scale_semantics") || value_at(settings, "weight_scale_method");
     scheme common = {0};
     read_block(settings, "weight_block_size", &common);
+    if (value_at(settings, "activation_scheme") && !text_is(settings, "activation_scheme", "none"))
+        common.acts = acts_of(NIB_FP8, common.encoding.group);
     NIB_TRY(add_scheme(config, &common));
     const char *pattern;
     json_t *exception;
@@ -79,6 +81,9 @@ static nib_status add_quark_scheme(const json_t *layer_settings, const char *nam
                                    model_config *config) {
     const json_t *stages = value_at(layer_settings, "weight"), *weight = list_item(stages, 0);
     scheme own = {{quark_format(stages)}, quark_format(value_at(layer_settings, "input_tensors"))};
+    const json_t *input = list_item(value_at(layer_settings, "input_tensors"), 0);
+    if (!json_is_false(json_object_get(input, "symmetric")))
+        own.acts = acts_of(own.input_format, count_at(input, "group_size"));
     refusal *why = stages ? &own.unsupported : &config->unknown;
     check_keys(layer_settings, "weight input_tensors output_tensors target_device", why, why);
     check_stages(value_at(layer_settings, "input_tensors"), TENSOR_KEYS, why);

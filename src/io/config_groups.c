@@ -61,7 +61,10 @@ static void read_format(const json_t *owner, const json_t *weights, scheme *to) 
 
 static scheme read_group(const json_t *settings, const json_t *group) {
     const json_t *weights = value_at(group, "weights");
-    scheme result = {.input_format = format_of(value_at(group, "input_activations"))};
+    const json_t *inputs = value_at(group, "input_activations");
+    scheme result = {.input_format = format_of(inputs)};
+    if (!json_is_false(json_object_get(inputs, "symmetric")))
+        result.acts = acts_of(result.input_format, count_at(inputs, "group_size"));
     read_format(value_at(group, "format") ? group : settings, weights, &result);
     check_group(group, "targets weights input_activations output_activations format",
                 &result.unsupported);
@@ -143,12 +146,20 @@ nib_status read_compressed_tensors(const json_t *settings, model_config *config)
 static scheme read_algorithm(const json_t *settings) {
     static const struct {
         const char *name;
-        nib_format format, input_format;
+        nib_format format, acts;
     } algorithms[] = {
-        {"NVFP4", NIB_NVFP4},   {"NVFP4_AWQ", NIB_NVFP4},   {"W4A16_NVFP4", NIB_NVFP4},
-        {"MXFP4", NIB_MXFP4},   {"W4A16_MXFP4", NIB_MXFP4}, {"W4A8_MXFP4_FP8", NIB_MXFP4, NIB_FP8},
-        {"MXFP8", NIB_MXFP8},   {"FP8", NIB_FP8},           {"FP8_PER_CHANNEL_PER_TOKEN", NIB_FP8},
-        {"FP8_PB_WO", NIB_FP8}, {"W8A16", NIB_INT8},        {"W8A8_SQ_PER_CHANNEL", NIB_INT8},
+        {"NVFP4", NIB_NVFP4, NIB_NVFP4},
+        {"NVFP4_AWQ", NIB_NVFP4, NIB_NVFP4},
+        {"W4A16_NVFP4", NIB_NVFP4},
+        {"MXFP4", NIB_MXFP4, NIB_MXFP4},
+        {"W4A16_MXFP4", NIB_MXFP4},
+        {"W4A8_MXFP4_FP8", NIB_MXFP4, NIB_FP8},
+        {"MXFP8", NIB_MXFP8, NIB_MXFP8},
+        {"FP8", NIB_FP8, NIB_FP8},
+        {"FP8_PER_CHANNEL_PER_TOKEN", NIB_FP8, NIB_FP8},
+        {"FP8_PB_WO", NIB_FP8},
+        {"W8A16", NIB_INT8},
+        {"W8A8_SQ_PER_CHANNEL", NIB_INT8, NIB_INT8},
         {"MIXED_PRECISION"},
     };
     const char *name = text_at(settings, "quant_algo");
@@ -156,7 +167,9 @@ static scheme read_algorithm(const json_t *settings) {
         if (strcasecmp(name, algorithms[i].name) != 0)
             continue;
         int32_t block = strcasecmp(name, "FP8_PB_WO") ? 0 : count_at(settings, "group_size");
-        return (scheme){{algorithms[i].format, block, block}, algorithms[i].input_format};
+        nib_format format = algorithms[i].format, acts = algorithms[i].acts;
+        return (scheme){
+            {format, block, block}, acts == format ? NIB_FORMAT_NONE : acts, .acts = {acts}};
     }
     scheme other = {0};
     if (value_at(settings, "quant_algo"))

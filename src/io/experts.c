@@ -42,6 +42,7 @@ static layer *add_gathered(nib_model *model, const char *name, const layer *firs
                         .model = model,
                         .convention = first->convention,
                         .encoding = first->encoding,
+                        .acts = first->acts,
                         .n = first->n,
                         .k = first->k,
                         .bias = first->bias};

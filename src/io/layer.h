@@ -45,7 +45,7 @@ typedef struct layer {
     const scheme *scheme; /* the config's */
     nib_encoding stated;  /* the scheme's, unless a tensor of the layer states its own */
     bool exact;           /* as in a scheme */
-    nib_encoding encoding;
+    nib_encoding encoding, acts;
     int32_t experts; /* stacked along the first dimension of every part */
     int64_t n, k, bytes;
     nib_halves halves;

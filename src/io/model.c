@@ -103,6 +103,16 @@ static nib_status add_given_tensor(nib_model *model, const nib_tensor *given) {
     return NIB_OK;
 }
 
+static nib_status add_given_tensors(nib_model *model, const nib_tensor *tensors, int64_t count) {
+    NIB_TRY(check_index("count", count, INT32_MAX));
+    NIB_TRY(count ? check_size("nib_tensor", tensors->size, FIRST_TENSOR) : NIB_OK);
+    NIB_TRY(model_reserve_tensors(model, count));
+    for (int64_t i = 0; i < count; i++)
+        NIB_TRY(add_given_tensor(model, (const void *)((const char *)tensors + i * tensors->size)));
+    NIB_TRY(model_sort_tensors(model));
+    return layers_discover(model);
+}
+
 static nib_status create_model(const char *label, const nib_tensor *tensors, int64_t count,
                                const nib_encoding *encoding, nib_model **model) {
     NIB_TRY(new_model(label, model));
@@ -111,12 +121,7 @@ static nib_status create_model(const char *label, const nib_tensor *tensors, int
         (*model)->config.schemes[(*model)->config.scheme_count++] =
             (scheme){*encoding, .exact = true};
     }
-    NIB_TRY(model_reserve_tensors(*model, count));
-    for (int64_t i = 0; i < count; i++)
-        NIB_TRY(
-            add_given_tensor(*model, (const void *)((const char *)tensors + i * tensors->size)));
-    NIB_TRY(model_sort_tensors(*model));
-    return layers_discover(*model);
+    return add_given_tensors(*model, tensors, count);
 }
 
 nib_status nib_model_create(const char *label, const nib_tensor *tensors, int64_t count,
@@ -126,9 +131,26 @@ nib_status nib_model_create(const char *label, const nib_tensor *tensors, int64_
     *model = NULL;
     REQUIRE(label);
     REQUIRE(tensors);
-    NIB_TRY(check_index("count", count, INT32_MAX));
-    NIB_TRY(count ? check_size("nib_tensor", tensors->size, FIRST_TENSOR) : NIB_OK);
     return keep_if_ok(create_model(label, tensors, count, encoding, model), model);
+}
+
+static nib_status create_model_like(const nib_model *like, const nib_tensor *tensors, int64_t count,
+                                    nib_model **model) {
+    NIB_TRY(new_model(like->path, model));
+    (*model)->config = like->config;
+    (*model)->config.text = NULL;
+    json_incref(like->config.named);
+    return add_given_tensors(*model, tensors, count);
+}
+
+nib_status nib_model_create_like(const nib_model *like, const nib_tensor *tensors, int64_t count,
+                                 nib_model **model) {
+    DEFAULT_FLOAT_MODE();
+    REQUIRE(model);
+    *model = NULL;
+    REQUIRE(like);
+    REQUIRE(tensors);
+    return keep_if_ok(create_model_like(like, tensors, count, model), model);
 }
 
 void nib_model_close(nib_model *model) {
@@ -228,7 +250,8 @@ nib_status nib_layer_get(const nib_model *model, int64_t index, nib_layer_info *
                            .k = l->k,
                            .bytes = l->bytes,
                            .has_bias = l->bias != NULL,
-                           .halves = l->halves};
+                           .halves = l->halves,
+                           .acts = l->acts};
     return copy_fields(info, &full);
 }
 

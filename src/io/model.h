@@ -173,6 +173,7 @@ typedef struct scheme {
     nib_format input_format; /* for which input_scale was calibrated */
     bool one_to_a_byte;      /* narrow integers are not packed */
     bool exact; /* zero means zero, and the layer keeps this encoding though a simpler one fits */
+    nib_encoding acts; /* as in nib_layer_info */
     refusal unsupported;
 } scheme;
 

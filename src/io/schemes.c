@@ -26,6 +26,9 @@ static nib_status describe_under(const scheme *stated, describer *describe, laye
     l->stated = stated->encoding;
     l->exact = stated->exact;
     NIB_TRY(describe(l->model, l));
+    /* The method fp8 leaves it to the tensors to say that they are MXFP8. */
+    bool is_mx = l->encoding.format == NIB_MXFP8 && stated->acts.format == NIB_FP8;
+    l->acts = is_mx ? (nib_encoding){NIB_MXFP8} : stated->acts;
     nib_format format = l->stated.format;
     if (format && format != l->encoding.format)
         return TENSOR_ERROR(l->codes, "the layer's tensors are %s, but the config says %s",
@@ -41,6 +44,7 @@ static nib_status check_supported(const scheme *stated) {
 static nib_status reconcile(layer *kept, const layer *other) {
     const scale_grid *a = &kept->grid, *b = &other->grid;
     bool same_input = kept->input_format == other->input_format;
+    bool same_acts = !memcmp(&kept->acts, &other->acts, sizeof kept->acts);
     bool same_grid =
         (a->cols <= 1 || a->width == b->width) && (a->rows <= 1 || a->height == b->height);
     bool bytes = tensor_is(kept->codes, DTYPE_I8) && integer_bits(kept->encoding.format) &&
@@ -52,6 +56,8 @@ static nib_status reconcile(layer *kept, const layer *other) {
         *kept = *other; /* the wider type holds both */
     if (!same_input)
         kept->input_scale = NULL;
+    if (!same_acts)
+        kept->acts = (nib_encoding){0};
     return NIB_OK;
 }
 

@@ -34,6 +34,8 @@ class LayerInfo(abi.Descriptor):
         *abi.fields(i64, "n k bytes"),
         ("has_bias", ctypes.c_bool),
         ("halves", i32),
+        ("acts", abi.Encoding),
+        ("padding", ctypes.c_uint32),
     ]
 
 
@@ -73,6 +75,7 @@ abi.declare(lib.nib_layer_free, POINTER(Layer), result=None)
 abi.declare(
     lib.nib_model_create, c_char_p, POINTER(Tensor), i64, POINTER(abi.Encoding), POINTER(pointer)
 )
+abi.declare(lib.nib_model_create_like, pointer, POINTER(Tensor), i64, POINTER(pointer))
 abi.declare(lib.nib_matrix_store, POINTER(abi.Matrix), i32, POINTER(pointer))
 abi.declare(
     lib.nib_config_store, POINTER(StoredLayer), i64, i32, c_char_p, c_size_t, POINTER(c_size_t)

@@ -39,7 +39,10 @@ STORED_TYPES = {
 
 @dataclass(frozen=True)
 class LayerInfo:
-    """`unsupported` says why a layer cannot be loaded. Its encoding may then be unknown."""
+    """`unsupported` says why a layer cannot be loaded. Its encoding may then be unknown.
+
+    `acts` is how the config quantises the layer's input, if it does.
+    """
 
     name: str
     convention: str
@@ -51,6 +54,7 @@ class LayerInfo:
     has_bias: bool
     halves: str | None
     unsupported: str | None
+    acts: Encoding | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,10 +196,7 @@ class Model:
             raise Error(f"expert is {expert}, which is out of range")
         model = self._handle
         check(_io.nib_layer_load(model, index, expert, ctypes.byref(loaded)))
-        layer = loaded.contents
-        layer.owners = model, (freer := Handle(lambda _: _io.nib_layer_free(loaded)))
-        freer.value = ctypes.addressof(layer)
-        yield view_layer(layer)
+        yield owned_layer(loaded, model)
 
     @functools.cached_property
     def _tensors(self) -> dict[str, int]:
@@ -254,6 +255,7 @@ class Model:
             info.has_bias,
             (None, "split", "interleaved")[info.halves],
             info.unsupported.decode(errors="replace") if info.unsupported else None,
+            Encoding.from_struct(info.acts) if info.acts.format else None,
         )
 
 
@@ -314,6 +316,14 @@ def pack_share(
             del matrix, layer
     scale = joined([max(input_scales, key=lambda s: s.item())], device) if input_scales else None
     return PackedLayer(weights, joined(biases, device) if biases else None, scale, input_format)
+
+
+def owned_layer(loaded: Any, *owners: object) -> Layer:
+    """Views of what nib_layer_load gave, which is freed with the last of them."""
+    layer = loaded.contents
+    layer.owners = *owners, (freer := Handle(lambda _: _io.nib_layer_free(loaded)))
+    freer.value = ctypes.addressof(layer)
+    return view_layer(layer)
 
 
 def view_layer(layer: abi_io.Layer) -> Layer:

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from . import abi, abi_io
 from .abi_io import lib
 from .addresses import Held, address
-from .checkpoint import STORED_TYPES, view_layer
+from .checkpoint import STORED_TYPES, Layer, Model, owned_layer, view_layer
 from .encoding import Encoding
+from .handles import Handle
 from .library import Error, check
 from .matrix import Matrix
 from .shards import joined
@@ -103,6 +104,21 @@ def _read(
             return matrix.replace(**{n: joined([a], device) for n, a in matrix.tensors.items()})
         finally:
             lib.nib_layer_free(loaded)
+
+
+def read_like(model: Model, layer: str, tensors: Mapping[str, Tensor]) -> Layer:
+    """One layer of `model`, from contiguous host tensors that stand for its own, and that the
+    result may point into. Their names follow `layer`'s.
+    """
+    held: Held = []
+    described = [_described(held, f"{layer}.{name}", tensor) for name, tensor in tensors.items()]
+    array = (abi_io.Tensor * len(described))(*described)
+    index, loaded = ctypes.c_int64(), POINTER(abi_io.Layer)()
+    like = Handle(lib.nib_model_close)
+    check(lib.nib_model_create_like(model._handle, array, len(array), like))
+    check(lib.nib_layer_find(like, layer.encode(), index))
+    check(lib.nib_layer_load(like, index, 0, ctypes.byref(loaded)))
+    return owned_layer(loaded, like, list(tensors.values()))
 
 
 class Target(NamedTuple):

@@ -21,6 +21,7 @@ from writers import (
 )
 
 import nibble
+from nibble._binding.storage import read_like
 from nibble.checkpoint import Model
 from nibble.testing.reference import decode
 
@@ -312,3 +313,44 @@ def test_unpacked_four_bit_integers_must_be_in_range(tmp_path):
     }
     with pytest.raises(nibble.Error, match="it holds 8, but the config says 4 bits"):
         values_of(save_model(tmp_path, tensors, settings), "a")
+
+
+def with_inputs(stored, **inputs):
+    stored.settings["config_groups"]["group_0"]["input_activations"] = inputs
+    return stored
+
+
+def with_settings(stored, **settings):
+    stored.settings |= settings
+    return stored
+
+
+def test_the_config_tells_how_activations_are_quantised(tmp_path):
+    def layer(name):
+        return WRITERS[name](128, 256)
+
+    fp8 = {"num_bits": 8, "type": "float"}
+    cases = [
+        (layer("compressed_fp8_channel"), "None"),
+        (with_inputs(layer("compressed_fp8_channel"), **fp8, strategy="token"), "fp8"),
+        (with_inputs(layer("compressed_fp8_block"), **fp8, group_size=128), "fp8_g128"),
+        (with_inputs(layer("compressed_nvfp4"), num_bits=4, type="float", group_size=16), "nvfp4"),
+        (with_inputs(layer("compressed_int4"), num_bits=8, symmetric=True), "int8"),
+        (with_inputs(layer("compressed_int4"), num_bits=8, symmetric=False), "None"),
+        (layer("modelopt_nvfp4"), "nvfp4"),
+        (with_settings(layer("modelopt_nvfp4"), quant_algo="W4A16_NVFP4"), "None"),
+        (with_settings(layer("deepseek_v3"), activation_scheme="dynamic"), "fp8_g128"),
+        (layer("awq"), "None"),
+    ]
+    for index, (stored, acts) in enumerate(cases):
+        assert str(nibble.Model(stored.save(tmp_path / str(index))).layers[0].acts) == acts
+
+
+def test_tensors_from_another_loader_are_read_under_the_config(tmp_path):
+    """Only the config says that these zero points are of version 2."""
+    model = nibble.Model(gptq(64, 128, version=2).save(tmp_path))
+    other = gptq(64, 128, version=2)
+    tensors = {name: tensor.contiguous() for name, tensor in other.tensors.items()}
+    layer = read_like(model, LAYER, tensors)
+    model.close()
+    assert_values(nibble.dequantize(layer.weights), other.values)
