@@ -256,10 +256,21 @@ NIB_API nib_status nib_weights_create(const nib_weights_desc *desc, void *memory
                                       nib_weights **weights);
 NIB_API void nib_weights_destroy(nib_weights *weights);
 
+/* A new handle for `memory`, to which the caller has moved or copied all of `original`'s packed
+ * memory, on any device of the same target. Neither memory is read, so the old one may be gone. */
+NIB_API nib_status nib_weights_adopt(const nib_weights *original, void *memory, size_t bytes,
+                                     nib_weights **weights);
+
 /* Packs or repacks one expert and waits for the stream. `range` (optional) receives the range that
  * it needs. If a live operation cannot hold that: NIB_ERROR_RANGE, and the expert is unchanged. */
 NIB_API nib_status nib_pack(nib_weights *weights, int32_t expert, const nib_matrix *source,
                             void *stream, int32_t *range);
+
+/* As nib_pack for many experts, with two waits in all. `sources` is a host array of one pointer for
+ * each expert, which is NULL to leave that expert as it is. `ranges` (host, optional) is as long.
+ * If a source is refused, no expert is changed. */
+NIB_API nib_status nib_pack_experts(nib_weights *weights, const nib_matrix *const *sources,
+                                    void *stream, int32_t *ranges);
 
 /* Writes the same values back in standard form, and waits for the stream. `to->row_scales` is
  * required, and receives the product of the row and tensor scales. */

@@ -72,6 +72,17 @@ nib_status nib_weights_create(const nib_weights_desc *desc, void *memory, size_t
     return NIB_OK;
 }
 
+nib_status nib_weights_adopt(const nib_weights *original, void *memory, size_t bytes,
+                             nib_weights **weights) {
+    REQUIRE(weights);
+    *weights = NULL;
+    REQUIRE(original);
+    NIB_TRY(nib_weights_create(&original->desc, memory, bytes, weights));
+    for (int32_t expert = 0; expert < original->desc.experts; expert++)
+        (*weights)->ranges[expert] = original->ranges[expert];
+    return NIB_OK;
+}
+
 void nib_weights_destroy(nib_weights *weights) {
     if (!weights || atomic_fetch_sub(&weights->references, 1) > 1)
         return;
@@ -93,39 +104,82 @@ static nib_status expert_intake(const nib_weights *weights, int32_t expert, cons
     return check_matrix_shape(name, matrix, desc->n, desc->k);
 }
 
-static nib_status pack_locked(nib_weights *weights, int32_t expert, const nib_matrix *source,
-                              void *stream, int32_t *range) {
+static nib_status job_intake(const nib_weights *weights, int32_t expert, const nib_matrix *source,
+                             pack_job *job) {
+    *job = (pack_job){.expert = expert};
+    NIB_TRY(expert_intake(weights, expert, MATRIX_NAME("source"), source, &job->source));
+    job->slice = weights->memory + expert * weights->slice_bytes;
+    return NIB_OK;
+}
+
+static nib_status pack_locked(nib_weights *weights, pack_job *jobs, int32_t count, void *stream) {
     int32_t limit = 0;
     while (limit < NIB_RANGE_ANY && !weights->ops_with_limit[limit])
         limit++;
-    if (source->rows)
-        NIB_TRY(weights->backend->pack(&weights->desc, source,
-                                       weights->memory + expert * weights->slice_bytes, limit,
-                                       stream, range));
-    if (*range > limit)
-        return FAIL(
-            NIB_ERROR_RANGE,
-            "expert %d needs a range of %d, but a prepared operation holds only %d; destroy "
-            "it, or prepare it with options->range of at least %d",
-            expert, *range, limit, *range);
-    weights->ranges[expert] = *range;
+    bool has_values = count && weights->desc.n;
+    NIB_TRY(has_values ? weights->backend->survey(&weights->desc, jobs, count, stream) : NIB_OK);
+    for (const pack_job *job = jobs; job < jobs + count; job++)
+        if (job->range > limit)
+            return FAIL(
+                NIB_ERROR_RANGE,
+                "expert %d needs a range of %d, but a prepared operation holds only %d; destroy "
+                "it, or prepare it with options->range of at least %d",
+                job->expert, job->range, limit, job->range);
+    NIB_TRY(has_values ? weights->backend->pack(&weights->desc, jobs, count, stream) : NIB_OK);
+    for (const pack_job *job = jobs; job < jobs + count; job++)
+        weights->ranges[job->expert] = job->range;
     return NIB_OK;
+}
+
+static nib_status pack_jobs(nib_weights *weights, pack_job *jobs, int32_t count, void *stream) {
+    weights_lock(weights, false);
+    nib_status status = QUIETLY(pack_locked(weights, jobs, count, stream));
+    weights_unlock(weights);
+    return status;
 }
 
 nib_status nib_pack(nib_weights *weights, int32_t expert, const nib_matrix *source, void *stream,
                     int32_t *range) {
     DEFAULT_FLOAT_MODE();
-    nib_matrix matrix;
-    NIB_TRY(expert_intake(weights, expert, MATRIX_NAME("source"), source, &matrix));
-    NIB_TRY(check_apart_from("source->", &matrix, "the expert's packed memory",
-                             weights->memory + expert * weights->slice_bytes,
+    pack_job job;
+    NIB_TRY(job_intake(weights, expert, source, &job));
+    NIB_TRY(check_apart_from("source->", &job.source, "the expert's packed memory", job.slice,
                              weights->slice_bytes));
-    int32_t needed = 0;
-    weights_lock(weights, false);
-    nib_status status = QUIETLY(pack_locked(weights, expert, &matrix, stream, &needed));
-    weights_unlock(weights);
+    nib_status status = pack_jobs(weights, &job, 1, stream);
     if (range)
-        *range = needed;
+        *range = job.range;
+    return status;
+}
+
+static nib_status jobs_intake(const nib_weights *weights, const nib_matrix *const *sources,
+                              pack_job *jobs, int32_t *count) {
+    size_t bytes = weights->desc.experts * weights->slice_bytes;
+    for (int32_t expert = 0; expert < weights->desc.experts; expert++) {
+        if (!sources[expert])
+            continue;
+        pack_job *job = &jobs[(*count)++];
+        NIB_TRY(job_intake(weights, expert, sources[expert], job));
+        NIB_TRY(check_apart_from("source->", &job->source, "the packed memory", weights->memory,
+                                 bytes));
+    }
+    return NIB_OK;
+}
+
+nib_status nib_pack_experts(nib_weights *weights, const nib_matrix *const *sources, void *stream,
+                            int32_t *ranges) {
+    DEFAULT_FLOAT_MODE();
+    REQUIRE(weights);
+    REQUIRE(sources);
+    pack_job *jobs = calloc((size_t)weights->desc.experts, sizeof *jobs);
+    if (!jobs)
+        return FAIL(NIB_ERROR_MEMORY, "out of memory while packing");
+    int32_t count = 0;
+    nib_status status = jobs_intake(weights, sources, jobs, &count);
+    if (status == NIB_OK)
+        status = pack_jobs(weights, jobs, count, stream);
+    for (int32_t i = 0; ranges && i < count; i++)
+        ranges[jobs[i].expert] = jobs[i].range;
+    free(jobs);
     return status;
 }
 

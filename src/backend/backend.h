@@ -29,6 +29,13 @@ typedef struct moe_layer {
     void *steps; /* the back end's, or NULL; released with free() */
 } moe_layer;
 
+typedef struct pack_job {
+    nib_matrix source;
+    int32_t expert;
+    void *slice;
+    int32_t range; /* that the source needs, once it has been surveyed */
+} pack_job;
+
 typedef struct backend {
     nib_status (*alloc)(size_t bytes, void **memory);
     void (*free)(void *memory);
@@ -39,9 +46,10 @@ typedef struct backend {
     size_t (*slice_bytes)(const nib_weights_desc *desc);
     /* Optional. Sees the packed memory before anything is written to it. */
     void (*adopt_weights)(void *memory, size_t bytes);
-    /* Reports `range`, and writes the slice only if that is at most `limit`. */
-    nib_status (*pack)(const nib_weights_desc *desc, const nib_matrix *source, void *slice,
-                       int32_t limit, void *stream, int32_t *range);
+    /* Checks each source's values and sets its range, but writes no slice. */
+    nib_status (*survey)(const nib_weights_desc *desc, pack_job *jobs, int32_t count, void *stream);
+    nib_status (*pack)(const nib_weights_desc *desc, const pack_job *jobs, int32_t count,
+                       void *stream);
     nib_status (*unpack)(const nib_weights_desc *desc, const void *slice, const nib_matrix *to,
                          void *stream);
 

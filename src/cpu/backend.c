@@ -52,15 +52,22 @@ static void adopt_weights(void *memory, size_t bytes) {
         madvise((char *)memory + skipped, (bytes - skipped) / huge_page * huge_page, MADV_HUGEPAGE);
 }
 
-static nib_status pack(const nib_weights_desc *desc, const nib_matrix *source, void *slice,
-                       int32_t limit, void *stream, int32_t *range) {
+static nib_status survey(const nib_weights_desc *desc, pack_job *jobs, int32_t count,
+                         void *stream) {
+    (void)desc, (void)stream;
+    for (pack_job *job = jobs; job < jobs + count; job++) {
+        NIB_TRY(matrix_check_order(&job->source));
+        job->range = matrix_range(&job->source);
+    }
+    return NIB_OK;
+}
+
+static nib_status pack(const nib_weights_desc *desc, const pack_job *jobs, int32_t count,
+                       void *stream) {
     (void)stream;
-    NIB_TRY(matrix_check_order(source));
-    *range = matrix_range(source);
-    if (*range > limit)
-        return NIB_OK;
     cpu_packing packing = cpu_packing_of(desc);
-    cpu_pack(&packing, source, slice);
+    for (const pack_job *job = jobs; job < jobs + count; job++)
+        cpu_pack(&packing, &job->source, job->slice);
     return NIB_OK;
 }
 
@@ -246,6 +253,7 @@ const backend cpu_backend = {
     .time = time_work,
     .slice_bytes = slice_bytes,
     .adopt_weights = adopt_weights,
+    .survey = survey,
     .pack = pack,
     .unpack = unpack,
     .plan_list = plan_list,

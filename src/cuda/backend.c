@@ -47,6 +47,7 @@ const backend cuda_backend = {
     .copy = gpu_copy,
     .time = gpu_time,
     .slice_bytes = slice_bytes,
+    .survey = cuda_survey,
     .pack = cuda_pack,
     .unpack = cuda_unpack,
     .plan_list = cuda_plan_list,

@@ -30,8 +30,9 @@ nib_status gpu_of_target(nib_target target, gpu *device);
 /* Refuses, by name, any of the matrix's arrays that the GPU cannot address. */
 nib_status check_matrix_pointers(const nib_matrix *matrix, const char *name);
 
-nib_status cuda_pack(const nib_weights_desc *desc, const nib_matrix *source, void *slice,
-                     int32_t limit, void *stream, int32_t *range);
+nib_status cuda_survey(const nib_weights_desc *desc, pack_job *jobs, int32_t count, void *stream);
+nib_status cuda_pack(const nib_weights_desc *desc, const pack_job *jobs, int32_t count,
+                     void *stream);
 nib_status cuda_unpack(const nib_weights_desc *desc, const void *slice, const nib_matrix *to,
                        void *stream);
 
@@ -47,6 +48,23 @@ void cuda_op_plan(const void *op, int64_t m, int64_t expected_m, nib_plan *plan)
 
 /* Points each bucket that has a recorded plan at that plan in `list`. */
 void tuned_plans_find(const cuda_op *op, const plan_list *list, const gemm_plan *tuned[BUCKETS]);
+
+/* It changes whenever the recorded plans may have, and is zero while there are none. */
+typedef struct file_stamp {
+    int64_t device, inode, bytes, changed_ns;
+} file_stamp;
+file_stamp tuned_plans_stamp(void);
+
+/* Schedules that this process has already made. */
+typedef struct schedule_key {
+    nib_weights_desc desc;
+    nib_options options;
+    gpu device;
+    file_stamp tuned_plans;
+} schedule_key;
+void schedule_key_of(const cuda_op *op, schedule_key *key);
+bool schedule_recall(const schedule_key *key, plan_schedule *schedule);
+void schedule_remember(const schedule_key *key, const plan_schedule *schedule);
 
 /* Runs the kernels of `op` that have no verdict yet beside `portable`'s, and gives them one. */
 nib_status native_check(const cuda_op *op, const cuda_op *portable);

@@ -1,4 +1,4 @@
-/* Packing and unpacking one expert. */
+/* Packing and unpacking experts. */
 #include "common/args.h"
 #include "cuda/op.h"
 #include "format/matrix.h"
@@ -39,13 +39,21 @@ static pack_args pack_args_of(const nib_weights_desc *desc, const nib_matrix *ma
     return args;
 }
 
-static nib_status run_tiles(const gpu *device, const kernel_spec *spec, const pack_args *args,
-                            void *stream) {
-    const kernel *tile_kernel;
-    NIB_TRY(kernels_load(device, spec, 1, &tile_kernel));
+static nib_status load_kernel(kernel_spec spec, const kernel **code) {
+    gpu device;
+    NIB_TRY(gpu_of_target(spec.target, &device));
+    return kernels_load(&device, &spec, 1, code);
+}
+
+static nib_status launch_tiles(const kernel *code, const pack_args *args, void *stream) {
     launch how = {{(unsigned)ceil_div(args->n, 16)}, PACK_THREADS, .stream = stream};
-    NIB_TRY(kernel_launch(tile_kernel, &how, args));
-    return gpu_wait(stream);
+    return kernel_launch(code, &how, args);
+}
+
+/* Kernels that were launched before a failure still use their arrays, so it waits for those too. */
+static nib_status finish(nib_status launched, void *stream) {
+    nib_status waited = gpu_wait(stream);
+    return launched != NIB_OK ? launched : waited;
 }
 
 static nib_status read_findings(const nib_weights_desc *desc, const int32_t *findings,
@@ -60,18 +68,6 @@ static nib_status read_findings(const nib_weights_desc *desc, const int32_t *fin
     return NIB_OK;
 }
 
-static nib_status survey(const gpu *device, const nib_weights_desc *desc, pack_args args,
-                         void *stream, int32_t *range) {
-    NIB_TRY(mailbox_take(&args.findings));
-    args.dry_run = 1;
-    kernel_spec spec = pack_spec(desc);
-    nib_status status = run_tiles(device, &spec, &args, stream);
-    if (status == NIB_OK)
-        status = read_findings(desc, args.findings, range);
-    mailbox_return(args.findings);
-    return status;
-}
-
 static nib_status check_column_order(const nib_matrix *source) {
     size_t bytes = (size_t)source->cols * sizeof(int32_t);
     int32_t *order = malloc(bytes);
@@ -84,24 +80,57 @@ static nib_status check_column_order(const nib_matrix *source) {
     return status;
 }
 
-nib_status cuda_pack(const nib_weights_desc *desc, const nib_matrix *source, void *slice,
-                     int32_t limit, void *stream, int32_t *range) {
-    gpu device;
-    NIB_TRY(gpu_of_target(desc->target, &device));
-    NIB_TRY(gpu_check_weights(slice));
-    NIB_TRY(check_matrix_pointers(source, "source"));
-    pack_args args = pack_args_of(desc, source, slice);
-    NIB_TRY(survey(&device, desc, args, stream, range));
-    if (*range > limit)
-        return NIB_OK;
-    int64_t order_offset = packing_of(desc).column_order_offset;
-    if (order_offset) {
-        NIB_TRY(check_column_order(source));
-        NIB_TRY(gpu_copy(args.slice + order_offset, source->column_order,
-                         (size_t)desc->k * sizeof(int32_t)));
+static nib_status check_job(const pack_job *job) {
+    NIB_TRY(gpu_check_weights(job->slice));
+    NIB_TRY(check_matrix_pointers(&job->source, "source"));
+    return job->source.column_order ? check_column_order(&job->source) : NIB_OK;
+}
+
+/* A dry run of the packing kernel, which reports to a mailbox of its own. */
+static nib_status launch_survey(const kernel *code, const nib_weights_desc *desc,
+                                const pack_job *job, int32_t **findings, void *stream) {
+    NIB_TRY(mailbox_take(findings));
+    pack_args args = pack_args_of(desc, &job->source, job->slice);
+    args.findings = *findings;
+    args.dry_run = 1;
+    return launch_tiles(code, &args, stream);
+}
+
+nib_status cuda_survey(const nib_weights_desc *desc, pack_job *jobs, int32_t count, void *stream) {
+    const kernel *code;
+    NIB_TRY(load_kernel(pack_spec(desc), &code));
+    for (int32_t i = 0; i < count; i++)
+        NIB_TRY(check_job(&jobs[i]));
+    int32_t **findings = (int32_t **)calloc((uint32_t)count, sizeof *findings);
+    if (!findings)
+        return nib_set_error(NIB_ERROR_MEMORY, "out of memory while packing");
+    nib_status status = NIB_OK;
+    for (int32_t i = 0; i < count && status == NIB_OK; i++)
+        status = launch_survey(code, desc, &jobs[i], &findings[i], stream);
+    status = finish(status, stream);
+    for (int32_t i = 0; i < count && findings[i]; i++) {
+        if (status == NIB_OK)
+            status = read_findings(desc, findings[i], &jobs[i].range);
+        mailbox_return(findings[i]);
     }
-    kernel_spec spec = pack_spec(desc);
-    return run_tiles(&device, &spec, &args, stream);
+    free((void *)findings);
+    return status;
+}
+
+nib_status cuda_pack(const nib_weights_desc *desc, const pack_job *jobs, int32_t count,
+                     void *stream) {
+    const kernel *code;
+    NIB_TRY(load_kernel(pack_spec(desc), &code));
+    int64_t order_offset = packing_of(desc).column_order_offset;
+    for (int32_t i = 0; i < count && order_offset; i++)
+        NIB_TRY(gpu_copy((char *)jobs[i].slice + order_offset, jobs[i].source.column_order,
+                         (size_t)desc->k * sizeof(int32_t)));
+    nib_status status = NIB_OK;
+    for (int32_t i = 0; i < count && status == NIB_OK; i++) {
+        pack_args args = pack_args_of(desc, &jobs[i].source, jobs[i].slice);
+        status = launch_tiles(code, &args, stream);
+    }
+    return finish(status, stream);
 }
 
 static nib_status clear_tiled_scales(const nib_matrix *to) {
@@ -116,12 +145,11 @@ static nib_status clear_tiled_scales(const nib_matrix *to) {
 
 nib_status cuda_unpack(const nib_weights_desc *desc, const void *slice, const nib_matrix *to,
                        void *stream) {
-    gpu device;
-    NIB_TRY(gpu_of_target(desc->target, &device));
+    const kernel *code;
+    NIB_TRY(load_kernel(unpack_spec(desc), &code));
     NIB_TRY(check_matrix_pointers(to, "to"));
     pack_args args = pack_args_of(desc, to, slice);
     if (args.tiled_scales)
         NIB_TRY(clear_tiled_scales(to));
-    kernel_spec spec = unpack_spec(desc);
-    return run_tiles(&device, &spec, &args, stream);
+    return finish(launch_tiles(code, &args, stream), stream);
 }

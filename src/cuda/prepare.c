@@ -101,12 +101,9 @@ nib_status cuda_compile(const nib_weights_desc *desc, const nib_options *options
     return status;
 }
 
-static nib_status load_schedule(cuda_op *op, const plan_list *list) {
+static nib_status load_kernels(cuda_op *op) {
     const plan_schedule *s = &op->schedule;
-    const gemm_plan *tuned[BUCKETS] = {0};
-    tuned_plans_find(op, list, tuned);
-    NIB_TRY(schedule_make(&op->problem, list, tuned, &op->schedule));
-    kernel_spec specs[MAX_OP_SPECS];
+    kernel_spec specs[MAX_OP_SPECS] = {0};
     const kernel *loaded[MAX_OP_SPECS], **places[MAX_OP_SPECS];
     int count = 0;
     memset(op->kernels, 0, sizeof op->kernels);
@@ -118,6 +115,13 @@ static nib_status load_schedule(cuda_op *op, const plan_list *list) {
     for (int i = 0; i < count; i++)
         *places[i] = loaded[i];
     return NIB_OK;
+}
+
+static nib_status load_schedule(cuda_op *op, const plan_list *list) {
+    const gemm_plan *tuned[BUCKETS] = {0};
+    tuned_plans_find(op, list, tuned);
+    NIB_TRY(schedule_make(&op->problem, list, tuned, &op->schedule));
+    return load_kernels(op);
 }
 
 /* With no compiler, an operation makes do with the kernels that a bundle or the cache holds. */
@@ -136,9 +140,18 @@ static nib_status load_op(cuda_op *op) {
     NIB_TRY(gpu_of_target(op->desc.target, &op->device));
     NIB_TRY(gpu_check_weights(op->packed));
     op->problem = problem_of(&op->desc, &op->options, &op->device.profile);
+    schedule_key key;
+    schedule_key_of(op, &key);
+    if (schedule_recall(&key, &op->schedule)) {
+        nib_status status = load_kernels(op);
+        if (status != NIB_ERROR_COMPILE)
+            return status;
+    }
     plan_list list;
     NIB_TRY(plans_list(&op->problem, &list));
     nib_status status = load_schedule(op, &list);
+    if (status == NIB_OK)
+        schedule_remember(&key, &op->schedule);
     if (status == NIB_ERROR_COMPILE) {
         keep_available(&op->problem, &list);
         status = load_schedule(op, &list);

@@ -12,6 +12,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 static const char FILE_NAME[] = "tuned-plans.txt";
 
@@ -77,6 +78,17 @@ void tuned_plans_find(const cuda_op *op, const plan_list *list, const gemm_plan 
         tuned[bucket] =
             latest[bucket].text[0] ? named_plan(&op->problem, list, latest[bucket].text) : NULL;
     fclose(file);
+}
+
+file_stamp tuned_plans_stamp(void) {
+    FILE *file = cache_open(FILE_NAME, "re");
+    struct stat info = {0};
+    if (file) {
+        fstat(fileno(file), &info);
+        fclose(file);
+    }
+    return (file_stamp){(int64_t)info.st_dev, (int64_t)info.st_ino, info.st_size,
+                        info.st_ctim.tv_sec * INT64_C(1000000000) + info.st_ctim.tv_nsec};
 }
 
 static nib_status check_listed(const nib_weights_desc *desc, const nib_options *options,

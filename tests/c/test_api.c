@@ -380,12 +380,12 @@ static void the_caller_may_supply_threads(void **state) {
 static atomic_bool packing_has_begun;
 
 /* It dawdles over a slice that is wrong. */
-static nib_status pack_slowly(const nib_weights_desc *desc, const nib_matrix *source, void *slice,
-                              int32_t limit, void *stream, int32_t *range) {
-    memset(slice, 0, cpu_backend.slice_bytes(desc));
+static nib_status pack_slowly(const nib_weights_desc *desc, const pack_job *jobs, int32_t count,
+                              void *stream) {
+    memset(jobs->slice, 0, cpu_backend.slice_bytes(desc));
     packing_has_begun = true;
     usleep(50000);
-    return cpu_backend.pack(desc, source, slice, limit, stream, range);
+    return cpu_backend.pack(desc, jobs, count, stream);
 }
 
 static void *repack(void *argument) {

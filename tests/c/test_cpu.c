@@ -210,8 +210,8 @@ static void the_last_expert_lies_past_four_gigabytes(void **state) {
                     .data = before_a_fault(SIZE, 0x38)}; /* a stride of 0 repeats one row */
     nib_matrix x = ones(1, SIZE);
     int32_t range, expert = EXPERTS - 1;
-    SUCCEEDS(
-        cpu_backend.pack(&desc, &w, packed + expert * slice_bytes, NIB_RANGE_ANY, NULL, &range));
+    pack_job job = {w, expert, packed + expert * slice_bytes};
+    SUCCEEDS(cpu_backend.pack(&desc, &job, 1, NULL));
     void *op;
     SUCCEEDS(cpu_backend.prepare(&desc, &(nib_options){.out_type = NIB_F32, .layout = NIB_INDEXED},
                                  packed, &op, &range));

@@ -2,9 +2,10 @@
 
 import ctypes
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+from . import abi
 from .addresses import address
 from .encoding import Encoding
 from .handles import Handle, Owner
@@ -21,6 +22,7 @@ from .tensors import (
     is_numpy,
     lent,
     mark_written,
+    moved,
     pointer_to,
     private_alias,
     require_device,
@@ -44,6 +46,7 @@ class Weights(Owner):
         memory: Tensor | None = None,
         *,
         _like: object = None,
+        _original: "Weights | None" = None,
     ) -> None:
         self.problem = problem
         self.device = resolve(device)
@@ -58,10 +61,21 @@ class Weights(Owner):
         self._place = self._current_place()
         self.handle = Handle(lib.nib_weights_destroy)
         with using(self.device):
-            check(lib.nib_weights_create(problem.struct, pointer, memory.nbytes, self.handle))
-        self._ranges: dict[int, int] = {}
-        self._column_orders: dict[int, Tensor | None] = {}
+            if _original:
+                check(lib.nib_weights_adopt(_original.handle, pointer, memory.nbytes, self.handle))
+            else:
+                check(lib.nib_weights_create(problem.struct, pointer, memory.nbytes, self.handle))
+        self._ranges: dict[int, int] = dict(_original._ranges if _original else {})
+        orders = _original._column_orders if _original else {}
+        self._column_orders: dict[int, Tensor | None] = {
+            expert: None if order is None else moved(order, self.device)
+            for expert, order in orders.items()
+        }
         self._made_from()
+
+    def adopt(self, memory: Tensor) -> "Weights":
+        """The same weights in `memory`, to which the caller has moved or copied all of these."""
+        return Weights(self.problem, memory.device, memory, _original=self)
 
     def _current_place(self) -> tuple[int, int]:
         if is_numpy(self.memory):
@@ -102,19 +116,37 @@ class Weights(Owner):
 
     def repack(self, matrix: Matrix | Tensor, expert: int = 0) -> None:
         """Replaces one expert in place. Prepared operations and captured graphs see the change."""
+        matrix, needed = self._source(matrix, expert), ctypes.c_int32()
+        with using(self.device):
+            stream = current_stream(self.device)
+            check(lib.nib_pack(self.handle, expert, matrix.struct, stream, needed))
+        self._note_packed(matrix, expert, needed.value)
+
+    def repack_experts(self, matrices: Mapping[int, Matrix | Tensor]) -> None:
+        """As `repack` for each, with two waits in all. If one is refused, none is changed."""
+        sources = {expert: self._source(matrix, expert) for expert, matrix in matrices.items()}
+        count = max(self.problem.experts, 1)
+        pointers, ranges = (ctypes.POINTER(abi.Matrix) * count)(), (ctypes.c_int32 * count)()
+        for expert, matrix in sources.items():
+            pointers[expert] = ctypes.pointer(matrix.struct)
+        with using(self.device):
+            check(lib.nib_pack_experts(self.handle, pointers, current_stream(self.device), ranges))
+        for expert, matrix in sources.items():
+            self._note_packed(matrix, expert, ranges[expert])
+
+    def _source(self, matrix: Matrix | Tensor, expert: int) -> Matrix:
         matrix = Matrix.of(matrix)
         require_device(f"matrix of expert {expert}", matrix.device, self.device)
         self._check_expert(expert)
         if matrix.column_order is not None:  # `unpack` needs it, whatever becomes of the caller's
             matrix._checked()
             matrix = matrix.replace(column_order=copy_of(matrix.column_order))
-        needed = ctypes.c_int32()
-        with using(self.device):
-            stream = current_stream(self.device)
-            check(lib.nib_pack(self.handle, expert, matrix.struct, stream, needed))
+        return matrix
+
+    def _note_packed(self, matrix: Matrix, expert: int, range: int) -> None:
         mark_written(self._memory)
         self._column_orders[expert] = matrix.column_order
-        self._ranges[expert] = needed.value
+        self._ranges[expert] = range
 
     def unpack(self, expert: int = 0) -> Matrix:
         """The same values in standard form, with any tensor scales folded into `row_scales`."""
@@ -150,6 +182,5 @@ def pack(
     target = target_of(first.device)
     problem = Problem(target, first.encoding, acts, first.rows, first.cols, len(experts), halves)
     weights = Weights(problem, first.device, memory, _like=first.data)
-    for expert, matrix in enumerate(experts):
-        weights.repack(matrix, expert)
+    weights.repack_experts(dict(enumerate(experts)))
     return weights

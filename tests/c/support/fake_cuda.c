@@ -14,7 +14,7 @@ static nib_target device; /* its index too */
 static unsigned long long context_id;
 static nib_target memory_device;
 static bool has_nvrtc;
-static atomic_int resources;
+static atomic_int resources, waits;
 static char handle; /* of every library, context, module and function */
 
 void fake_cuda_start(nib_target target) {
@@ -32,6 +32,8 @@ void fake_cuda_remove_nvrtc(void) {
 }
 
 int fake_cuda_resources(void) { return resources; }
+
+int fake_cuda_waits(void) { return waits; }
 
 static void count_resource(int change) {
     atomic_fetch_add_explicit(&resources, change, memory_order_relaxed);
@@ -106,6 +108,11 @@ static int copy(void *to, const void *from, size_t bytes) {
     return driver_call() ?: !memcpy(to, from, bytes);
 }
 
+static int wait_for_work(void) {
+    atomic_fetch_add_explicit(&waits, 1, memory_order_relaxed);
+    return driver_call();
+}
+
 static int give_version(int *major, int *minor) {
     *major = 12, *minor = 9; /* which compiles for every target */
     return 0;
@@ -140,6 +147,8 @@ static const struct {
     {"cuCtxGetCurrent", give_context},
     {"cuCtxGetDevice", give_device},
     {"cuCtxGetId", give_context_id},
+    {"cuCtxSynchronize", wait_for_work},
+    {"cuStreamSynchronize", wait_for_work},
     {"cuMemAlloc_v2", allocate},
     {"cuMemFree_v2", release},
     {"cuMemcpy", copy},

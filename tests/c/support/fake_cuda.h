@@ -16,4 +16,7 @@ void fake_cuda_move_memory(nib_target target);
 /* Device allocations and NVRTC programs that have not been given back. */
 int fake_cuda_resources(void);
 
+/* How often the host has waited for a stream or a context. */
+int fake_cuda_waits(void);
+
 #endif
