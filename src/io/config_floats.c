@@ -36,7 +36,8 @@ nib_status read_fp8(const json_t *settings, model_config *config) {
 
 nib_status read_fbgemm(const json_t *settings, model_config *config) {
     check_settings(settings, "quant_method activation_scale_ub modules_to_not_convert", config);
-    return add_scheme(config, &(scheme){.encoding = {NIB_FP8, .group = -1, .group_rows = 1}});
+    scheme rows = {.encoding = {NIB_FP8, .group = -1, .group_rows = 1}, .acts = {NIB_FP8}};
+    return add_scheme(config, &rows);
 }
 
 nib_status read_mxfp4(const json_t *settings, model_config *config) {

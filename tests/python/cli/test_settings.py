@@ -132,6 +132,7 @@ def test_fbgemms_fp8_has_a_scale_for_each_row(tmp_path):
     stored = WRITERS["compressed_fp8_channel"](16, 256)
     stored.settings = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}
     assert_values(values_of(stored.save(tmp_path)), stored.values)
+    assert str(Model(tmp_path).info(LAYER).acts) == "fp8"
     stored.tensors["weight_scale"] = random_scales(16, 2)
     assert_refused(stored.save(tmp_path), "weight_scale")
 
