@@ -78,7 +78,7 @@ nib_matrix random_matrix(arena *host, nib_encoding encoding, int64_t rows, int64
 
 typedef struct gguf_block {
     int cols, bytes;
-    int factors_at, factors; /* the byte of d, and 2 if dmin follows it */
+    int factors_at, factors; /* the byte of d, and 2 if dmin follows it, or 0 if d is scattered */
 } gguf_block;
 
 /* NULL for a format that is not one of GGUF's block types. */

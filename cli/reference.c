@@ -1,8 +1,9 @@
-/* The float64 reference. It decodes the standard form itself, and shares nothing with the library.
- */
+/* The float64 reference. It decodes the standard form itself, and shares no code with the library,
+ * but only the values of ggml's grids. */
 #include <math.h>
 
 #include "product.h"
+#include "tables/grids.h"
 
 static uint32_t bits_at(const uint8_t *row, int bits, int64_t index) {
     uint64_t window = 0;
@@ -42,13 +43,18 @@ static double integer_at(const nib_matrix *matrix, int bits, int64_t row, int64_
 
 const gguf_block *gguf_block_of(nib_format format) {
     static const gguf_block blocks[] = {
-        [NIB_Q8_1] = {32, 36, 0, 1},   [NIB_Q2_0] = {64, 18, 0, 1},
-        [NIB_Q4_0] = {32, 18, 0, 1},   [NIB_Q5_0] = {32, 22, 0, 1},
-        [NIB_Q8_0] = {32, 34, 0, 1},   [NIB_Q4_K] = {256, 144, 0, 2},
-        [NIB_Q5_K] = {256, 176, 0, 2}, [NIB_Q6_K] = {256, 210, 208, 1},
-        [NIB_IQ4_NL] = {32, 18, 0, 1}, [NIB_IQ4_XS] = {256, 136, 0, 1},
-        [NIB_Q4_1] = {32, 20, 0, 2},   [NIB_Q5_1] = {32, 24, 0, 2},
-        [NIB_Q2_K] = {256, 84, 80, 2}, [NIB_Q3_K] = {256, 110, 108, 1},
+        [NIB_Q8_1] = {32, 36, 0, 1},     [NIB_Q2_0] = {64, 18, 0, 1},
+        [NIB_Q4_0] = {32, 18, 0, 1},     [NIB_Q5_0] = {32, 22, 0, 1},
+        [NIB_Q8_0] = {32, 34, 0, 1},     [NIB_Q4_K] = {256, 144, 0, 2},
+        [NIB_Q5_K] = {256, 176, 0, 2},   [NIB_Q6_K] = {256, 210, 208, 1},
+        [NIB_IQ4_NL] = {32, 18, 0, 1},   [NIB_IQ4_XS] = {256, 136, 0, 1},
+        [NIB_Q4_1] = {32, 20, 0, 2},     [NIB_Q5_1] = {32, 24, 0, 2},
+        [NIB_Q2_K] = {256, 84, 80, 2},   [NIB_Q3_K] = {256, 110, 108, 1},
+        [NIB_Q1_0] = {128, 18, 0, 1},    [NIB_TQ1_0] = {256, 54, 52, 1},
+        [NIB_TQ2_0] = {256, 66, 64, 1},  [NIB_IQ1_S] = {256, 50, 0, 1},
+        [NIB_IQ1_M] = {256, 56, 0, 0},   [NIB_IQ2_XXS] = {256, 66, 0, 1},
+        [NIB_IQ2_XS] = {256, 74, 0, 1},  [NIB_IQ2_S] = {256, 82, 0, 1},
+        [NIB_IQ3_XXS] = {256, 98, 0, 1}, [NIB_IQ3_S] = {256, 110, 0, 1},
     };
     return (int)format < COUNT(blocks) && blocks[format].cols ? &blocks[format] : NULL;
 }
@@ -68,6 +74,76 @@ static double k_quant_at(const uint8_t *block, int code, int j) {
     int scale = j < 4 ? s[j] % 64 : s[j + 4] % 16 + 16 * (s[j - 4] / 64);
     int minimum = j < 4 ? s[j + 4] % 64 : s[j + 4] / 16 + 16 * (s[j] / 64);
     return float_at(block, NIB_F16, 0) * scale * code - float_at(block, NIB_F16, 1) * minimum;
+}
+
+static int trit_at(const uint8_t *block, int i) {
+    int byte = i < 160 ? block[i % 32] : i < 240 ? block[32 + i % 16] : block[48 + i % 4];
+    for (int skip = i < 160 ? i / 32 : i < 240 ? (i - 160) / 16 : (i - 240) / 4; skip; skip--)
+        byte = byte * 3 % 256;
+    return byte * 3 / 256;
+}
+
+static int rank_at(unsigned entry, int column) {
+    return (int)(entry >> (column % 4 * 8 + column / 4 * 4) & 15);
+}
+
+static int sign_at(uint32_t bits, int i) { return bits >> i % 8 & 1 ? -1 : 1; }
+
+/* From seven bits, to which an eighth gives even parity. */
+static int even_sign_at(uint32_t bits, int i) {
+    bits %= 128;
+    return sign_at(bits + 128 * (__builtin_popcount(bits) % 2), i);
+}
+
+static double iq1_at(uint32_t index, uint32_t scale, uint32_t lowered, int i) {
+    return (2 * scale + 1) * (rank_at(IQ1_S_GRID[index], i % 8) - 1 + (lowered ? -0.125 : 0.125));
+}
+
+static double iq1_m_at(const uint8_t *block, int i) {
+    uint16_t d = 0;
+    for (int part = 0; part < 4; part++)
+        d |= block[49 + 2 * part] >> 4 << 4 * part;
+    uint32_t high = bits_at(block + 32, 4, i / 8);
+    return float_at(&d, NIB_F16, 0) * iq1_at(block[i / 8] + high % 8 * 256,
+                                             bits_at(block + 48 + i / 64 * 2, 3, i / 16 % 4),
+                                             high / 8, i);
+}
+
+static double iq2_at(unsigned entry, uint32_t scale, int i) {
+    static const int levels[] = {8, 25, 43};
+    return (0.5 + scale) / 4 * levels[rank_at(entry, i % 8)];
+}
+
+/* Element `i` over d, for the types with a grid. `b` follows d. */
+static double grid_value_at(nib_format format, const uint8_t *b, int i) {
+    int j = i / 32, octet = i / 8;
+    switch (format) {
+    case NIB_IQ1_S: {
+        const uint8_t *high = b + 32 + 2 * j;
+        return iq1_at(b[octet] + 256 * bits_at(high, 3, octet % 4), bits_at(high, 3, 4),
+                      high[1] >> 7, i);
+    }
+    case NIB_IQ2_XXS:
+        return iq2_at(IQ2_XXS_GRID[b[8 * j + octet % 4]], b[8 * j + 7] >> 4, i) *
+               even_sign_at(bits_at(b + 8 * j + 4, 7, octet % 4), i);
+    case NIB_IQ2_XS:
+        return iq2_at(IQ2_XS_GRID[bits_at(b, 16, octet) % 512], bits_at(b + 64, 4, i / 16), i) *
+               even_sign_at(bits_at(b, 16, octet) / 512, i);
+    case NIB_IQ2_S:
+        return iq2_at(IQ2_S_GRID[b[octet] + 256 * bits_at(b + 64, 2, octet)],
+                      bits_at(b + 72, 4, i / 16), i) *
+               sign_at(b[32 + octet], i);
+    case NIB_IQ3_XXS: {
+        int rank = rank_at(IQ3_XXS_GRID[b[i / 4]], i % 4), scale = b[67 + 4 * j] >> 4;
+        return (0.5 + scale) / 2 * (rank == 7 ? 62 : 4 + 8 * rank) *
+               even_sign_at(bits_at(b + 64 + 4 * j, 7, octet % 4), i);
+    }
+    case NIB_IQ3_S:
+        return (1.0 + 2 * bits_at(b + 104, 4, j)) * sign_at(b[72 + octet], i) *
+               (1 + 2 * rank_at(IQ3_S_GRID[b[i / 4] + 256 * bits_at(b + 64, 1, i / 4)], i % 4));
+    default:
+        return NAN;
+    }
 }
 
 /* Element `i` of a block, with its scales. */
@@ -112,8 +188,16 @@ static double gguf_value_at(nib_format format, const uint8_t *block, int i) {
     case NIB_Q8_0:
     case NIB_Q8_1:
         return d * (int8_t)block[(format == NIB_Q8_0 ? 2 : 4) + i];
+    case NIB_Q1_0:
+        return bits_at(block + 2, 1, i) ? d : -d;
+    case NIB_TQ1_0:
+        return d * (trit_at(block, i) - 1);
+    case NIB_TQ2_0:
+        return d * (split_pair(block, i) - 1);
+    case NIB_IQ1_M:
+        return iq1_m_at(block, i);
     default:
-        return NAN;
+        return d * grid_value_at(format, block + 2, i);
     }
 }
 

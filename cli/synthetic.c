@@ -72,9 +72,12 @@ static void fill_block_scales(const nib_matrix *matrix) {
 static void fill_gguf_scales(const nib_matrix *matrix, const gguf_block *block) {
     nib_format format = matrix->encoding.format;
     int least = block->cols == 256 ? -13 : -9;
-    for (int64_t at = 0; at < matrix->rows * matrix->data_stride; at += block->bytes)
-        fill_floats((char *)matrix->data + at + block->factors_at, NIB_F16, block->factors, least,
-                    format != NIB_Q8_1);
+    for (int64_t at = 0; at < matrix->rows * matrix->data_stride; at += block->bytes) {
+        uint8_t *bytes = (uint8_t *)matrix->data + at;
+        fill_floats(bytes + block->factors_at, NIB_F16, block->factors, least, format != NIB_Q8_1);
+        if (format == NIB_IQ1_M) /* The last nibble has d's sign and the top of its exponent. */
+            bytes[block->bytes - 1] &= 0x9F;
+    }
 }
 
 static void add_zero_points(arena *host, nib_matrix *matrix) {

@@ -77,6 +77,17 @@ typedef enum nib_format {
     NIB_Q5_1 = 23,
     NIB_Q2_K = 24,
     NIB_Q3_K = 25,
+    /* These are multiplied only on the CPU. */
+    NIB_Q1_0 = 26,
+    NIB_TQ1_0 = 27,
+    NIB_TQ2_0 = 28,
+    NIB_IQ1_S = 29,
+    NIB_IQ1_M = 30,
+    NIB_IQ2_XXS = 31,
+    NIB_IQ2_XS = 32,
+    NIB_IQ2_S = 33,
+    NIB_IQ3_XXS = 34,
+    NIB_IQ3_S = 35,
 } nib_format;
 
 typedef enum nib_target {

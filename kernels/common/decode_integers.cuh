@@ -32,10 +32,11 @@ DEVICE u32 gather_codes(const lane_weights &w, int step, int row, int i, u32 one
                    ones * ((1 << W_BITS) - (1 << LOW_BITS)), codes);
 }
 
+template <int CODE> constexpr u32 LEVEL = (u8)CODEBOOKS[W.gguf.codebook][CODE];
+
 template <int FIRST>
-constexpr u32 CODEBOOK_WORD = (u8)IQ4_CODEBOOK[FIRST] | (u8)IQ4_CODEBOOK[FIRST + 1] << 8 |
-                              (u8)IQ4_CODEBOOK[FIRST + 2] << 16 |
-                              (u32)IQ4_CODEBOOK[FIRST + 3] << 24;
+constexpr u32 CODEBOOK_WORD =
+    LEVEL<FIRST> | LEVEL<FIRST + 1> << 8 | LEVEL<FIRST + 2> << 16 | LEVEL<FIRST + 3> << 24;
 
 // PRMT looks up eight bytes, so each half of the codebook is read, and a code's top bit chooses.
 DEVICE u32 look_up_codebook(u32 x, int row) {

@@ -57,7 +57,49 @@ typedef struct block_array {
     bit_plane low, high;
 } block_array;
 
-typedef enum codebook_kind { CODEBOOK_NONE, CODEBOOK_IQ4 } codebook_kind;
+typedef enum codebook_kind {
+    CODEBOOK_NONE,
+    CODEBOOK_IQ4,
+    CODEBOOK_SIGN,
+    CODEBOOK_IQ1,
+    CODEBOOK_IQ2,
+    CODEBOOK_IQ3_XXS,
+    CODEBOOK_IQ3_S,
+} codebook_kind;
+
+/* The grids themselves are in tables/grids.h. */
+typedef enum iq_grid {
+    NO_IQ_GRID,
+    GRID_IQ1,
+    GRID_IQ2_XXS,
+    GRID_IQ2_XS,
+    GRID_IQ2_S,
+    GRID_IQ3_XXS,
+    GRID_IQ3_S,
+} iq_grid;
+
+/* A field of `width` bits for each `cols` columns, from bit `at` of a GGUF block. `count` fields
+ * are adjacent, and then more start `stride` bits after the first. No field crosses a 32-bit word,
+ * counting words from the end of the block. */
+typedef struct bit_fields {
+    int cols, at, width, count, stride;
+} bit_fields;
+
+/* A type with a grid stores no codes. An index picks an entry of the grid, which has the low three
+ * bits of 4 or 8 neighbouring codes. Their fourth bits are in `signs`, whose width tells its kind:
+ *
+ *     8   a bit for each column
+ *     7   the same, but the eighth bit is left out: it makes the number of ones even
+ *     1   a bit for all of the field's columns
+ *
+ * A group's scale is d * (2 * its field of `scales` + 1) / `divisor`. */
+typedef struct grid_layout {
+    iq_grid kind;
+    int divisor;
+    bit_fields low, high; /* the bits of an index */
+    bit_fields signs, scales;
+    bit_fields scattered_d; /* its four nibbles, lowest first, if it is not at `factors_at` */
+} grid_layout;
 
 /* A GGUF block of weights holds, for element i in group j,
  *
@@ -75,25 +117,36 @@ typedef struct gguf_layout {
     codebook_kind codebook;
     block_array codes, small;
     int small_zero;
+    grid_layout grid; /* in place of `codes` and `small` */
+    int has_trits;    /* in place of `codes`; see trit_of */
 } gguf_layout;
 
 typedef struct format_info {
     const char *name;
     element_kind element;
-    int bits;
+    int bits; /* that store an element, rounded down */
     scale_kind scale;
-    int block;      /* columns in a block where the format fixes them, else 0 */
-    int zero;       /* the integer code of the value zero, unless there are zero points */
+    int block; /* columns in a block where the format fixes them, else 0 */
+    /* The integer code of the value zero, unless there are zero points. With a codebook, it is what
+     * makes every entry unsigned, or 0 if they are as wide as a byte. */
+    int zero;
     unsigned as_x;  /* its own X_ bit, if activations can have this format */
     unsigned takes; /* the X_ bits of the activations that weights of this format multiply */
     gguf_layout gguf;
+    int is_cpu_only; /* no GPU kernel decodes it */
 } format_info;
+
+enum { HAS_TRITS = 1, CPU_ONLY = 1 };
 
 #define GGUF_WEIGHTS(name, bits, block, zero)                                                      \
     name, ELEMENT_GGUF, bits, SCALE_INLINE, block, zero, 0, X_GGUF
 
-/* In the order of nib_format. */
 /* clang-format off */
+#define GRID_TYPE(name, bits, zero, number, bytes, group, codebook, ...) \
+    {GGUF_WEIGHTS(name, bits, 256, zero), \
+     {number, bytes, 0, group, 0, codebook, {{0}}, {{0}}, 0, {__VA_ARGS__}}, CPU_ONLY}
+
+/* In the order of nib_format. */
 TABLE format_info FORMATS[] = {
     {0},
     /* name   element        bits scale        block zero as_x  takes */
@@ -140,12 +193,65 @@ TABLE format_info FORMATS[] = {
         {{16, 2, 32}},              {{0, 4, 16}}}},
     {GGUF_WEIGHTS("q3_k",   3, 256, 4),  {11, 110, 108, 16, 0,  CODEBOOK_NONE,
         {{32, 2, 32}, {0, 1, 32}},  {{96, 4, 8}, {104, 2, 4}},  32}},
+    {GGUF_WEIGHTS("q1_0",   1, 128, 1),  {41, 18,  0,  128, 0,  CODEBOOK_SIGN,
+        {{2, 1, 1}}}, CPU_ONLY},
+    {GGUF_WEIGHTS("tq1_0",  1, 256, 1),  {34, 54,  52, 256, 0,  CODEBOOK_NONE,
+        {{0}}, {{0}}, 0, {NO_IQ_GRID}, HAS_TRITS}, CPU_ONLY},
+    {GGUF_WEIGHTS("tq2_0",  2, 256, 1),  {35, 66,  64, 256, 0,  CODEBOOK_NONE,
+        {{0, 2, 32}}}, CPU_ONLY},
+
+    /*         name     bits zero  number bytes group codebook      grid divisor
+     *  low                 high                signs               scales              scattered_d
+     * Each of those is {cols, at, width, count, stride}. */
+    GRID_TYPE("iq1_s",   1, 9,     19, 50,  32, CODEBOOK_IQ1,     GRID_IQ1,     8,
+        {8, 16, 8, 1, 8},   {8, 272, 3, 4, 16}, {32, 287, 1, 1, 16}, {32, 284, 3, 1, 16}),
+    GRID_TYPE("iq1_m",   1, 9,     29, 56,  16, CODEBOOK_IQ1,     GRID_IQ1,     8,
+        {8, 0, 8, 1, 8},    {8, 256, 3, 1, 4},  {8, 259, 1, 1, 4},   {16, 384, 3, 4, 16},
+        {64, 396, 4, 1, 16}),
+    GRID_TYPE("iq2_xxs", 2, 43,    16, 66,  32, CODEBOOK_IQ2,     GRID_IQ2_XXS, 8,
+        {8, 16, 8, 4, 64},  {0},                {8, 48, 7, 4, 64},   {32, 76, 4, 1, 64}),
+    GRID_TYPE("iq2_xs",  2, 43,    17, 74,  16, CODEBOOK_IQ2,     GRID_IQ2_XS,  8,
+        {8, 16, 9, 1, 16},  {0},                {8, 25, 7, 1, 16},   {16, 528, 4, 1, 4}),
+    GRID_TYPE("iq2_s",   2, 43,    22, 82,  16, CODEBOOK_IQ2,     GRID_IQ2_S,   8,
+        {8, 16, 8, 1, 8},   {8, 528, 2, 1, 2},  {8, 272, 8, 1, 8},   {16, 592, 4, 1, 4}),
+    GRID_TYPE("iq3_xxs", 3, 62,    18, 98,  32, CODEBOOK_IQ3_XXS, GRID_IQ3_XXS, 4,
+        {4, 16, 8, 1, 8},   {0},                {8, 528, 7, 4, 32},  {32, 556, 4, 1, 32}),
+    GRID_TYPE("iq3_s",   3, 15,    21, 110, 32, CODEBOOK_IQ3_S,   GRID_IQ3_S,   1,
+        {4, 16, 8, 1, 8},   {4, 528, 1, 1, 1},  {8, 592, 8, 1, 8},   {32, 848, 4, 1, 4}),
+};
+
+/* ggml's levels, in the order of codebook_kind. IQ1's are eight times -1, 0 and 1, moved up or down
+ * by 1. */
+TABLE signed char CODEBOOKS[][16] = {
+    {0},
+    {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113},
+    {-1, 1},
+    {-7, 1,  9,  0,  0,  0,  0,  0,    -9, -1,  7},
+    {8,  25, 43, 0,  0,  0,  0,  0,    -8, -25, -43},
+    {4,  12, 20, 28, 36, 44, 52, 62,   -4, -12, -20, -28, -36, -44, -52, -62},
+    {1,  3,  5,  7,  9,  11, 13, 15,   -1, -3,  -5,  -7,  -9,  -11, -13, -15},
 };
 /* clang-format on */
 
-/* ggml's sixteen levels. */
-TABLE signed char IQ4_CODEBOOK[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
-                                      1,    13,   25,  38,  53,  69,  89,  113};
+TABLE_FUNCTION unsigned field_at(bit_fields fields, unsigned col) {
+    unsigned i = col / fields.cols;
+    return fields.at + i / fields.count * fields.stride + i % fields.count * fields.width;
+}
+
+/* TQ1_0's codes are digits in base 3, five to a byte, which holds them as a fraction of 256. So a
+ * code is (byte * power % 256) * 3 / 256. Columns run along 32 bytes once for each power, then
+ * likewise along 16 bytes, and then along 4. */
+typedef struct trit_place {
+    unsigned byte, power;
+} trit_place;
+
+TABLE_FUNCTION trit_place trit_of(unsigned col) {
+    unsigned first = col < 160 ? 0 : col < 240 ? 32 : 48, shift = col < 160 ? 5 : col < 240 ? 4 : 2;
+    unsigned i = col - 5 * first;
+    trit_place place = {first + i % (1U << shift),
+                        (unsigned)(0x511B090301 >> 8 * (i >> shift) & 255)}; /* 81, 27, 9, 3, 1 */
+    return place;
+}
 
 /* `width` bits within one byte, from bit `at` of a block. */
 typedef struct bit_piece {

@@ -85,7 +85,8 @@ typedef struct cpu_kernels {
     magnitudes (*convert)(const cpu_packing *p, cpu_route route, const input_row *from, uint8_t *to,
                           int64_t stride);
 
-    /* For one row and for many. Both write every sum. Their bits agree only on the int8 route. */
+    /* For one row and for many. Both write every sum. Their bits agree only on the int8 route,
+     * which is also the only one that streams verbatim weights. */
     void (*stream)(const weight_strip *w, cpu_route route, const uint8_t *x, float sums[STRIP]);
     void (*tiles)(const weight_strip *w, cpu_route route, const uint8_t *x, int rows,
                   float (*sums)[STRIP]);

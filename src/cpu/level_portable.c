@@ -12,14 +12,7 @@ INLINE vint load_u16(const uint8_t *at) {
     return (vint){values[0], values[1], values[2], values[3]};
 }
 
-/* As decode_e4m3 does it. */
-INLINE vfloat load_f16(const uint8_t *at) {
-    vbits codes = (vbits)load_u16(at), magnitude = (codes & 0x7FFF) << 13;
-    vfloat normal = (vfloat)(magnitude + (112 << 23));
-    vbits value = (vbits)lesser(normal, 2 * normal - 0x1p-14F);
-    vbits special = (vbits)(magnitude >= 31 << 23) & INFINITY_BITS;
-    return (vfloat)(value | special | (codes & 0x8000) << 16);
-}
+INLINE vfloat load_f16(const uint8_t *at) { return decode_f16((vbits)load_u16(at)); }
 
 INLINE void store_f16(uint8_t *at, vfloat values) {
     for (int i = 0; i < LANES; i++)
@@ -38,6 +31,10 @@ INLINE vbits look_up_bytes(byte_table table, vbits indices) {
     for (size_t i = 0; i < sizeof bytes; i++)
         bytes[i] = table[bytes[i]];
     return load(bytes);
+}
+
+INLINE vbits gather(const uint32_t *table, vbits indices) {
+    return (vbits){table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
 }
 
 const cpu_kernels portable_kernels = KERNELS;

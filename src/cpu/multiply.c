@@ -178,7 +178,8 @@ static void multiply_strip(const multiply_job *job, const batch *b, int64_t stri
     _Alignas(LINE) float sums[TASK_ROWS][STRIP];
     cpu_route route = job->op->route;
     flush_subnormals(true); /* `finish` redoes any sum that this may have spoilt */
-    if (b->rows == 1 && (route == ROUTE_INT8 || !job->op->options.batch_invariant))
+    bool streams_floats = !job->op->options.batch_invariant && !p->form.is_verbatim;
+    if (b->rows == 1 && (route == ROUTE_INT8 || streams_floats))
         kernels->stream(&w, route, x, sums[0]);
     else
         kernels->tiles(&w, route, x, b->rows, sums);

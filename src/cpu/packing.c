@@ -10,7 +10,7 @@ static void describe_header(const nib_weights_desc *desc, cpu_packing *p) {
     const nib_encoding *encoding = &desc->weights;
     const format_info *info = format_get(encoding->format);
     if (info->scale == SCALE_INLINE) {
-        p->scale_fields = info->gguf.minimum ? 2 : 1;
+        p->scale_fields = info->gguf.minimum ? 2 : info->gguf.grid.scattered_d.width ? 0 : 1;
         p->scale_width = 2;
         p->byte_fields =
             p->scale_fields * info->block / info->gguf.group * array_bits(info->gguf.small) / 8;
@@ -43,7 +43,8 @@ cpu_packing cpu_packing_of(const nib_weights_desc *desc) {
     p.panels = split ? 2 * ceil_div(p.n / 2, PANEL) : ceil_div(p.n, PANEL);
     int64_t headers = ceil_div(p.blocks, (int64_t)1 << p.header_shift);
     p.codes_offset = round_up(headers * p.header_bytes, LINE);
-    p.panel_bytes = p.codes_offset + p.blocks * info->bits * LINE;
+    int64_t lines = p.form.is_verbatim ? headers * (info->gguf.bytes / 4) : p.blocks * info->bits;
+    p.panel_bytes = p.codes_offset + lines * LINE;
     p.strips_offset = p.panels * p.panel_bytes;
     p.order_offset =
         p.strips_offset + round_up(ceil_div(p.panels, 2) * (int64_t)sizeof(strip_rows), LINE);
@@ -163,6 +164,13 @@ static void move_row(const transfer *t, int64_t row, int lane, uint8_t *panel) {
                                 : 2 * (pair_of(col) * PANEL + lane) + half_of(col);
             move(t, codes + 2 * place, matrix_row(t->matrix, row) + 2 * col, 2);
         }
+        return;
+    }
+    if (p->form.is_verbatim) {
+        uint8_t *block = matrix_row(t->matrix, row) + words_at(&info->gguf);
+        for (int64_t col = 0; col < p->k; col += info->block, block += info->gguf.bytes)
+            for (int word = 0; word < info->gguf.bytes / 4; word++, codes += LINE)
+                move(t, codes + 4 * lane, block + 4 * word, 4);
         return;
     }
     switch (info->bits) { /* a constant width is several times as fast */

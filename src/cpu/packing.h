@@ -1,6 +1,6 @@
 /* The CPU's packing, which is the same at every level.
  *
- * Every format is lowered to  value = scale * (code - zero) + offset,  with a code of 2 to 16 bits.
+ * Every format is lowered to  value = scale * (code - zero) + offset,  with a code of 1 to 16 bits.
  * A slice is its panels, then a `strip_rows` for each two of them, then any column order.
  * A panel is 16 rows, one to each lane of a vector: the headers, then the codes of every block.
  *
@@ -13,6 +13,9 @@
  * A header holds the format's own scale bytes for one or more blocks, field by field, each field
  * for all 16 lanes. First come `scale_fields` of `scale_width` bytes, then the bytes that hold a
  * GGUF block's small integers, then any zero points. Padding is all zero bits.
+ *
+ * GGUF types with grids or trits would grow if their codes were written out, so they stay verbatim:
+ * d is the header, and each 32-bit word of the rest of a GGUF block makes a line.
  */
 #ifndef NIB_CPU_PACKING_H
 #define NIB_CPU_PACKING_H
@@ -29,6 +32,7 @@ typedef struct weight_form {
     bool has_offsets;     /* and then each row has its own zero in each part */
     bool has_small_codes; /* all are below 32, after any table */
     int zero;             /* otherwise: the code, after any table, of the value 0 */
+    bool is_verbatim;
 } weight_form;
 
 /* Signed bytes, as codes or in a codebook, are made unsigned by adding BYTE_ZERO. E2M1 is decoded
@@ -40,16 +44,31 @@ enum { BYTE_ZERO = 128, E2M1_ZERO = 12 };
 
 FOLDED weight_form form_of(nib_format format, bool has_zero_points) {
     const format_info *row = &FORMATS[format];
-    bool is_bytes = row->gguf.codebook || (row->bits == 8 && row->element != ELEMENT_E4M3);
+    bool is_bytes =
+        row->gguf.codebook ? !row->zero : row->bits == 8 && row->element != ELEMENT_E4M3;
     return (weight_form){
         .format = format,
         .parts = (row->gguf.group ? row->gguf.group : row->block) == BLOCK / 2 ? 2 : 1,
         .has_offsets = has_zero_points || row->gguf.minimum,
-        .has_small_codes = row->bits <= 5 && !is_bytes,
+        .has_small_codes = row->bits <= 5 && !is_bytes && row->zero <= 16,
         .zero = is_bytes                       ? BYTE_ZERO
                 : row->element == ELEMENT_E2M1 ? E2M1_ZERO
                                                : row->zero,
+        .is_verbatim = row->gguf.grid.kind || row->gguf.has_trits,
     };
+}
+
+/* What the sums are scaled back by. */
+static inline double unit_of(nib_format format) {
+    const format_info *row = &FORMATS[format];
+    return row->element == ELEMENT_E2M1 ? 0.5
+           : row->gguf.grid.kind        ? 1.0 / row->gguf.grid.divisor
+                                        : 1;
+}
+
+/* The byte of a GGUF block at which its verbatim words start. */
+FOLDED int words_at(const gguf_layout *layout) {
+    return layout->factors_at ? 0 : layout->bytes % 4;
 }
 
 /* The byte of a GGUF block at which its small integers start. */
@@ -81,7 +100,9 @@ static inline int64_t pair_of(int64_t col) { return col / 4 * 2 + col % 2; }
 static inline int half_of(int64_t col) { return (int)(col / 2 % 2); }
 
 /* The width of the first plane. Any other bits make a second. */
-static inline int low_plane_bits(int bits) { return bits == 8 ? 8 : bits >= 4 ? 4 : 2; }
+static inline int low_plane_bits(int bits) {
+    return bits == 8 ? 8 : bits >= 4 ? 4 : bits >= 2 ? 2 : 1;
+}
 
 /* The source rows of a panel are adjacent. */
 typedef struct row_range {

@@ -2,6 +2,7 @@
 
 #include "base/base.h"
 #include "format/codec.h"
+#include "tables/grids.h"
 
 #include <float.h>
 
@@ -40,17 +41,62 @@ static int small_value(const format_info *info, const uint8_t *block, int level,
     return (int8_t)read_field(block, small_field(info, level, column)) - info->gguf.small_zero;
 }
 
+static unsigned field_for(const uint8_t *block, bit_fields fields, int column) {
+    if (!fields.width)
+        return 0;
+    unsigned at = field_at(fields, column), window = block[at / 8];
+    if (at % 8 + fields.width > 8)
+        window |= (unsigned)block[at / 8 + 1] << 8;
+    return window >> at % 8 & ((1U << fields.width) - 1);
+}
+
+static gguf_run read_grid_run(const grid_layout *grid, const uint8_t *block, int column) {
+    gguf_run run = {0};
+    if (!grid->scattered_d.width)
+        memcpy(&run.d, block, 2);
+    for (int i = 0; i < 4; i++)
+        run.d |= field_for(block, grid->scattered_d, i * grid->scattered_d.cols) << 4 * i;
+    for (int half = 0; half < 2; half++)
+        run.scales[half] =
+            (int8_t)(2 * field_for(block, grid->scales, column + half * HALF_RUN) + 1);
+    for (int first = 0; first < GGUF_RUN; first += grid->low.cols) {
+        unsigned index = field_for(block, grid->low, column + first) |
+                         field_for(block, grid->high, column + first) << grid->low.width;
+        unsigned entry = GRIDS[grid->kind].entries[index];
+        unsigned signs = field_for(block, grid->signs, column + first);
+        if (grid->signs.width == 7)
+            signs |= __builtin_parity(signs) << 7;
+        else if (grid->signs.width == 1)
+            signs *= 0xFF;
+        for (int i = 0; i < grid->low.cols; i++)
+            run.codes[first + i] =
+                (entry >> (i % 4 * 8 + i / 4 * 4) & 7) | (signs >> (first + i) % 8 & 1) << 3;
+    }
+    return run;
+}
+
+static void read_trits(const uint8_t *block, int first, uint8_t *codes) {
+    for (int i = 0; i < HALF_RUN; i++) {
+        trit_place place = trit_of(first + i);
+        codes[i] = block[place.byte] * place.power % 256 * 3 / 256;
+    }
+}
+
 gguf_run gguf_read_run(nib_format format, const uint8_t *row, int64_t index) {
     const format_info *info = format_get(format);
     const gguf_layout *layout = &info->gguf;
     const uint8_t *block = row + index * GGUF_RUN / info->block * layout->bytes;
     int column = (int)(index * GGUF_RUN % info->block);
+    if (layout->grid.kind)
+        return read_grid_run(&layout->grid, block, column);
     gguf_run run = {0};
     memcpy(&run.d, block + layout->factors_at, 2);
     if (layout->minimum)
         memcpy(&run.dmin, block + layout->factors_at + 2, 2);
     for (int half = 0; half < 2; half++, column += HALF_RUN) {
         uint8_t *codes = run.codes + half * HALF_RUN;
+        if (layout->has_trits)
+            read_trits(block, column, codes);
         read_plane(block, layout->codes.low, column, 0, codes);
         read_plane(block, layout->codes.high, column, layout->codes.low.width, codes);
         run.scales[half] = (int8_t)small_value(info, block, 0, column);
@@ -83,9 +129,12 @@ void gguf_decode(nib_format format, const uint8_t *row, int64_t col, int count, 
     for (int64_t end = col + count; col < end;) {
         gguf_run run = gguf_read_run(format, row, col / GGUF_RUN);
         double d = f16_decode(run.d), dmin = f16_decode(run.dmin);
+        if (info->gguf.grid.kind)
+            d /= info->gguf.grid.divisor;
         for (int64_t i = col % GGUF_RUN; i < GGUF_RUN && col < end; i++, col++) {
             uint8_t code = run.codes[i];
-            int integer = info->gguf.codebook ? IQ4_CODEBOOK[code] : (int8_t)code - info->zero;
+            int integer = info->gguf.codebook ? CODEBOOKS[info->gguf.codebook][code]
+                                              : (int8_t)code - info->zero;
             int64_t half = i / HALF_RUN;
             *values++ = d * (run.scales[half] * integer) - dmin * run.minima[half];
         }

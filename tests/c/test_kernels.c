@@ -84,7 +84,7 @@ static void gguf_pairs(void) {
     const nib_kernel loops[] = {NIB_KERNEL_STREAM, NIB_KERNEL_WGMMA, NIB_KERNEL_PORTABLE};
     for (nib_format weights = NIB_F32; format_get(weights); weights++) {
         for (int i = 0; i < NIB_COUNT(acts); i++) {
-            if (!is_gguf_pair(weights, acts[i]) || pair_check(weights, acts[i]) != NIB_OK)
+            if (!is_gguf_pair(weights, acts[i]) || pair_check(NIB_SM90, weights, acts[i]) != NIB_OK)
                 continue;
             nib_weights_desc desc = layer(NIB_SM90, plain(weights), plain(acts[i]));
             nib_kernel loop = loops[(weights + i) % NIB_COUNT(loops)];
@@ -108,7 +108,7 @@ static void gguf_pairs(void) {
  * 12. */
 static void pascal(void) {
     for (nib_format weights = NIB_F32; format_get(weights); weights++) {
-        if (pair_check(weights, NIB_Q8_1) != NIB_OK)
+        if (pair_check(NIB_SM60, weights, NIB_Q8_1) != NIB_OK)
             continue;
         nib_weights_desc desc = layer(NIB_SM60, plain(weights), plain(NIB_Q8_1));
         if (weights == NIB_INT3 || weights == NIB_INT8)

@@ -9,12 +9,17 @@ PAGE = ROOT / "docs" / "api.md"
 
 def table():
     rows = {}
-    first, *others = run_json("info")["targets"].values()
-    assert all(pairs == first for pairs in others), "the table needs a column of targets"
-    for weights, acts in first.items():
-        rows.setdefault(" ".join(f"`{name}`" for name in acts), []).append(f"`{weights}`")
-    lines = [f"| {' '.join(names)} | {acts} |" for acts, names in rows.items()]
-    return "\n".join(["| Weights | Activations |", "|---|---|", *lines, ""])
+    targets = run_json("info")["targets"]
+    cpu = targets.pop("cpu")
+    gpu, *others = targets.values()
+    assert all(pairs == gpu for pairs in others)
+    assert gpu.items() <= cpu.items()
+    for weights, acts in cpu.items():
+        where = "all" if weights in gpu else "`cpu`"
+        rest = " ".join(f"`{name}`" for name in acts) + f" | {where}"
+        rows.setdefault(rest, []).append(f"`{weights}`")
+    lines = [f"| {' '.join(names)} | {rest} |" for rest, names in rows.items()]
+    return "\n".join(["| Weights | Activations | Targets |", "|---|---|---|", *lines, ""])
 
 
 def current_page():

@@ -17,7 +17,7 @@ from moe_layers import Moe
 from nibble import Encoding, Matrix
 from nibble.testing import reference
 from nibble.testing.experts import Experts
-from nibble.testing.samples import GGUF_WEIGHTS, GGUF_WITH_MINIMA
+from nibble.testing.samples import ALL_GGUF_WEIGHTS, CPU_GGUF_WEIGHTS, GGUF_WITH_MINIMA
 
 LEVELS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16")
 INTEGERS = [
@@ -33,8 +33,8 @@ INTEGERS = [
 ]
 FP8_TILES = Encoding("fp8", 128, 32)
 PAIRS = [
-    *((w, a) for w in ("mxfp4", "nvfp4", *INTEGERS, *GGUF_WEIGHTS) for a in ("q8_1", "bf16")),
-    *((weights, "f16") for weights in ("mxfp4", "q4_k", "f16", "fp8")),
+    *((w, a) for w in ("mxfp4", "nvfp4", *INTEGERS, *ALL_GGUF_WEIGHTS) for a in ("q8_1", "bf16")),
+    *((weights, "f16") for weights in ("mxfp4", "q4_k", "iq2_s", "f16", "fp8")),
     *((name, name) for name in ("bf16", "mxfp8", "nvfp4", "int8")),
     (FP8_TILES, Encoding("fp8", 128)),
     (FP8_TILES, "bf16"),
@@ -72,7 +72,7 @@ def f32_layer(cpu, weights, acts, level, **options):
 def depth(weights, acts):
     """More than one chunk, and ragged where the formats allow."""
     names = {Encoding.of(each).format for each in (weights, acts)}
-    if names & set(GGUF_WEIGHTS):
+    if names & set(ALL_GGUF_WEIGHTS):
         return 768
     return 736 if names & {"mxfp4", "mxfp8", "q8_1"} else 720 if "nvfp4" in names else 715
 
@@ -92,19 +92,29 @@ def test_each_weight_alone(cpu, level, weights, acts):
     matrix = cpu.sample.weights(weights, 160, 256)
     if matrix.zero_points is not None:
         matrix.zero_points[:4, 0] = cpu.tensor([-32768, -1, 16, 32767])
-    elif weights in GGUF_WEIGHTS:
+    elif weights in ALL_GGUF_WEIGHTS:
         d, dmin = factors(matrix)
         dmin[::4], dmin[1::4] = d[::4], -d[1::4]  # so that some weights are 0
     x = torch.diag(cpu.sample.normal(256)).bfloat16()
     f32_layer(cpu, matrix, acts, level).check(nibble.quantize(x, acts))
 
 
-@pytest.mark.parametrize("weights", ["mxfp4", "int8", *GGUF_WEIGHTS])
+@pytest.mark.parametrize("name", CPU_GGUF_WEIGHTS)
+def test_each_weight_of_the_smallest_types(cpu, level, name):
+    """The products are exact, and there are enough to meet every entry of a grid."""
+    matrix = cpu.sample.weights(name, 800, 256)
+    for acts in ("q8_1", "bf16"):
+        cpu.acts = acts
+        y = f32_layer(cpu, matrix, acts, level).run(cpu.exact(torch.eye(256).bfloat16()))
+        assert torch.equal(y.T, nibble.dequantize(matrix)), acts
+
+
+@pytest.mark.parametrize("weights", ["mxfp4", "int8", *ALL_GGUF_WEIGHTS])
 def test_the_largest_integer_products(cpu, level, weights):
     """Every code, 32 times over, against -128 and 127: no 16-bit sum may saturate."""
     matrix = cpu.sample.weights(weights, 256, 256)
     every_byte = torch.arange(256, dtype=torch.uint8)[:, None]
-    if weights in GGUF_WEIGHTS:
+    if weights in ALL_GGUF_WEIGHTS:
         fill_all_but_factors(matrix, every_byte)
     else:
         matrix.data[:] = every_byte
@@ -197,7 +207,7 @@ def test_a_sum_of_zeros_keeps_its_strip_on_the_fast_path(cpu, level, weights, ac
     assert_same_bits(f32_layer(cpu, matrix, acts, level).run(x), want)
 
 
-@pytest.mark.parametrize("weights", ["mxfp4", "q2_k", "nvfp4"])
+@pytest.mark.parametrize("weights", ["mxfp4", "q2_k", "iq1_m", "nvfp4"])
 def test_rows_that_are_redone_among_rows_that_are_not(cpu, level, weights):
     matrix = cpu.sample.weights(weights, 40, 256)
     matrix = matrix.replace(row_scales=cpu.full((40,), 2.0**60, torch.float32))
@@ -243,7 +253,7 @@ def test_every_level_quantises_to_the_same_bytes(cpu, level, dtype):
     assert torch.equal(quantised.data, nibble.quantize(x, "q8_1").data)
 
 
-@pytest.mark.parametrize("weights", ["mxfp4", "nvfp4", FP8_TILES, *GGUF_WEIGHTS], ids=str)
+@pytest.mark.parametrize("weights", ["mxfp4", "nvfp4", FP8_TILES, *ALL_GGUF_WEIGHTS], ids=str)
 def test_packing_adds_under_one_percent(weights):
     packed = nibble.packed_size(nibble.Problem("cpu", weights, "bf16", 4096, 4096))
     assert packed < 1.01 * sum(Encoding.of(weights).bytes(4096, 4096))
@@ -270,6 +280,7 @@ def test_every_float_code(cpu, level, name):
         (FP8_TILES, "bf16", "split", "swiglu", 74),
         (FP8_TILES, "f16", "split", "swiglu", 96),
         ("q6_k", "q8_1", None, "silu", 37),
+        ("iq2_xs", "q8_1", "split", "swiglu", 74),
     ],
     ids=str,
 )
@@ -291,7 +302,13 @@ def test_experts_and_epilogues(cpu, level, layout, weights, acts, halves, activa
 
 @pytest.mark.parametrize(
     ("weights", "acts", "hidden"),
-    [("q4_k", "q8_1", 256), ("mxfp4", "q8_1", 96), ("q6_k", "f16", 256), ("nvfp4", "bf16", 80)],
+    [
+        ("q4_k", "q8_1", 256),
+        ("mxfp4", "q8_1", 96),
+        ("q6_k", "f16", 256),
+        ("nvfp4", "bf16", 80),
+        ("iq1_s", "q8_1", 256),
+    ],
 )
 def test_a_whole_layer(cpu, level, weights, acts, hidden):
     experts = Experts.sample(cpu.sample, weights, 4, hidden, 256)

@@ -1,19 +1,28 @@
 """GGUF's block types in standard form, against the gguf package."""
 
 import ctypes
+import itertools
 
 import gguf
 import numpy as np
 import pytest
 import torch
 
+import grid_tables
 import nibble
 from layers import assert_equal, assert_same_bits, in_wider_rows
 from nibble import Encoding, Matrix
 from nibble._binding.library import load
 from nibble.testing.gguf_blocks import BLOCKS
 from nibble.testing.reference import decode
-from nibble.testing.samples import GGUF_PAIRS, GGUF_WEIGHTS, PAIRS, Sampler
+from nibble.testing.samples import (
+    ALL_GGUF_WEIGHTS,
+    CPU_GGUF_WEIGHTS,
+    GGUF_PAIRS,
+    GGUF_WEIGHTS,
+    PAIRS,
+    Sampler,
+)
 
 # Any bytes make a block, and some of them are NaN or infinite scales.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -23,13 +32,27 @@ def any_bytes(name, rows=40, cols=768):
     return Sampler("cpu").integers(0, 256, rows, Encoding(name).bytes(1, cols)[0]).byte()
 
 
-@pytest.mark.parametrize("name", [name for name in GGUF_WEIGHTS if name != "q2_0"])
+@pytest.mark.parametrize(
+    "name", [name for name in ALL_GGUF_WEIGHTS if name not in ("q1_0", "q2_0")]
+)
 def test_values_are_the_gguf_packages(name):
-    data = any_bytes(name)
+    data = any_bytes(name, rows=300)  # enough to meet every entry of a grid
     want = torch.from_numpy(gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType[name.upper()]))
     matrix = Matrix(name, in_wider_rows(data, 3, offset=1))
     assert_equal(nibble.dequantize(matrix), want)
     assert_equal(decode(matrix).float(), want)
+
+
+def test_the_grids_are_the_gguf_packages():
+    assert grid_tables.HEADER.read_text() == grid_tables.current_header(), "run grid_tables.py"
+
+
+def test_q1_0():
+    """The gguf package does not decode it."""
+    block = torch.tensor([[0x00, 0x38, 0b00000101, *[0] * 14, 0b10000000]]).byte()
+    want = [[0.5, -0.5, 0.5, *[-0.5] * 124, 0.5]]
+    assert_equal(nibble.dequantize(Matrix("q1_0", block)), want)
+    assert_equal(decode(Matrix("q1_0", block)), want)
 
 
 def test_q2_0():
@@ -68,8 +91,24 @@ def test_q8_1_marks_only_the_block_that_is_not_finite(value):
     assert_equal(decode(nibble.quantize(x, "q8_1")), [[127] * 32 + [torch.nan] * 32 + [0] * 32])
 
 
+@pytest.mark.parametrize("name", CPU_GGUF_WEIGHTS)
+def test_the_smallest_types_unpack_to_the_same_bytes(name):
+    data = any_bytes(name, rows=38)
+    matrix = Matrix(name, in_wider_rows(data, 3, offset=1))
+    assert_same_bits(nibble.pack([matrix], "q8_1", halves="split").unpack().data, data)
+
+
+@pytest.mark.parametrize("name", CPU_GGUF_WEIGHTS)
+def test_gpus_refuse_the_smallest_types_by_name(name):
+    for target in ("sm60", "sm90", "sm120"):
+        reason = f"{name} weights run only on the cpu: {target} has no kernel"
+        assert reason in nibble.supports(target, name, "bf16").reason
+        with pytest.raises(nibble.Error, match=reason):
+            nibble.packed_size(nibble.Problem(target, name, "q8_1", 64, 256))
+
+
 def test_the_cpu_supports_exactly_the_listed_pairs():
-    pairs = {*PAIRS, *GGUF_PAIRS}
+    pairs = {*PAIRS, *GGUF_PAIRS, *itertools.product(CPU_GGUF_WEIGHTS, ("bf16", "f16", "q8_1"))}
     names = {name for pair in pairs for name in pair}
     assert {(w, x) for w in names for x in names if nibble.supports("cpu", w, x)} == pairs
 

@@ -1,5 +1,6 @@
-"""ggml's block types, decoded in float64 PyTorch."""
+"""ggml's block types, decoded in float64 PyTorch. Those with grids need the gguf package."""
 
+import importlib
 from typing import NamedTuple
 
 import torch
@@ -27,7 +28,18 @@ BLOCKS = {
     "q5_1": Block(32, 24, {0: 25, 2: 1.5}),
     "q2_k": Block(256, 84, {80: 23, 82: 12}),
     "q3_k": Block(256, 110, {108: 43}),
+    "q1_0": Block(128, 18, {0: 1}),
+    "tq1_0": Block(256, 54, {52: 0.8}),
+    "tq2_0": Block(256, 66, {64: 1.2}),
+    "iq1_s": Block(256, 50, {0: 7}),
+    "iq1_m": Block(256, 56, {}),  # its scale is in the top nibbles of the last four odd bytes
+    "iq2_xxs": Block(256, 66, {0: 54}),
+    "iq2_xs": Block(256, 74, {0: 54}),
+    "iq2_s": Block(256, 82, {0: 54}),
+    "iq3_xxs": Block(256, 98, {0: 150}),
+    "iq3_s": Block(256, 110, {0: 150}),
 }
+WITH_GRIDS = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s")
 LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
@@ -53,7 +65,26 @@ def _k_quant(blocks: Tensor, codes: Tensor) -> Tensor:
     return _f16(blocks, 0) * scales * codes - _f16(blocks, 2) * minima
 
 
+def _trits(data: Tensor, count: int) -> Tensor:
+    """All the bytes' first digits in base 3, then all the next, and so on."""
+    return torch.cat([data.int() * 3**place % 256 * 3 // 256 for place in range(count)], 1)
+
+
+def _by_gguf_package(name: str, blocks: Tensor) -> Tensor:
+    """Its FP32 holds these types' values exactly."""
+    gguf = importlib.import_module("gguf")
+    values = gguf.dequantize(blocks.cpu().numpy(), gguf.GGMLQuantizationType[name.upper()])
+    return torch.from_numpy(values).to(blocks.device, torch.float64)
+
+
 def _values(name: str, b: Tensor) -> Tensor:
+    if name in WITH_GRIDS:
+        return _by_gguf_package(name, b.contiguous())
+    if name == "tq1_0":
+        digits = _trits(b[:, :32], 5), _trits(b[:, 32:48], 5), _trits(b[:, 48:52], 4)
+        return _f16(b, 52) * (torch.cat(digits, 1) - 1)
+    if name == "tq2_0":
+        return _f16(b, 64) * (_fields(b[:, :64], 2, 32) - 1)
     if name == "q2_k":
         small = b[:, :16].repeat_interleave(16, 1)
         return _f16(b, 80) * (small % 16) * _fields(b[:, 16:80], 2, 32) - _f16(b, 82) * (
@@ -74,6 +105,8 @@ def _values(name: str, b: Tensor) -> Tensor:
     if name == "iq4_xs":
         scales = _fields(b[:, 4:8], 4) + 16 * _fields(b[:, 2:4], 2) - 32
         return d * scales.repeat_interleave(32, 1) * _level(_fields(b[:, 8:], 4, 16))
+    if name == "q1_0":
+        return d * (2 * _fields(b[:, 2:], 1) - 1)
     if name == "q2_0":
         return d * (_fields(b[:, 2:], 2) - 1)
     if name in ("q8_0", "q8_1"):

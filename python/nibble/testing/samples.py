@@ -21,7 +21,11 @@ PAIRS = [
     *((weights, "fp8") for weights in ("mxfp4", "fp8", "int4")),
     *((weights, acts) for weights in ("int2", "int3", "bf16", "f16") for acts in _FP4),
 ]
-GGUF_WEIGHTS = [name for name in gguf_blocks.BLOCKS if name != "q8_1"]
+
+# GGUF's types that only the CPU runs, and those that every target does.
+CPU_GGUF_WEIGHTS = ["q1_0", "tq1_0", "tq2_0", *gguf_blocks.WITH_GRIDS]
+GGUF_WEIGHTS = [name for name in gguf_blocks.BLOCKS if name not in ("q8_1", *CPU_GGUF_WEIGHTS)]
+ALL_GGUF_WEIGHTS = GGUF_WEIGHTS + CPU_GGUF_WEIGHTS
 GGUF_WITH_MINIMA = [name for name in GGUF_WEIGHTS if len(gguf_blocks.BLOCKS[name].scales) == 2]
 GGUF_PAIRS = [
     *((weights, acts) for weights in GGUF_WEIGHTS for acts in ("bf16", "f16", "q8_1")),
@@ -109,6 +113,11 @@ class Sampler:
             if name != "q8_1":
                 scales *= self.normal(rows, count, 1).sign()
             data[..., offset : offset + 2] = scales.half().view(torch.uint8)
+        if name == "iq1_m":
+            scales = self.scales(rows, count, 1) * self.normal(rows, count, 1).sign() * size / 2
+            places = torch.arange(0, 16, 4, device=self.device)
+            nibbles = (scales.half().view(torch.int16) >> places & 15).to(torch.uint8)
+            data[..., 49::2] = data[..., 49::2] % 16 + 16 * nibbles
         return data.flatten(1)
 
     def _elements(self, name: str, rows: int, cols: int) -> tuple[Tensor, float]:

@@ -34,6 +34,10 @@ INLINE vbits look_up_bytes(byte_table table, vbits indices) {
     return (vbits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)table), (__m512i)indices);
 }
 
+INLINE vbits gather(const uint32_t *table, vbits indices) {
+    return (vbits)_mm512_i32gather_epi32((__m512i)indices, table, 4);
+}
+
 INLINE vint multiply_short(vint a, int32_t b) {
     return (vint)_mm512_madd_epi16((__m512i)a, _mm512_set1_epi32(b));
 }

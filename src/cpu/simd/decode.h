@@ -2,23 +2,13 @@
 #ifndef NIB_SIMD_DECODE_H
 #define NIB_SIMD_DECODE_H
 
-#include "cpu/simd/shapes.h"
+#include "cpu/simd/verbatim.h"
 
 /* Of one part of a block. */
 typedef struct part_scales {
     vfloat scale, offset;
     vint zero;
 } part_scales;
-
-/* One vector's share of a strip. */
-typedef struct panel_lanes {
-    const uint8_t *panel;
-    int lane;
-} panel_lanes;
-
-INLINE panel_lanes lanes_of(const weight_strip *w, int vector) {
-    return (panel_lanes){w->panels[vector * LANES / PANEL], vector * LANES % PANEL};
-}
 
 /* Read as normal, a subnormal code gives half of its value plus 2^-7. */
 INLINE vfloat decode_e4m3(vint codes) {
@@ -75,6 +65,9 @@ INLINE part_scales read_scales(const cpu_packing *p, kernel_shape shape, panel_l
                                int64_t block, int part) {
     const uint8_t *header = w.panel + (block >> p->header_shift) * p->header_bytes;
     scale_kind kind = row_of(shape)->scale;
+    if (row_of(shape)->gguf.grid.kind)
+        return (part_scales){
+            read_grid_scale(shape, verbatim_at(p, shape, w, block), header + 2 * w.lane, part)};
     if (kind == SCALE_INLINE)
         return read_gguf_scales(shape, header, w.lane, block * shape.form.parts + part);
     if (kind == SCALE_E4M3 || kind == SCALE_E8M0) {
@@ -100,10 +93,17 @@ INLINE part_scales read_scales(const cpu_packing *p, kernel_shape shape, panel_l
 typedef struct block_codes {
     const uint8_t *lines;
     vint zero;
+    vbits octets[BLOCK / 8]; /* of verbatim weights, in place of the lines */
 } block_codes;
 
 INLINE block_codes codes_at(const cpu_packing *p, kernel_shape shape, panel_lanes w, int64_t block,
                             const part_scales *scales) {
+    if (shape.form.is_verbatim) {
+        block_codes codes = {0};
+        UNROLLED (unsigned i = 0; i < BLOCK / 8; i++)
+            codes.octets[i] = read_octet(shape, verbatim_at(p, shape, w, block), i);
+        return codes;
+    }
     const uint8_t *lines = w.panel + p->codes_offset + block * row_of(shape)->bits * LINE;
     return (block_codes){lines + w.lane * (shape.form.format == NIB_F16 ? 2 : 4),
                          shape.form.has_offsets ? scales->zero : splat_int(shape.form.zero)};
@@ -122,12 +122,11 @@ INLINE vbits read_plane(const uint8_t *lines, int width, unsigned quad) {
 INLINE vbits through_table(kernel_shape shape, vbits codes) {
     const byte_table e2m1 = {0, 1, 2, 3, 4, 6, 8, 12, 0, 255, 254, 253, 252, 250, 248, 244};
     byte_table levels;
-    memcpy(&levels, IQ4_CODEBOOK, sizeof levels);
+    memcpy(&levels, CODEBOOKS[row_of(shape)->gguf.codebook], sizeof levels);
     if (row_of(shape)->element == ELEMENT_E2M1)
         return look_up_bytes(e2m1 + (uint8_t)E2M1_ZERO, codes);
-    return row_of(shape)->gguf.codebook == CODEBOOK_IQ4
-               ? look_up_bytes(levels + (uint8_t)BYTE_ZERO, codes)
-               : codes;
+    return row_of(shape)->gguf.codebook ? look_up_bytes(levels + (uint8_t)shape.form.zero, codes)
+                                        : codes;
 }
 
 /* Four unsigned bytes to a lane. */
@@ -204,6 +203,8 @@ INLINE vbits read_pair(kernel_shape shape, block_codes block, unsigned pair) {
 
 /* What meets word `index` of a block of X. */
 INLINE vbits read_word(kernel_shape shape, block_codes block, unsigned index) {
+    if (shape.form.is_verbatim)
+        return through_table(shape, block.octets[index / 2] >> index % 2 * 4 & 0x0F0F0F0F);
     if (shape.route == ROUTE_INT8)
         return has_common_zero(shape) ? read_levelled_quad(shape, block, index, COMMON_ZERO)
                                       : read_quad(shape, block.lines, index);
@@ -256,14 +257,30 @@ INLINE void prefetch_share(prefetcher *ahead, int rows) {
     ahead->at += share;
 }
 
-INLINE void decode(kernel_shape shape, const weight_strip *w, int64_t first, int blocks,
-                   prefetcher *fetcher, decoded_chunk *chunk) {
+/* Turns a part's quads into the words of a float route, in place, and returns their end. */
+OUTLINE vbits *widen(vbits *words, int quads, cpu_route route, int zero) {
+    for (int quad = quads - 1; quad >= 0; quad--) {
+        vfloat values[4];
+        UNROLLED (int i = 0; i < 4; i++)
+            values[i] = to_float((vint)(words[quad] >> 8 * i & 255) - zero);
+        if (HAS_BF16 && route == ROUTE_BF16)
+            UNROLLED (int odd = 0; odd < 2; odd++)
+                words[2 * quad + odd] = make_pair(values[odd], values[odd + 2]);
+        else
+            memcpy(&words[4 * quad], values, sizeof values);
+    }
+    return words + (quads << route);
+}
+
+INLINE void decode(kernel_shape shape, const weight_strip *w, cpu_route route, int64_t first,
+                   int blocks, prefetcher *fetcher, decoded_chunk *chunk) {
     const cpu_packing p = *w->packing;
     prefetcher ahead = *fetcher;
     shape.for_tiles = true;
     ROLLED (int vector = 0; vector < STRIP_VECTORS; vector++) {
         panel_lanes lanes = lanes_of(w, vector);
-        vbits *to = decoded_at(chunk, shape, vector, 0);
+        kernel_shape stored = {shape.form.is_verbatim ? route : shape.route, shape.form};
+        vbits *to = decoded_at(chunk, stored, vector, 0);
         for (int64_t block = first; block < first + blocks; block++) {
             prefetch_share(&ahead, 1);
             UNROLLED (int part = 0; part < shape.form.parts; part++) {
@@ -278,6 +295,8 @@ INLINE void decode(kernel_shape shape, const weight_strip *w, int64_t first, int
                 ROLLED (int turn = 0; turn < words / run; turn++)
                     UNROLLED (int i = 0; i < run; i++)
                         *to++ = read_word(shape, codes, part * words + turn * run + i);
+                if (stored.route != shape.route)
+                    to = widen(to - words, words, route, shape.form.zero);
             }
         }
     }
@@ -287,7 +306,7 @@ INLINE void decode(kernel_shape shape, const weight_strip *w, int64_t first, int
 FOR_EACH_FORMAT(decode,
                 (const weight_strip *w, cpu_route route, int64_t first, int blocks,
                  prefetcher *ahead, decoded_chunk *chunk),
-                first, blocks, ahead, chunk);
+                route, first, blocks, ahead, chunk);
 
 /* Returns the place that the prefetcher has reached. */
 INLINE int64_t decode_chunk(const weight_strip *w, cpu_route route, int64_t first, int blocks,

@@ -146,7 +146,7 @@ INLINE void prefetch_row(const epilogue_params *params, int64_t y_row, int64_t o
 
 static TARGET void finish(const weight_strip *w, const strip_epilogue *epilogue,
                           const output_row *rows, int count, float (*sums)[STRIP]) {
-    double unit = FORMATS[w->packing->form.format].element == ELEMENT_E2M1 ? 0.5 : 1;
+    double unit = unit_of(w->packing->form.format);
     double scales[STRIP], bias[STRIP], wide[ROWS_REDONE][STRIP];
     for (int i = 0; i < STRIP; i++) {
         scales[i] = unit * epilogue->rows->scales[i];

@@ -6,8 +6,6 @@
 
 #include <float.h>
 
-enum { INFINITY_BITS = 0x7F800000 };
-
 /* The bits of magnitudes are ordered as their values are, with NaN above Inf. */
 INLINE int32_t magnitude_bits(float value) { return (int32_t)(float_bits(value) & INT32_MAX); }
 

@@ -66,6 +66,8 @@ INLINE vfloat stream_part(kernel_shape shape, const part_scales *scales, block_c
 INLINE void stream_panel(kernel_shape shape, const weight_strip *w, const uint8_t *panel,
                          const uint8_t *x, float sums[PANEL]) {
     enum { VECTORS = PANEL / LANES };
+    if (shape.route == ROUTE_INT8 && !HAS_INT8)
+        return;
     const cpu_packing p = *w->packing;
     const uint8_t *ahead = panel + p.codes_offset + PREFETCH_BYTES;
     int64_t pace = ceil_div(p.panel_bytes, p.blocks * VECTORS);

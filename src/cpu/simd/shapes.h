@@ -11,6 +11,16 @@ typedef struct kernel_shape {
     bool for_tiles;
 } kernel_shape;
 
+/* One vector's share of a strip. */
+typedef struct panel_lanes {
+    const uint8_t *panel;
+    int lane;
+} panel_lanes;
+
+INLINE panel_lanes lanes_of(const weight_strip *w, int vector) {
+    return (panel_lanes){w->panels[vector * LANES / PANEL], vector * LANES % PANEL};
+}
+
 INLINE const format_info *row_of(kernel_shape shape) { return &FORMATS[shape.form.format]; }
 INLINE int part_words(kernel_shape shape) { return block_words(shape.route) / shape.form.parts; }
 
@@ -22,7 +32,8 @@ INLINE bool has_common_zero(kernel_shape shape) {
 
 /* Defines `work##_of[format](w, route, ...)`, which calls `work(shape, w, ...)` with a constant
  * shape. The preprocessor cannot count the table's rows, so it makes a function for each of 64
- * numbers, in octal. Those that are no format of weights are empty. */
+ * numbers, in octal. Those that are no format of weights are empty. Verbatim weights are costly to
+ * compile, so they have only the int8 shape, whatever the route. */
 #define FOR_EACH_FORMAT(work, parameters, ...)                                                     \
     FOR_64(FORMAT_KERNEL, work, parameters, __VA_ARGS__)                                           \
     static __typeof__(work##_000) *const work##_of[] = {FOR_64(KERNEL_NAME, work, 0)}
@@ -47,6 +58,8 @@ _Static_assert(NIB_COUNT(FORMATS) <= 64, "FOR_EACH_FORMAT needs more numbers");
         const nib_format format = (number) % NIB_COUNT(FORMATS);                                   \
         if (FORMATS[format].element == ELEMENT_INT && w->packing->form.has_offsets)                \
             ON_ROUTE(work, true, __VA_ARGS__);                                                     \
+        else if (FORMATS[format].gguf.grid.kind || FORMATS[format].gguf.has_trits)                 \
+            work((kernel_shape){ROUTE_INT8, form_of(format, false)}, w, __VA_ARGS__);              \
         else if (FORMATS[format].takes)                                                            \
             ON_ROUTE(work, false, __VA_ARGS__);                                                    \
     }

@@ -33,9 +33,11 @@
 typedef float vfloat __attribute__((vector_size(4 * LANES)));
 typedef int32_t vint __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vbits __attribute__((vector_size(4 * LANES)));
+typedef uint16_t vhalves __attribute__((vector_size(4 * LANES)));
 typedef uint8_t byte_table __attribute__((vector_size(16)));
 
 enum {
+    INFINITY_BITS = 0x7F800000,
     STRIP_VECTORS = STRIP / LANES,
     HAS_INT8 = LANES >= 8,
     HAS_BF16 = HAS_VNNI,
@@ -59,6 +61,8 @@ INLINE bool any_bits(vint value);
 
 /* Of bytes below 16. */
 INLINE vbits look_up_bytes(byte_table table, vbits indices);
+
+INLINE vbits gather(const uint32_t *table, vbits indices);
 
 /* Only some levels have the rest. */
 INLINE vbits absent(vbits arguments) {
@@ -117,6 +121,15 @@ INLINE vint truncated(vfloat value) { return __builtin_convertvector(value, vint
 /* `mask` is the result of a comparison. */
 INLINE vfloat choose(vint mask, vfloat yes, vfloat no) {
     return (vfloat)((mask & (vint)yes) | (~mask & (vint)no));
+}
+
+/* From the low half of each lane. Read as normal, a subnormal gives half of itself plus 2^-15. */
+INLINE vfloat decode_f16(vbits codes) {
+    vbits magnitude = (codes & 0x7FFF) << 13;
+    vfloat normal = (vfloat)(magnitude + (112 << 23));
+    vbits value = (vbits)lesser(normal, 2 * normal - 0x1p-14F);
+    vbits special = (vbits)(magnitude >= 31 << 23) & INFINITY_BITS;
+    return (vfloat)(value | special | (codes & 0x8000) << 16);
 }
 
 INLINE vfloat load_floats(const uint8_t *array, int64_t index, nib_format type) {

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from nibble.testing.samples import GGUF_WEIGHTS, Sampler
+from nibble.testing import gguf_blocks
+from nibble.testing.samples import ALL_GGUF_WEIGHTS, Sampler
 
-BLOCK_TYPES = [name.upper() for name in GGUF_WEIGHTS if name.upper() in Type.__members__]
+BLOCK_TYPES = [name.upper() for name in ALL_GGUF_WEIGHTS if name.upper() in Type.__members__]
 SUPPORTED = ["F32", "F16", "BF16", *BLOCK_TYPES, "MXFP4", "NVFP4"]
 
 
@@ -20,6 +21,8 @@ class Stored:
 
     @property
     def values(self):
+        if self.type == Type.Q1_0:  # which the package does not decode
+            return gguf_blocks.decode("q1_0", torch.from_numpy(self.data)).float()
         return torch.from_numpy(gguf.dequantize(self.data, self.type).copy())
 
 
