@@ -168,6 +168,9 @@ typedef struct nib_encoding {
 typedef enum nib_scale_layout {
     NIB_SCALES_ROW_MAJOR = 0,
     NIB_SCALES_128X4 = 1, /* cuBLAS's tiled layout, for MX and NVFP4 scales */
+    /* `data` is ggml's MXFP4 or NVFP4 blocks, and `scales` is NULL. Only for the CPU's nib_pack and
+     * nib_unpack, and nib_dequantize. */
+    NIB_SCALES_GGUF = 2,
 } nib_scale_layout;
 
 /* value[r,c] = (element - zero point) * block scale * row scale * tensor scale.
@@ -254,6 +257,17 @@ typedef struct nib_weights_desc {
 /* A range is the widest spread of block-scale exponents within one row. */
 enum { NIB_RANGE_ANY = 255 };
 
+/* Must call task(argument, i) once for each i below `count`, on any threads, before it returns. */
+typedef void (*nib_parallel_for)(void *context, void (*task)(void *argument, int64_t index),
+                                 void *argument, int64_t count);
+
+/* The CPU's threads, as in nib_options. A GPU ignores them. Like nib_encoding, it never grows. */
+typedef struct nib_threads {
+    int64_t count;                 /* at most this many; 0 for all that the process may use */
+    nib_parallel_for parallel_for; /* optional: replaces Nibble's own threads */
+    void *context;
+} nib_threads;
+
 typedef struct nib_weights nib_weights;
 
 /* NIB_OK, or NIB_ERROR_UNSUPPORTED with the reason in nib_last_error(). Needs no GPU. */
@@ -271,6 +285,9 @@ NIB_API void nib_weights_destroy(nib_weights *weights);
  * memory, on any device of the same target. Neither memory is read, so the old one may be gone. */
 NIB_API nib_status nib_weights_adopt(const nib_weights *original, void *memory, size_t bytes,
                                      nib_weights **weights);
+
+/* The threads that later packs of these weights use. NULL is for Nibble's own, as at first. */
+NIB_API nib_status nib_weights_set_threads(nib_weights *weights, const nib_threads *threads);
 
 /* Packs or repacks one expert and waits for the stream. `range` (optional) receives the range that
  * it needs. If a live operation cannot hold that: NIB_ERROR_RANGE, and the expert is unchanged. */
@@ -314,10 +331,6 @@ typedef enum nib_rounding {
     NIB_ROUND_NEAREST = 2,
 } nib_rounding;
 
-/* Must call task(argument, i) once for each i below `count`, on any threads, before it returns. */
-typedef void (*nib_parallel_for)(void *context, void (*task)(void *argument, int64_t index),
-                                 void *argument, int64_t count);
-
 typedef struct nib_options {
     size_t size;
     nib_format out_type; /* BF16, F16 or F32; 0 is F16 for F16 activations, else BF16 */
@@ -346,6 +359,11 @@ typedef struct nib_options {
     float activation_alpha, activation_limit;
     bool adds_residual; /* runs may be given a residual; a layer's always may */
     uint8_t padding[7];
+
+    /* CPU: runs with 16-bit activations, and layers, also take F32 input. It is rounded to the
+     * activation format, or quantised. */
+    bool takes_f32;
+    uint8_t more_padding[7];
 } nib_options;
 
 typedef struct nib_plan {
@@ -430,6 +448,11 @@ typedef struct nib_run_args {
 
     const void *residual;    /* optional: of Y's type and shape. It may be Y itself. */
     int64_t residual_stride; /* bytes between rows; 0 if they are adjacent */
+
+    const nib_threads *threads; /* optional: in place of the operation's, for this run */
+    /* CPU, indexed: the ids lie in rows of `routing_cols`, which are `routing_stride` bytes apart.
+     * Both are 0 if all ids are adjacent. */
+    int64_t routing_cols, routing_stride;
 } nib_run_args;
 
 /* Never allocates, compiles or waits for a GPU, so it can be captured in a CUDA graph. */
@@ -506,6 +529,9 @@ typedef struct nib_moe_args {
 
     const void *residual; /* optional: added last, before the one rounding; as in nib_run_args */
     int64_t residual_stride;
+
+    const nib_threads *threads; /* optional: in place of the layer's, for this run */
+    int64_t ids_stride;         /* CPU: bytes between tokens' ids; 0 if they are adjacent */
 } nib_moe_args;
 
 /* Like nib_run, it can be captured in a CUDA graph. Routing may change between replays. */

@@ -126,6 +126,10 @@ nib_status matrix_shape_intake(const matrix_name *name, const nib_matrix *given,
 nib_status matrix_intake(const matrix_name *name, nib_target target, const nib_matrix *given,
                          nib_matrix *matrix);
 
+/* Weights on the CPU may also be ggml's FP4 blocks. */
+nib_status weights_matrix_intake(const matrix_name *name, nib_target target,
+                                 const nib_matrix *given, nib_matrix *matrix);
+
 nib_status check_matrix_shape(const matrix_name *name, const nib_matrix *matrix, int64_t rows,
                               int64_t cols);
 

@@ -22,6 +22,7 @@ struct nib_weights {
     /* Packs share this lock. Preparing an operation takes it alone, so that no operation ever meets
      * a slice wider than its limit. */
     pthread_rwlock_t lock;
+    nib_threads threads; /* that pack; set with the lock taken alone */
     atomic_int ops_with_limit[NIB_RANGE_ANY + 1];
     atomic_int ranges[]; /* of each expert, or NOT_PACKED */
 };
@@ -86,6 +87,13 @@ int64_t y_row_bytes(const nib_op *op);
 int64_t bias_bytes(const nib_op *op, nib_format type);
 
 /* Checks of the fields that nib_run_args and nib_moe_args share. */
+/* `threads` may be NULL. */
+nib_status check_threads(const char *owner, const nib_threads *threads);
+
+/* Of `rows` of `cols` ids, which a GPU needs adjacent. */
+nib_status complete_ids_stride(nib_target target, const char *field, int64_t rows, int64_t cols,
+                               bool is_int64, int64_t *stride);
+
 nib_status check_expert_map(const int32_t *map, int32_t size);
 /* Y, or an array of its type and shape. NULL passes. */
 nib_status complete_like_y(const nib_op *op, int64_t rows, const char *field, const void *array,

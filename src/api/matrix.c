@@ -11,7 +11,14 @@ nib_status matrix_shape_intake(const matrix_name *name, const nib_matrix *given,
     NIB_TRY(check_integer(owner, "cols", matrix->cols, 0, MAX_EXTENT));
     NIB_TRY(check_area(name->whole, matrix->rows, matrix->cols));
     NIB_TRY(check_whole_blocks(owner, "cols", matrix->cols, matrix->encoding.format));
-    if (matrix->scale_layout != NIB_SCALES_ROW_MAJOR) {
+    nib_format format = matrix->encoding.format;
+    if (matrix->scale_layout == NIB_SCALES_GGUF) {
+        if (format_get(format)->element != ELEMENT_E2M1)
+            return BAD_ARGUMENT("%sscale_layout is gguf with format %s; that layout is only for "
+                                "mxfp4 and nvfp4",
+                                owner, nib_format_name(format));
+        NIB_TRY(check_multiple(owner, "cols", matrix->cols, matrix_planes(matrix).cols));
+    } else if (matrix->scale_layout != NIB_SCALES_ROW_MAJOR) {
         NIB_TRY(check_enum(owner, "scale_layout", NAME_SCALE_LAYOUT, matrix->scale_layout));
         scale_kind scale = format_get(matrix->encoding.format)->scale;
         if (scale != SCALE_E8M0 && scale != SCALE_E4M3)
@@ -60,9 +67,7 @@ static nib_status complete_slices(const char *owner, nib_matrix *matrix) {
     return check_integer(owner, "slice_rows, summed,", total, matrix->rows, matrix->rows);
 }
 
-nib_status matrix_intake(const matrix_name *name, nib_target target, const nib_matrix *given,
-                         nib_matrix *matrix) {
-    NIB_TRY(matrix_shape_intake(name, given, matrix));
+static nib_status check_arrays(const matrix_name *name, nib_target target, nib_matrix *matrix) {
     const char *owner = name->fields;
     const nib_encoding *encoding = &matrix->encoding;
 
@@ -78,7 +83,8 @@ nib_status matrix_intake(const matrix_name *name, nib_target target, const nib_m
     }
     NIB_TRY(check_array(owner, "data", matrix, matrix->data, true, element_bytes));
     NIB_TRY(check_multiple(owner, "data_stride", matrix->data_stride, element_bytes));
-    NIB_TRY(check_array(owner, "scales", matrix, matrix->scales, encoding->group, scale_bytes));
+    bool has_scales = encoding->group && matrix->scale_layout != NIB_SCALES_GGUF;
+    NIB_TRY(check_array(owner, "scales", matrix, matrix->scales, has_scales, scale_bytes));
     NIB_TRY(check_multiple(owner, "scale_stride", matrix->scale_stride, scale_bytes));
     NIB_TRY(check_array(owner, "zero_points", matrix, matrix->zero_points,
                         encoding->flags & NIB_HAS_ZERO_POINTS, sizeof(int16_t)));
@@ -87,6 +93,24 @@ nib_status matrix_intake(const matrix_name *name, nib_target target, const nib_m
     NIB_TRY(check_aligned(owner, "row_scales", matrix->row_scales, sizeof(float)));
     NIB_TRY(check_aligned(owner, "tensor_scales", matrix->tensor_scales, sizeof(float)));
     return complete_slices(owner, matrix);
+}
+
+nib_status matrix_intake(const matrix_name *name, nib_target target, const nib_matrix *given,
+                         nib_matrix *matrix) {
+    NIB_TRY(matrix_shape_intake(name, given, matrix));
+    if (matrix->scale_layout == NIB_SCALES_GGUF)
+        return FAIL(NIB_ERROR_UNSUPPORTED,
+                    "%sscale_layout is gguf; that layout is only for weights on the cpu",
+                    name->fields);
+    return check_arrays(name, target, matrix);
+}
+
+nib_status weights_matrix_intake(const matrix_name *name, nib_target target,
+                                 const nib_matrix *given, nib_matrix *matrix) {
+    if (target != NIB_CPU)
+        return matrix_intake(name, target, given, matrix);
+    NIB_TRY(matrix_shape_intake(name, given, matrix));
+    return check_arrays(name, target, matrix);
 }
 
 nib_status check_matrix_shape(const matrix_name *name, const nib_matrix *matrix, int64_t rows,
@@ -128,7 +152,7 @@ nib_status nib_matrix_bytes(const nib_matrix *matrix, size_t *data, size_t *scal
 nib_status nib_dequantize(const nib_matrix *matrix, float *values) {
     DEFAULT_FLOAT_MODE();
     nib_matrix source;
-    NIB_TRY(matrix_intake(MATRIX_NAME("matrix"), NIB_CPU, matrix, &source));
+    NIB_TRY(weights_matrix_intake(MATRIX_NAME("matrix"), NIB_CPU, matrix, &source));
     if (!source.rows || !source.cols)
         return NIB_OK;
     REQUIRE(values);

@@ -52,6 +52,7 @@ static nib_status settings_intake(const nib_weights_desc *gate_up, const nib_wei
     s->gate_up = s->down = both;
     s->gate_up.out_type = activated_type(gate_up, down);
     s->down.activation = NIB_ACT_NONE;
+    s->down.takes_f32 = false;
     s->down.activation_alpha = s->down.activation_limit = 0;
     return NIB_OK;
 }

@@ -32,6 +32,8 @@ static nib_status check_input_form(const nib_moe *moe, const nib_matrix *x) {
         NIB_TRY(check_integer("x->", "scale_layout", x->scale_layout, 0, 0));
         return check_same_encoding("x", &x->encoding, acts);
     }
+    if (x->encoding.format == NIB_F32 && moe->layer.options.takes_f32)
+        return check_unquantized_scales(x, acts);
     if (x->encoding.format != NIB_BF16 && x->encoding.format != NIB_F16)
         return BAD_ARGUMENT("x is %s; a layer's input must be bf16 or f16, or in gate_up's "
                             "activation format, %s",
@@ -76,11 +78,13 @@ static nib_status logits_intake(const nib_moe *moe, const nib_moe_args *args, ni
     return check_integer("logits->", "cols", logits->cols, moe->layer.desc.top_k, MAX_LOGITS);
 }
 
-static nib_status check_routing(const nib_moe_args *args) {
+static nib_status complete_routing(const nib_moe *moe, nib_moe_args *args) {
     if (!args->ids == !args->logits)
         return BAD_ARGUMENT("args->ids and args->logits are both %s; give exactly one",
                             args->ids ? "given" : "NULL");
     NIB_TRY(check_aligned(owner, "ids", args->ids, args->ids_int64 ? 8 : 4));
+    NIB_TRY(complete_ids_stride(moe->down->weights->desc.target, "ids_stride", args->tokens,
+                                moe->layer.desc.top_k, args->ids_int64, &args->ids_stride));
     NIB_TRY(check_aligned(owner, "router_weights", args->router_weights, sizeof(float)));
     NIB_TRY(check_integer(owner, "expected_m", args->expected_m, 0, MAX_EXTENT));
     return check_expert_map(args->expert_map, args->expert_map_size);
@@ -114,7 +118,8 @@ static nib_status check_memory(const nib_moe *moe, const nib_moe_args *args,
     use_weights(&use, "down's packed weights", moe->down->weights);
     use_rows(&use, READ_IN_PLACE, "args->residual", args->residual, row, args->residual_stride,
              tokens);
-    use_bytes(&use, READ, "args->ids", args->ids, slots * (args->ids_int64 ? 8 : 4));
+    use_rows(&use, READ, "args->ids", args->ids, moe->layer.desc.top_k * (args->ids_int64 ? 8 : 4),
+             args->ids_stride, tokens);
     use_bytes(&use, READ, "args->router_weights", args->router_weights, 4 * slots);
     use_bytes(&use, READ, "args->expert_map", args->expert_map, 4 * (size_t)args->expert_map_size);
     use_bytes(&use, READ, "args->gate_up_bias", args->gate_up_bias,
@@ -136,7 +141,8 @@ nib_status nib_moe_run(const nib_moe *moe, const nib_moe_args *args) {
     if (!workspace_bytes)
         return NIB_OK;
 
-    NIB_TRY(check_routing(&run));
+    NIB_TRY(complete_routing(moe, &run));
+    NIB_TRY(check_threads("args->threads->", run.threads));
     if (run.logits) {
         NIB_TRY(logits_intake(moe, &run, &logits));
         run.logits = &logits;

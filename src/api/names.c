@@ -12,7 +12,7 @@ static const char *const targets[] = {"cpu"}, *const kernels[] = {"auto",
                                                                   "cpu"}; /* and the GPUs' */
 static const char *const cpu_levels[] = {"auto",   "portable",    "avx2",
                                          "avx512", "avx512_vnni", "avx512_bf16"};
-static const char *const scale_layouts[] = {"row_major", "128x4"};
+static const char *const scale_layouts[] = {"row_major", "128x4", "gguf"};
 static const char *const halves[] = {"none", "split", "interleaved"};
 static const char *const roundings[] = {"ceil", "floor", "nearest"};
 static const char *const scorings[] = {"softmax_after", "softmax_before"};

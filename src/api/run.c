@@ -31,6 +31,41 @@ nib_status complete_bias(const char *field, const void *bias, nib_format *type) 
     return check_aligned(owner, field, bias, format_get(*type)->bits / 8);
 }
 
+static int64_t routing_rows(const nib_op *op, const nib_run_args *args) {
+    return op->options.layout == NIB_INDEXED ? args->m / args->routing_cols : 1;
+}
+
+nib_status complete_ids_stride(nib_target target, const char *field, int64_t rows, int64_t cols,
+                               bool is_int64, int64_t *stride) {
+    int bytes = is_int64 ? 8 : 4;
+    NIB_TRY(complete_stride(owner, field, rows, cols * bytes, stride));
+    if (target != NIB_CPU && rows > 1 && *stride != cols * bytes)
+        return FAIL(NIB_ERROR_UNSUPPORTED,
+                    "args->%s is %" PRId64 "; on a GPU the ids must be adjacent", field, *stride);
+    return check_multiple(owner, field, *stride, bytes);
+}
+
+/* Routing with no rows of its own becomes one row. */
+static nib_status complete_routing_rows(const nib_op *op, nib_run_args *args) {
+    const nib_weights_desc *desc = &op->weights->desc;
+    nib_layout layout = op->options.layout;
+    if (layout != NIB_INDEXED && (args->routing_cols || args->routing_stride))
+        return BAD_ARGUMENT("args->routing_cols or args->routing_stride is given; in the %s layout "
+                            "both must be 0",
+                            nib_layout_name(layout));
+    NIB_TRY(check_integer(owner, "routing_cols", args->routing_cols, args->routing_stride != 0,
+                          MAX_EXTENT));
+    if (args->routing_cols && args->m % args->routing_cols)
+        return BAD_ARGUMENT("args->m is %" PRId64
+                            "; it must be a multiple of args->routing_cols, %" PRId64,
+                            args->m, args->routing_cols);
+    if (!args->routing_cols)
+        args->routing_cols = layout == NIB_INDEXED ? max_i64(args->m, 1)
+                                                   : desc->experts + (layout == NIB_CONTIGUOUS);
+    return complete_ids_stride(desc->target, "routing_stride", routing_rows(op, args),
+                               args->routing_cols, args->routing_int64, &args->routing_stride);
+}
+
 static nib_status complete_routing(nib_layout layout, nib_run_args *args) {
     NIB_TRY(check_integer(owner, "top_k", args->top_k, 0, MAX_EXTENT));
     if (!args->top_k)
@@ -52,10 +87,12 @@ static nib_status complete_routing(nib_layout layout, nib_run_args *args) {
     return NIB_OK;
 }
 
-static nib_status input_intake(const nib_weights_desc *desc, const nib_matrix *given, int64_t rows,
+static nib_status input_intake(const nib_op *op, const nib_matrix *given, int64_t rows,
                                nib_matrix *x) {
+    const nib_weights_desc *desc = &op->weights->desc;
     NIB_TRY(matrix_intake(MATRIX_NAME("x"), desc->target, given, x));
-    if (format_is_float(x->encoding.format) && !format_is_float(desc->acts.format))
+    bool is_rounded = x->encoding.format == NIB_F32 && op->options.takes_f32;
+    if (is_rounded || (format_is_float(x->encoding.format) && !format_is_float(desc->acts.format)))
         NIB_TRY(check_unquantized_scales(x, &desc->acts));
     else
         NIB_TRY(check_same_encoding("x", &x->encoding, &desc->acts));
@@ -78,9 +115,6 @@ static nib_status complete_output(const nib_op *op, int64_t rows, nib_run_args *
 
 static nib_status check_memory(const nib_op *op, const nib_run_args *args, int64_t rows,
                                size_t workspace_bytes) {
-    nib_layout layout = op->options.layout;
-    int64_t routes =
-        layout == NIB_INDEXED ? args->m : op->weights->desc.experts + (layout == NIB_CONTIGUOUS);
     memory_use use;
     use.count = 0;
     use_rows(&use, RESULT, "args->y", args->y, y_row_bytes(op), args->y_stride, rows);
@@ -94,7 +128,9 @@ static nib_status check_memory(const nib_op *op, const nib_run_args *args, int64
              args->residual_stride, rows);
     use_bytes(&use, READ, "args->bias", args->bias, bias_bytes(op, args->bias_type));
     use_bytes(&use, READ, "args->row_weights", args->row_weights, 4 * rows);
-    use_bytes(&use, READ, "args->routing", args->routing, routes * (args->routing_int64 ? 8 : 4));
+    use_rows(&use, READ, "args->routing", args->routing,
+             args->routing_cols * (args->routing_int64 ? 8 : 4), args->routing_stride,
+             routing_rows(op, args));
     use_bytes(&use, READ, "args->expert_map", args->expert_map, 4 * (size_t)args->expert_map_size);
     return check_overlaps(&use);
 }
@@ -105,6 +141,8 @@ nib_status nib_run(const nib_op *op, const nib_run_args *args) {
     NIB_TRY(struct_read("args", args, SIZE_THROUGH(nib_run_args, stream), &run, sizeof run));
     NIB_TRY(op_check_m(op, run.m));
     NIB_TRY(complete_routing(op->options.layout, &run));
+    NIB_TRY(complete_routing_rows(op, &run));
+    NIB_TRY(check_threads("args->threads->", run.threads));
     if (!run.m || !op->impl)
         return NIB_OK;
 
@@ -115,7 +153,7 @@ nib_status nib_run(const nib_op *op, const nib_run_args *args) {
                             run.x ? "given" : "NULL");
     nib_matrix x;
     if (run.x) {
-        NIB_TRY(input_intake(desc, run.x, ceil_div(rows, run.top_k), &x));
+        NIB_TRY(input_intake(op, run.x, ceil_div(rows, run.top_k), &x));
         run.x = &x;
     }
     NIB_TRY(check_aligned(owner, "prepared", run.prepared, VECTOR_ALIGNMENT));

@@ -90,6 +90,15 @@ void nib_weights_destroy(nib_weights *weights) {
     free(weights);
 }
 
+nib_status nib_weights_set_threads(nib_weights *weights, const nib_threads *threads) {
+    REQUIRE(weights);
+    NIB_TRY(check_threads("threads->", threads));
+    weights_lock(weights, true);
+    weights->threads = threads ? *threads : (nib_threads){0};
+    weights_unlock(weights);
+    return NIB_OK;
+}
+
 void use_weights(memory_use *use, const char *name, const nib_weights *weights) {
     use_bytes(use, READ, name, weights->memory, weights->desc.experts * weights->slice_bytes);
 }
@@ -99,14 +108,14 @@ static nib_status expert_intake(const nib_weights *weights, int32_t expert, cons
     REQUIRE(weights);
     const nib_weights_desc *desc = &weights->desc;
     NIB_TRY(check_integer("", "expert", expert, 0, desc->experts - 1));
-    NIB_TRY(matrix_intake(name, desc->target, given, matrix));
+    NIB_TRY(weights_matrix_intake(name, desc->target, given, matrix));
     NIB_TRY(check_same_encoding(name->whole, &matrix->encoding, &desc->weights));
     return check_matrix_shape(name, matrix, desc->n, desc->k);
 }
 
 static nib_status job_intake(const nib_weights *weights, int32_t expert, const nib_matrix *source,
                              pack_job *job) {
-    *job = (pack_job){.expert = expert};
+    *job = (pack_job){.expert = expert, .threads = &weights->threads};
     NIB_TRY(expert_intake(weights, expert, MATRIX_NAME("source"), source, &job->source));
     job->slice = weights->memory + expert * weights->slice_bytes;
     return NIB_OK;

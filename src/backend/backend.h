@@ -34,6 +34,7 @@ typedef struct pack_job {
     int32_t expert;
     void *slice;
     int32_t range; /* that the source needs, once it has been surveyed */
+    const nib_threads *threads;
 } pack_job;
 
 typedef struct backend {

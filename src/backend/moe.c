@@ -24,11 +24,12 @@ static nib_matrix output_of(const moe_part *part, int64_t slots) {
     return padded_rows(&type, slots, output_cols(part->desc));
 }
 
-/* In whichever form X comes: 16-bit, quantised with a row scale, or prepared. */
+/* In whichever form X comes: floats, quantised with a row scale, or prepared. */
 static int64_t gathered_bytes(const moe_layer *layer, int64_t slots) {
     const moe_part *gate_up = &layer->parts[GATE_UP];
     nib_matrix x = padded_rows(&gate_up->desc->acts, slots, gate_up->desc->k);
-    int64_t row = max_i64(round_up(2 * x.cols, LINE_BYTES), x.data_stride + x.scale_stride + 4);
+    int64_t floats = (layer->options.takes_f32 ? 4 : 2) * x.cols;
+    int64_t row = max_i64(round_up(floats, LINE_BYTES), x.data_stride + x.scale_stride + 4);
     int64_t prepared = (int64_t)layer->backend->prepared_size(gate_up->op, slots);
     return round_up(max_i64(slots * row, prepared), LINE_BYTES);
 }
@@ -109,6 +110,7 @@ void moe_job_start(const moe_layer *layer, const nib_moe_args *args, moe_job *jo
             .workspace = base + w.parts[i],
             .workspace_bytes = (size_t)(w.parts[i + 1] - w.parts[i]),
             .stream = args->stream,
+            .threads = args->threads,
         };
     }
 }

@@ -67,7 +67,7 @@ static nib_status pack(const nib_weights_desc *desc, const pack_job *jobs, int32
     (void)stream;
     cpu_packing packing = cpu_packing_of(desc);
     for (const pack_job *job = jobs; job < jobs + count; job++)
-        cpu_pack(&packing, &job->source, job->slice);
+        cpu_pack(&packing, &job->source, job->threads, job->slice);
     return NIB_OK;
 }
 
@@ -201,9 +201,10 @@ static void write_prepared(const cpu_op *op, const nib_quantizer_desc *desc, con
             to.row_scales[row] = *to.tensor_scales;
 }
 
-/* The workspace starts with room for quantised input. */
+/* The workspace starts with room for quantised or rounded input. */
 static size_t scratch_offset(const cpu_op *op, int64_t m) {
-    return format_is_float(op->desc.acts.format) ? 0 : prepared_size(op, m);
+    return format_is_float(op->desc.acts.format) && !op->options.takes_f32 ? 0
+                                                                           : prepared_size(op, m);
 }
 
 static size_t workspace_size(const void *op, int64_t m) {
@@ -212,6 +213,12 @@ static size_t workspace_size(const void *op, int64_t m) {
 
 nib_status cpu_run(const void *handle, const nib_run_args *args) {
     const cpu_op *op = handle;
+    cpu_op on_other_threads;
+    if (args->threads) {
+        on_other_threads = *op;
+        cpu_replace_threads(&on_other_threads.options, args->threads);
+        op = &on_other_threads;
+    }
     void *scratch = (char *)args->workspace + scratch_offset(op, args->m);
     if (args->x && args->x->encoding.format == op->desc.acts.format) {
         cpu_multiply(op, args->x, args, scratch);

@@ -36,6 +36,9 @@ void cpu_parallel(const nib_options *options, cpu_task task, void *argument, int
 
 int cpu_thread_count(const nib_options *options);
 
+/* Puts `threads`, if given, in place of those in `options`. */
+void cpu_replace_threads(nib_options *options, const nib_threads *threads);
+
 /* In processors, rounded up, or INT_MAX if there is none. The arguments are /proc/self/cgroup and
  * /sys/fs/cgroup. */
 int cpu_quota(const char *groups_file, const char *mount);
@@ -67,6 +70,12 @@ enum { NO_EXPERT = -1 };
 
 static inline int64_t integer_at(const void *array, bool is_int64, int64_t index) {
     return is_int64 ? ((const int64_t *)array)[index] : ((const int32_t *)array)[index];
+}
+
+/* Of ids that lie in rows of `cols`. */
+static inline int64_t id_at(const void *ids, bool is_int64, int64_t cols, int64_t stride,
+                            int64_t index) {
+    return integer_at((const char *)ids + index / cols * stride, is_int64, index % cols);
 }
 
 /* `map` may be NULL. */

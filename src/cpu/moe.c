@@ -52,8 +52,9 @@ static void choose_task(void *argument, int64_t token) {
 
 static int32_t expert_of(const moe_job *job, int64_t slot) {
     const nib_moe_args *args = job->args;
-    int64_t id =
-        args->logits ? job->chosen_ids[slot] : integer_at(args->ids, args->ids_int64, slot);
+    int64_t id = args->logits
+                     ? job->chosen_ids[slot]
+                     : id_at(args->ids, args->ids_int64, job->top_k, args->ids_stride, slot);
     return local_expert(id, args->expert_map, args->expert_map_size, job->experts);
 }
 
@@ -77,7 +78,9 @@ static void gather_task(void *argument, int64_t slot) {
 }
 
 static void in_parallel(const moe_job *job, cpu_task task, int64_t count, int64_t cols) {
-    cpu_parallel(&job->layer->options, task, (void *)job, count,
+    nib_options options = job->layer->options;
+    cpu_replace_threads(&options, job->args->threads);
+    cpu_parallel(&options, task, (void *)job, count,
                  WORK_PER_ELEMENT * (double)(job->slots * cols));
 }
 

@@ -81,8 +81,9 @@ static int32_t expert_of(const multiply_job *job, int64_t row) {
     const nib_run_args *args = job->args;
     switch (job->op->options.layout) {
     case NIB_INDEXED:
-        return local_expert(routing_at(args, row), args->expert_map, args->expert_map_size,
-                            job->op->desc.experts);
+        return local_expert(id_at(args->routing, args->routing_int64, args->routing_cols,
+                                  args->routing_stride, row),
+                            args->expert_map, args->expert_map_size, job->op->desc.experts);
     case NIB_CONTIGUOUS:
         return contiguous_expert(args, job->op->desc.experts, row);
     case NIB_MASKED:

@@ -113,7 +113,8 @@ typedef struct row_range {
 row_range packing_rows(const cpu_packing *p, int64_t panel);
 
 cpu_packing cpu_packing_of(const nib_weights_desc *desc);
-void cpu_pack(const cpu_packing *p, const nib_matrix *source, uint8_t *slice);
+void cpu_pack(const cpu_packing *p, const nib_matrix *source, const nib_threads *threads,
+              uint8_t *slice);
 void cpu_unpack(const cpu_packing *p, const uint8_t *slice, const nib_matrix *to);
 
 #endif

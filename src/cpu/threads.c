@@ -126,6 +126,14 @@ int cpu_thread_count(const nib_options *options) {
     return (int)min_i64(min_i64(count, quota), MAX_THREADS);
 }
 
+void cpu_replace_threads(nib_options *options, const nib_threads *threads) {
+    if (!threads)
+        return;
+    options->cpu_threads = cpu_thread_count(&(nib_options){.cpu_threads = (int32_t)threads->count});
+    options->parallel_for = threads->parallel_for;
+    options->parallel_context = threads->context;
+}
+
 void cpu_start_threads(const nib_options *options) {
     if (options->parallel_for || atomic_exchange(&pool.taken, true))
         return;

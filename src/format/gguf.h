@@ -6,9 +6,6 @@
 
 enum { GGUF_RUN = 32 };
 
-/* Whether its codes are bit fields, as opposed to entries of a grid or digits in base 3. */
-static inline bool gguf_has_planes(const gguf_layout *layout) { return layout->codes.low.width; }
-
 /* value[i] = d * scales[i / 16] * integer(codes[i]) - dmin * minima[i / 16], over any grid's
  * divisor, as tables/formats.h explains. Every run of a block has the same d and dmin. Each product
  * is exact in FP32. */
@@ -21,8 +18,8 @@ typedef struct gguf_run {
 /* Columns 32 * index to 32 * index + 31 of a row. */
 gguf_run gguf_read_run(nib_format format, const uint8_t *row, int64_t index);
 
-/* The inverse, for weight types with planes. It keeps the other runs' bits, so a block may start as
- * any bytes.
+/* The inverse, for weight types with no grid or trits. It keeps the other runs' bits, so a block
+ * may start as any bytes.
  */
 void gguf_write_run(nib_format format, uint8_t *row, int64_t index, const gguf_run *run);
 

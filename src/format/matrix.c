@@ -7,11 +7,20 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-int64_t matrix_row_bytes(const nib_matrix *matrix) {
+code_planes matrix_planes(const nib_matrix *matrix) {
     const format_info *info = format_get(matrix->encoding.format);
     if (info->gguf.bytes)
-        return matrix->cols / info->block * info->gguf.bytes;
-    return ceil_div(matrix->cols * info->bits, 8);
+        return (code_planes){info->block, info->gguf.bytes, info->gguf.codes};
+    if (matrix->scale_layout == NIB_SCALES_GGUF) /* A block starts with its scales. */
+        return info->scale == SCALE_E8M0 ? (code_planes){32, 17, {{1, 4, 16}}}
+                                         : (code_planes){64, 36, {{4, 4, 8}}};
+    int width = info->element == ELEMENT_FLOAT ? 0 : info->bits;
+    return (code_planes){32, 4 * info->bits, {{0, width, 1}}};
+}
+
+int64_t matrix_row_bytes(const nib_matrix *matrix) {
+    code_planes planes = matrix_planes(matrix);
+    return ceil_div(matrix->cols * planes.bytes, planes.cols);
 }
 
 int matrix_scale_bytes(const nib_matrix *matrix) {
@@ -37,7 +46,7 @@ int64_t matrix_zero_cols(const nib_matrix *matrix) {
 }
 
 int64_t matrix_scales_size(const nib_matrix *matrix) {
-    int64_t rows = matrix_scale_rows(matrix);
+    int64_t rows = matrix->scale_layout == NIB_SCALES_GGUF ? 0 : matrix_scale_rows(matrix);
     bool tiled = matrix->scale_layout == NIB_SCALES_128X4;
     return (tiled ? round_up(rows, 128) : rows) * matrix->scale_stride;
 }
@@ -58,14 +67,18 @@ nib_matrix matrix_compact(const nib_encoding *encoding, nib_scale_layout scale_l
     return matrix;
 }
 
-uint8_t *matrix_scale_at(const nib_matrix *matrix, int64_t row, int64_t block) {
+scale_row matrix_scale_row(const nib_matrix *matrix, int64_t row) {
     uint8_t *scales = matrix->scales;
     if (matrix->scale_layout == NIB_SCALES_128X4) {
-        int64_t tile = row / 128 * (matrix->scale_stride / 4) + block / 4;
-        return scales + 512 * tile + 16 * (row % 32) + 4 * (row % 128 / 32) + block % 4;
+        scales += row / 128 * 128 * matrix->scale_stride + 16 * (row % 32) + 4 * (row % 128 / 32);
+        return (scale_row){scales, 1, 2, 512};
     }
-    int64_t scale_row = matrix->encoding.group_rows > 1 ? row / matrix->encoding.group_rows : row;
-    return scales + scale_row * matrix->scale_stride + block * matrix_scale_bytes(matrix);
+    if (matrix->scale_layout == NIB_SCALES_GGUF)
+        return (scale_row){matrix_row(matrix, row), 1, matrix->encoding.format == NIB_NVFP4 ? 2 : 0,
+                           matrix_planes(matrix).bytes};
+    int64_t index = matrix->encoding.group_rows > 1 ? row / matrix->encoding.group_rows : row;
+    int bytes = matrix_scale_bytes(matrix);
+    return (scale_row){scales + index * matrix->scale_stride, bytes, 0, bytes};
 }
 
 static int16_t *zero_points_of(const nib_matrix *matrix, int64_t row) {
@@ -94,7 +107,9 @@ float matrix_block_scale(const nib_matrix *matrix, int64_t row, int64_t block) {
     const uint8_t *scale = matrix_scale_at(matrix, row, block);
     if (kind == SCALE_FLOAT)
         return float_load(scale, 0, matrix->encoding.scale_type);
-    return kind == SCALE_E8M0 ? e8m0_decode(*scale) : e4m3_decode(*scale);
+    if (kind == SCALE_E8M0)
+        return e8m0_decode(*scale);
+    return e4m3_decode(matrix->scale_layout == NIB_SCALES_GGUF ? e4m3_from_ggml(*scale) : *scale);
 }
 
 /* Touches no byte past the element's own. */
@@ -131,10 +146,29 @@ static void read_block(const uint8_t *data, nib_format format, int64_t col, int 
 #undef READ
 }
 
+/* The block that holds a column, and where its code lies there. */
+static uint8_t *find_code(const nib_matrix *matrix, int64_t row, int64_t col, block_field *field) {
+    code_planes planes = matrix_planes(matrix);
+    *field = array_field(planes.codes, col % planes.cols);
+    return matrix_row(matrix, row) + col / planes.cols * planes.bytes;
+}
+
+static double read_gguf_fp4(const nib_matrix *matrix, int64_t row, int64_t col) {
+    block_field field;
+    const uint8_t *block = find_code(matrix, row, col, &field);
+    return (double)matrix_block_scale(matrix, row, col / matrix->encoding.group) *
+           e2m1_decode(read_field(block, field));
+}
+
 void matrix_read(const nib_matrix *matrix, int64_t row, int64_t col, int count, double *values) {
     nib_format format = matrix->encoding.format;
     if (format_is_gguf(format)) {
         gguf_decode(format, matrix_row(matrix, row), col, count, values);
+        return;
+    }
+    if (matrix->scale_layout == NIB_SCALES_GGUF) {
+        for (int i = 0; i < count; i++)
+            values[i] = read_gguf_fp4(matrix, row, col + i);
         return;
     }
     int default_zero = format_get(format)->zero;
@@ -152,6 +186,14 @@ void matrix_read(const nib_matrix *matrix, int64_t row, int64_t col, int count, 
 
 void matrix_write_codes(const nib_matrix *matrix, int64_t row, int64_t col, int count,
                         const uint8_t *codes) {
+    if (matrix->scale_layout == NIB_SCALES_GGUF) {
+        for (int i = 0; i < count; i++) {
+            block_field field;
+            uint8_t *block = find_code(matrix, row, col + i, &field);
+            write_field(block, field, codes[i]);
+        }
+        return;
+    }
     int bits = format_get(matrix->encoding.format)->bits;
     uint8_t *out = matrix_row(matrix, row) + col * bits / 8;
     unsigned window = 0;
@@ -178,15 +220,18 @@ int32_t matrix_range(const nib_matrix *matrix) {
     const format_info *info = format_get(matrix->encoding.format);
     if (info->scale != SCALE_E8M0)
         return 0;
-    int block_bytes = info->block * info->bits / 8;
+    code_planes planes = matrix_planes(matrix);
     unsigned magnitudes = info->bits == 4 ? 0x77 : 0x7F;
     int64_t range = 0, blocks = matrix_scale_cols(matrix);
     for (int64_t row = 0; row < matrix->rows; row++) {
         int64_t least = E8M0_NAN, most = 0;
+        scale_row scales = matrix_scale_row(matrix, row);
         for (int64_t block = 0; block < blocks; block++) {
-            const uint8_t *data = matrix_row(matrix, row) + block * block_bytes;
-            uint8_t any = 0, scale = *matrix_scale_at(matrix, row, block);
-            for (int i = 0; i < block_bytes; i++)
+            uint8_t any = 0, scale = *scale_in(scales, block);
+            if (least <= scale && scale <= most)
+                continue;
+            const uint8_t *data = matrix_row(matrix, row) + block * planes.bytes;
+            for (int i = planes.codes.low.at; i < planes.bytes; i++)
                 any |= data[i];
             if (any & magnitudes && scale != E8M0_NAN) {
                 least = min_i64(least, scale);

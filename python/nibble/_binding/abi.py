@@ -90,6 +90,10 @@ class WeightsDesc(Descriptor):
     ]
 
 
+class Threads(ctypes.Structure):
+    _fields_ = [("count", i64), *fields(pointer, "parallel_for context")]
+
+
 class Options(Descriptor):
     _fields_ = [
         *fields(i32, "out_type layout activation rounding range"),
@@ -102,6 +106,8 @@ class Options(Descriptor):
         *fields(c_float, "activation_alpha activation_limit"),
         ("adds_residual", c_bool),
         ("padding", c_uint8 * 7),
+        ("takes_f32", c_bool),
+        ("more_padding", c_uint8 * 7),
     ]
 
 
@@ -135,6 +141,8 @@ class RunArgs(Descriptor):
         ("workspace_bytes", c_size_t),
         *fields(pointer, "stream residual"),
         ("residual_stride", i64),
+        ("threads", POINTER(Threads)),
+        *fields(i64, "routing_cols routing_stride"),
     ]
 
 
@@ -166,6 +174,8 @@ class MoeArgs(Descriptor):
         ("workspace_bytes", c_size_t),
         *fields(pointer, "stream residual"),
         ("residual_stride", i64),
+        ("threads", POINTER(Threads)),
+        ("ids_stride", i64),
     ]
 
 
@@ -278,6 +288,7 @@ declare(lib.nib_supports, i32, i32, i32, i32)
 declare(lib.nib_packed_size, _desc, _size_out)
 declare(lib.nib_weights_create, _desc, pointer, c_size_t, _handle_out)
 declare(lib.nib_weights_adopt, pointer, pointer, c_size_t, _handle_out)
+declare(lib.nib_weights_set_threads, pointer, POINTER(Threads))
 declare(lib.nib_pack_experts, pointer, POINTER(_matrix), pointer, _i32_out)
 declare(lib.nib_pack, pointer, i32, _matrix, pointer, _i32_out)
 declare(lib.nib_unpack, pointer, i32, _matrix, pointer)
@@ -314,7 +325,7 @@ ENUM_NAMES: dict[str, tuple[str | None, ...]] = {
     "mixing": (None, "add", "post", "post_combined", "pre", "pre_elementwise"),
     "mmq": (None, "mxfp4", "d4", "ds4", "d2s6"),
     "rounding": ("ceil", "floor", "nearest"),
-    "scale_layout": ("row_major", "128x4"),
+    "scale_layout": ("row_major", "128x4", "gguf"),
     "scoring": ("softmax_after", "softmax_before"),
 }
 

@@ -45,6 +45,7 @@ class Options(TypedDict, total=False):
     activation_alpha: float
     activation_limit: float
     adds_residual: bool
+    takes_f32: bool
     rounding: str
     range: int
     batch_invariant: bool

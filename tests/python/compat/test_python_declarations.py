@@ -158,7 +158,7 @@ def test_every_enum(tmp_path):
 
 def test_options_and_plans_have_every_field():
     def names(struct):
-        return {name for name, _ in struct._fields_} - {"padding"}
+        return {name for name, _ in struct._fields_} - {"padding", "more_padding"}
 
     assert names(abi.Plan) == nibble.Plan.__annotations__.keys()
     callbacks = {"parallel_for", "parallel_context"}
