@@ -567,6 +567,11 @@ typedef struct nib_quantizer_desc {
     uint32_t padding;
 
     float activation_alpha, activation_limit; /* as in nib_options */
+
+    /* For weights with block scales, on the CPU: tries several scales for each block, and keeps the
+     * best. No block's squared error is more than under the usual scale. */
+    bool scale_search;
+    uint8_t end_padding[7];
 } nib_quantizer_desc;
 
 typedef struct nib_quantizer nib_quantizer;

@@ -28,6 +28,19 @@ static nib_status complete_image(nib_quantizer_desc *desc) {
                         nib_format_name(format_of_mmq(desc->mmq)));
 }
 
+static nib_status check_scale_search(const nib_quantizer_desc *desc) {
+    if (!desc->scale_search)
+        return NIB_OK;
+    if (desc->target != NIB_CPU || desc->consumer || desc->mmq)
+        return FAIL(NIB_ERROR_UNSUPPORTED,
+                    "desc->scale_search is for weights: it needs target cpu, and no consumer, "
+                    "layer or mmq");
+    if (format_is_gguf(desc->to.format) || !desc->to.group)
+        return BAD_ARGUMENT("desc->scale_search is set, but %s has no block scales to search for",
+                            nib_format_name(desc->to.format));
+    return NIB_OK;
+}
+
 static nib_status quantizer_desc_intake(const nib_quantizer_desc *given, nib_quantizer_desc *desc) {
     NIB_TRY(struct_read("desc", given, SIZE_THROUGH(nib_quantizer_desc, mmq), desc, sizeof *desc));
     NIB_TRY(check_enum("desc->", "target", NAME_TARGET, desc->target));
@@ -44,6 +57,7 @@ static nib_status quantizer_desc_intake(const nib_quantizer_desc *given, nib_qua
     if (desc->target != NIB_CPU || desc->to.format == NIB_F32 || format_is_gguf(desc->to.format))
         NIB_TRY(check_activation_encoding("desc->to", &desc->to));
     NIB_TRY(complete_image(desc));
+    NIB_TRY(check_scale_search(desc));
     if (!desc->consumer)
         return NIB_OK;
     const nib_weights_desc *problem = &desc->consumer->weights->desc;

@@ -56,7 +56,7 @@ void cpu_write_image_row(const cpu_image *image, const value_source *source, int
     if (desc->mmq)
         mmq_quantize_row(source, &image->mmq, row);
     else
-        quantize_rows(source, &image->matrix, desc->rounding, row);
+        quantize_rows(source, &image->matrix, desc, row);
 }
 
 typedef struct image_job {

@@ -101,7 +101,7 @@ static void quantize_task(void *argument, int64_t index) {
         if (job->to->encoding.format == NIB_Q8_1)
             quantize_q8_1_row(job, row);
         else
-            quantize_rows(&source, job->to, job->desc->rounding, row);
+            quantize_rows(&source, job->to, job->desc, row);
 }
 
 void cpu_quantize(const nib_quantizer_desc *desc, const nib_options *threads, const nib_matrix *x,

@@ -12,7 +12,7 @@ typedef struct value_source {
 
 /* Writes the rows of `to` that share block scales with `row`, which is the first of them. Of the
  * GGUF types, only Q8_1 has a quantiser. */
-void quantize_rows(const value_source *source, const nib_matrix *to, nib_rounding rounding,
+void quantize_rows(const value_source *source, const nib_matrix *to, const nib_quantizer_desc *desc,
                    int64_t row);
 
 #endif

@@ -190,6 +190,8 @@ class QuantizerDesc(Descriptor):
         ("mmq", i32),
         ("padding", u32),
         *fields(c_float, "activation_alpha activation_limit"),
+        ("scale_search", c_bool),
+        ("end_padding", ctypes.c_uint8 * 7),
     ]
 
 

@@ -54,6 +54,7 @@ class Quantizer(Owner):
         halves: str | None = None,
         precise: bool = False,
         rotation: int = 0,
+        scale_search: bool = False,
         consumer: Op | MoE | None = None,
         mmq: str | None = None,
     ) -> None:
@@ -74,6 +75,7 @@ class Quantizer(Owner):
             halves=abi.parse("halves", halves),
             precise=precise,
             rotation=rotation,
+            scale_search=scale_search,
             mmq=abi.parse("mmq", mmq),
         )
         self.consumer_cols = 0
@@ -280,6 +282,7 @@ def quantize(
     halves: str | None = None,
     precise: bool = False,
     rotation: int = 0,
+    scale_search: bool = False,
     tensor_scale: Tensor | None = None,
     scale_layout: str = "row_major",
 ) -> Matrix:
@@ -292,6 +295,7 @@ def quantize(
         "halves": halves,
         "precise": precise,
         "rotation": operator.index(rotation),
+        "scale_search": scale_search,
     }
     if is_compiling():
         to = Encoding.of(to)
