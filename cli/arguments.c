@@ -16,6 +16,7 @@ static const struct {
     [OPT_FORMAT] = {"--format", "mxfp4|nvfp4|mxfp8|fp8|int4", "of the weights to write"},
     [OPT_GROUP] = {"--group", "32|64|128", "int4 columns per scale (the largest that fits)"},
     [OPT_ROUNDING] = {"--rounding", "ceil|floor|nearest", "the rule for MX scales (ceil)"},
+    [OPT_SCALE_SEARCH] = {"--scale-search", NULL, "try several scales for each block"},
     [OPT_IGNORE] = {"--ignore", "GLOB,...", "more layers to leave as they are"},
     [OPT_SHARD_MB] = {"--shard-mb", "MB", "start a new file after this many megabytes (5000)"},
     [OPT_ARCH] = {"--arch", "A", "a target, such as cpu, sm80 or sm90"},

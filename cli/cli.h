@@ -69,6 +69,7 @@ typedef enum option_id {
     OPT_FORMAT,
     OPT_GROUP,
     OPT_ROUNDING,
+    OPT_SCALE_SEARCH,
     OPT_IGNORE,
     OPT_SHARD_MB,
     OPT_ARCH,

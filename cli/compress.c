@@ -110,8 +110,8 @@ static void write_tensors(const nib_matrix *matrix, int64_t first_row, const ite
     nib_model_close(tensors);
 }
 
-void compress_write(nib_encoding wanted, nib_rounding rounding, const nib_model *model,
-                    const item *entry, int file) {
+void compress_write(nib_quantizer_desc how, const nib_model *model, const item *entry, int file) {
+    nib_encoding wanted = how.to;
     nib_layer *layer;
     check(nib_layer_load(model, entry->layer, 0, &layer));
     const nib_matrix *weights = layer->weights;
@@ -132,7 +132,7 @@ void compress_write(nib_encoding wanted, nib_rounding rounding, const nib_model 
         if (wanted.format == NIB_FP8)
             quantize_fp8(&chunk, &to);
         else
-            quantize_on_host(&chunk, &to, rounding);
+            quantize_by(how, &chunk, &to);
         write_tensors(&to, first, entry, file);
         check(nib_tensor_evict(model, entry->tensor));
     }

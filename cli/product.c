@@ -62,12 +62,17 @@ void allocate_matrix(arena *memory, nib_matrix *matrix) {
     matrix->scales = scale_bytes ? arena_alloc(memory, scale_bytes) : NULL;
 }
 
-void quantize_on_host(const nib_matrix *x, const nib_matrix *to, nib_rounding rounding) {
-    nib_quantizer_desc desc = {.size = sizeof desc, .to = to->encoding, .rounding = rounding};
+void quantize_by(nib_quantizer_desc desc, const nib_matrix *x, const nib_matrix *to) {
+    desc.size = sizeof desc;
+    desc.to = to->encoding;
     nib_quantizer *quantizer;
     check(nib_quantizer_create(&desc, &quantizer));
     check(nib_quantize(quantizer, x, to, NULL));
     nib_quantizer_destroy(quantizer);
+}
+
+void quantize_on_host(const nib_matrix *x, const nib_matrix *to, nib_rounding rounding) {
+    quantize_by((nib_quantizer_desc){.rounding = rounding}, x, to);
 }
 
 nib_weights_desc describe_product(nib_target target, const nib_matrix *weights, nib_encoding acts) {

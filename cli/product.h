@@ -27,6 +27,9 @@ void allocate_matrix(arena *memory, nib_matrix *matrix);
 
 void quantize_on_host(const nib_matrix *x, const nib_matrix *to, nib_rounding rounding);
 
+/* Likewise, with any other settings. The size and encoding of `desc` are filled in. */
+void quantize_by(nib_quantizer_desc desc, const nib_matrix *x, const nib_matrix *to);
+
 /* ---- Products (product.c) ---- */
 
 /* One operation per copy of the weights, so that timed calls can rotate over them. Every expert has

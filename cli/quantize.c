@@ -14,7 +14,7 @@ typedef struct job {
     nib_model *model;
     nib_encoding wanted;
     nib_rounding rounding;
-    bool keeps_config;
+    bool scale_search, keeps_config;
     bool *is_ignored; /* for each layer */
     item *items;      /* one per tensor of the source */
     int64_t item_count;
@@ -44,6 +44,36 @@ static void apply_ignore(job *self, const char *globs) {
 static bool is_chosen(const job *self, int64_t index) {
     nib_layer_info layer = layer_at(self->model, index);
     return !layer.unsupported && nib_recipe_quantizes(layer.name) && !self->is_ignored[index];
+}
+
+/* The weight of a layer that is not quantised. */
+static int64_t weight_of(const job *self, const nib_layer_info *layer) {
+    char *name = text("%s.weight", layer->name);
+    int64_t tensor;
+    check(nib_tensor_find(self->model, name, &tensor));
+    free(name);
+    return tensor;
+}
+
+static bool is_fp32(const job *self, const nib_layer_info *layer) {
+    return !layer->unsupported &&
+           !strcmp(tensor_at(self->model, weight_of(self, layer)).dtype, "F32");
+}
+
+/* transformers saves a 16-bit model with the modules that it keeps in FP32 as they are. */
+static void ignore_fp32_layers(job *self) {
+    int64_t fp32_lead = 0;
+    for (int64_t i = 0; i < nib_layer_count(self->model); i++) {
+        nib_layer_info layer = layer_at(self->model, i);
+        fp32_lead += layer.n * layer.k * (is_fp32(self, &layer) ? 1 : -1);
+    }
+    for (int64_t i = 0; fp32_lead < 0 && i < nib_layer_count(self->model); i++) {
+        nib_layer_info layer = layer_at(self->model, i);
+        if (is_chosen(self, i) && is_fp32(self, &layer)) {
+            note("leaving %s as it is: the model keeps it in FP32", layer.name);
+            self->is_ignored[i] = true;
+        }
+    }
 }
 
 static void refuse_quantised(const job *self) {
@@ -102,11 +132,7 @@ static void choose_layers(job *self) {
             json_array_append_new(self->ignored, json_string(layer.name));
             continue;
         }
-        char *name = text("%s.weight", layer.name);
-        int64_t tensor;
-        check(nib_tensor_find(self->model, name, &tensor));
-        free(name);
-        self->items[tensor].layer = i;
+        self->items[weight_of(self, &layer)].layer = i;
         self->quantised++;
     }
     if (!self->quantised)
@@ -179,13 +205,15 @@ static void copy_tensor(const job *self, const item *entry, int file) {
 static void write_shard(job *self, const char *path, const item *first, const item *end) {
     int file =
         safetensors_create(path, first->stored, end[-1].stored + end[-1].count - first->stored);
+    nib_quantizer_desc how = {
+        .to = self->wanted, .rounding = self->rounding, .scale_search = self->scale_search};
     for (const item *entry = first; entry < end; entry++) {
         nib_tensor tensor = tensor_at(self->model, entry->tensor);
         progress(self->done_bytes, self->source_bytes, tensor.name);
         if (entry->layer < 0)
             copy_tensor(self, entry, file);
         else
-            compress_write(self->wanted, self->rounding, self->model, entry, file);
+            compress_write(how, self->model, entry, file);
         self->done_bytes += (int64_t)tensor.bytes;
     }
     output_close(file);
@@ -263,7 +291,8 @@ void quantize_command(const arguments *args) {
     const char *out = args->operands[1];
     job self = {.path = args->operands[0],
                 .wanted.format = format_option(args, OPT_FORMAT, NIB_FORMAT_NONE),
-                .rounding = plan_options(args).rounding};
+                .rounding = plan_options(args).rounding,
+                .scale_search = args->values[OPT_SCALE_SEARCH] != NULL};
     bool one_file = !fnmatch("*.safetensors", out, 0);
     int64_t shard_bytes = number_option(args, OPT_SHARD_MB, 1, 5000) * INT64_C(1000000);
     int group = choice_option(args, OPT_GROUP, -1);
@@ -271,6 +300,8 @@ void quantize_command(const arguments *args) {
         refuse_options(args, OPT(GROUP), "this format");
     if (self.wanted.format != NIB_MXFP4 && self.wanted.format != NIB_MXFP8)
         refuse_options(args, OPT(ROUNDING), "this format");
+    if (self.wanted.format == NIB_FP8)
+        refuse_options(args, OPT(SCALE_SEARCH), "this format");
     if (one_file)
         refuse_options(args, OPT(SHARD_MB), "a single file");
 
@@ -279,6 +310,8 @@ void quantize_command(const arguments *args) {
     refuse_quantised(&self);
     self.is_ignored = allocate((size_t)nib_layer_count(self.model), sizeof(bool));
     apply_ignore(&self, args->values[OPT_IGNORE]);
+    if (nib_model_config(self.model))
+        ignore_fp32_layers(&self);
     if (self.wanted.format == NIB_INT4)
         self.wanted.group = group >= 0 ? 32 << group : default_group(&self);
     self.item_count = nib_tensor_count(self.model);

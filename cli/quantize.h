@@ -22,8 +22,7 @@ void compress_describe(nib_encoding wanted, const nib_layer_info *layer, item *e
 /* The layer's largest magnitude. Dies if it holds NaN or infinity. */
 float compress_scan(const nib_model *model, const item *entry);
 
-void compress_write(nib_encoding wanted, nib_rounding rounding, const nib_model *model,
-                    const item *entry, int file);
+void compress_write(nib_quantizer_desc how, const nib_model *model, const item *entry, int file);
 
 /* Writes config.json: the source's text, with the quantisation config added. */
 void write_config(const char *folder, const char *source, nib_encoding wanted, json_t *ignored);

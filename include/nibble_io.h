@@ -165,7 +165,8 @@ NIB_API nib_status nib_config_store(const nib_stored_layer *layers, int64_t coun
 
 /* ---- The recipe by which `nibble quantize` and Python quantise a model ---- */
 
-/* False for the name of an embedding, an output head, a router or a layer inside one. */
+/* False for the name of an embedding, an output head, a router, a layer inside one, or a layer
+ * that its model is known to keep in FP32. */
 NIB_API bool nib_recipe_quantizes(const char *name);
 
 /* Engines fuse some siblings into one matrix, so those share one NVFP4 tensor scale. The last words

@@ -7,7 +7,7 @@ from .abi_io import lib
 
 
 def quantizes(name: str) -> bool:
-    """False for an embedding, an output head, a router or a layer inside one."""
+    """False for an embedding, an output head, a router, a layer inside one, or an FP32 one."""
     return bool(lib.nib_recipe_quantizes(name.encode()))
 
 

@@ -85,6 +85,16 @@ def test_everything_else_is_carried_over(tmp_path):
     assert config == {"name": "é", "most": math.inf}
 
 
+def test_a_16_bit_models_fp32_layers_are_copied(tmp_path):
+    tensors = {"a.weight": torch.randn(16, 64).bfloat16(), "wide.weight": torch.randn(8, 64)}
+    model = save_model(tmp_path / "in", tensors)
+    (model / "config.json").write_text("{}")
+    done = run("quantize", model, tmp_path / "out", "--format", "mxfp4")
+    assert "wide as it is: the model keeps it in FP32" in done.stderr
+    layers = inspect(tmp_path / "out")
+    assert (layers["a"]["format"], layers["wide"]["format"]) == ("mxfp4", "f32")
+
+
 def test_layers_that_engines_fuse_share_a_tensor_scale(tmp_path):
     sizes = {"q_proj": 1, "k_proj": 4, "v_proj": 2, "o_proj": 0.5}
     tensors = {f"attn.{name}.weight": torch.full((4, 16), 1.0 * s) for name, s in sizes.items()}
