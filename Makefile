@@ -35,8 +35,8 @@ BUILD_WITH = cmake -S . -B $(1) -DCMAKE_BUILD_TYPE=None \
 	-DCMAKE_C_FLAGS='-O1 -g1 $(addprefix -fsanitize=,$(2)) -fno-sanitize-recover=all' && \
 	MAKEFLAGS=--no-print-directory cmake --build $(1) --parallel $(JOBS) --target $(3)
 
-.PHONY: all run test test-full test-tiles test-model test-producers budgets sanitize sanitize-heap \
-	fuzz lint lint-c lint-python format install clean
+.PHONY: all run test test-full test-tiles test-model test-producers test-architectures \
+	test-tools budgets sanitize sanitize-heap fuzz lint lint-c lint-python format install clean
 .NOTPARALLEL:
 
 all:
@@ -69,6 +69,23 @@ test-tiles: all $(PYTHON)
 # docs/producers.md.
 test-producers: all $(PYTHON)
 	PYTHONPATH=python $(PYTHON) tests/producers/run.py $(PRODUCERS)
+
+# Every architecture of transformers, or those in ARCHITECTURES; see docs/models.md.
+test-architectures: all $(PYTHON)
+	PYTHONPATH=python:tests/python:tests/python/cli \
+		$(PYTHON) tests/python/models/architectures.py $(ARCHITECTURES)
+
+# Whole models under PEFT, lm-eval and accelerate.
+test-tools: all build/tools/installed
+	@$(WITH_NVRTC) build/tools/bin/python -m pytest -q --full tests/python/models
+
+# A path file puts the tests' own packages behind these.
+build/tools/installed: tests/python/models/requirements.txt | $(PYTHON)
+	$(PYTHON) -m venv --clear --without-pip $(@D)
+	$(PYTHON) -c 'import site; print(site.getsitepackages()[0])' \
+		> $$(echo $(@D)/lib/*/site-packages)/shared.pth
+	$(@D)/bin/python -m pip install --quiet --no-compile --requirement $<
+	touch $@
 
 # Each fails if a time is over its budget, so the machine must be idle.
 budgets: all $(PYTHON)

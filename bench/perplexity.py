@@ -22,9 +22,11 @@ PAIRS = [
 ]
 
 
-def load(name: str, device: str, weights: str, acts: str) -> Any:
+def load(name: str, device: str, weights: str, acts: str, scale_search: bool) -> Any:
     if weights not in GGUF_TYPES:
-        return nibble.from_pretrained(name, device, weights=weights, acts=acts)
+        return nibble.from_pretrained(
+            name, device, weights=weights, acts=acts, scale_search=scale_search
+        )
     import gguf
 
     model, kind = nibble.from_pretrained(name, device), gguf.GGMLQuantizationType[weights.upper()]
@@ -48,6 +50,7 @@ def main(words: list[str] | None = None) -> None:
     parser.add_argument("model", help="an unquantised model's folder, or its name on the hub")
     parser.add_argument("text", type=Path, help="a UTF-8 file")
     parser.add_argument("--pairs", nargs="+", default=PAIRS, metavar="WEIGHTS.ACTS")
+    parser.add_argument("--scale-search", action="store_true", help="for the weights' block scales")
     parser.add_argument("--windows", type=int, default=4, help="from the start of the text")
     parser.add_argument("--context", type=int, default=512, help="tokens in a window")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -68,7 +71,9 @@ def main(words: list[str] | None = None) -> None:
     for pair in arguments.pairs:
         weights, _, acts = pair.partition(".")
         del model
-        model = load(arguments.model, arguments.device, weights, acts or "bf16")
+        model = load(
+            arguments.model, arguments.device, weights, acts or "bf16", arguments.scale_search
+        )
         print(f"{pair} {perplexity(model, windows):.2f}", flush=True)
 
 

@@ -226,7 +226,9 @@ class Packing:
             return matrix
         encoding = self.encodings.get(name, self.own_type)
         largest = self._shared_magnitude(name) if encoding.format == "nvfp4" else 0
-        return quantize_weights(_values(matrix), encoding, device, largest)
+        return quantize_weights(
+            _values(matrix), encoding, device, largest, self.settings.scale_search
+        )
 
     @contextlib.contextmanager
     def _whole(self, name: str, source: Source, expert: int, device: Any) -> Iterator[Layer]:

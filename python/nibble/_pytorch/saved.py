@@ -26,7 +26,11 @@ def largest_magnitude(weight: Tensor) -> float:
 
 
 def quantize_weights(
-    weight: Tensor, to: Encoding | str, device: torch.device, largest: float = 0
+    weight: Tensor,
+    to: Encoding | str,
+    device: torch.device,
+    largest: float = 0,
+    scale_search: bool = False,
 ) -> Matrix:
     """Rounds to nearest. NVFP4 gets one tensor scale, as its checkpoints have. Layers that share
     it (recipe.fused_with) give the `largest` magnitude among them.
@@ -36,11 +40,13 @@ def quantize_weights(
         return Matrix(encoding, weight.to(device, dtype_named(FLOAT_TYPES[encoding.format])))
     if not encoding.needs_outer_scale and not encoding.bytes(1, 256)[1]:
         raise Error(f"weights is {encoding}; Nibble reads GGUF's types, but does not write them")
-    weight = weight.to(device if encoding in _GPU_QUANTISED else "cpu").contiguous()
+    weight = weight.to(
+        device if encoding in _GPU_QUANTISED and not scale_search else "cpu"
+    ).contiguous()
     largest, scale = max(largest, largest_magnitude(weight)), None
     if encoding.format == "nvfp4":
         scale = weight.new_tensor([recipe.tensor_scale(largest)], dtype=torch.float32)
-    return quantize(weight, encoding, tensor_scale=scale).to(device)
+    return quantize(weight, encoding, tensor_scale=scale, scale_search=scale_search).to(device)
 
 
 class Reader:

@@ -21,6 +21,9 @@ Acts = Encoding | str | Mapping[str, Encoding | str] | None
 
 SIXTEEN_BIT = torch.bfloat16, torch.float16
 
+# RWKV divides these weights in place, before it runs.
+_RESCALED = re.compile(r"blocks\.\d+\.(attention\.output|feed_forward\.value)\.weight")
+
 
 @dataclass
 class Settings:
@@ -29,6 +32,7 @@ class Settings:
     weights: Encoding | str | None
     acts: Acts
     exclude: Sequence[str]
+    scale_search: bool
     fuse_experts: bool
     options: Options = field(default_factory=Options)
 
@@ -36,6 +40,8 @@ class Settings:
         options_struct(self.options)
         if self.weights is not None:
             Encoding.of(self.weights).bytes(1, 256)  # refuses an unknown one
+        if self.scale_search and (self.weights is None or self.weights in FLOAT_TYPES):
+            raise Error(f"scale_search is set, but weights is {self.weights}")
         self.exclude = [self.exclude] if isinstance(self.exclude, str) else list(self.exclude)
 
     def dtype(self, asked: torch.dtype | None, otherwise: torch.dtype) -> torch.dtype:
@@ -101,6 +107,8 @@ class Selection:
 
     def can_pack(self, parameter: str, dtype: torch.dtype) -> bool:
         """Even a layer that is stored quantised cannot be packed otherwise."""
+        if _RESCALED.search(parameter):
+            return False
         return parameter not in self._tied and self.dtype_of(parameter, dtype) == dtype
 
     def quantizes(self, module: str, parameter: str = "weight") -> bool:

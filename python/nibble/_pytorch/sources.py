@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,11 +45,12 @@ def is_transposed(linear: torch.nn.Module) -> bool:
 class Sources:
     """A model's own tensors. A subclass finds them elsewhere."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: Any) -> None:
         self.model, self.label = model, type(model).__name__
 
     def value(self, name: str) -> Tensor:
-        return self.model.get_parameter(name).detach()
+        parameter: Tensor = self.model.get_parameter(name)
+        return parameter.detach()
 
     def release(self, name: str) -> None:
         pass

@@ -28,6 +28,7 @@ def quantize_module(
     acts: Acts = None,
     *,
     exclude: Sequence[str] = (),
+    scale_search: bool = False,
     fuse_experts: bool = True,
     **options: Unpack[Options],
 ) -> Module:
@@ -36,7 +37,9 @@ def quantize_module(
     It leaves output heads, routers, tied and FP32 layers, and modules whose names match a glob in
     `exclude`. Each layer stays on its device. If it fails, `module` is unchanged.
     """
-    return pack_in_place(module, Settings(weights, acts, exclude, fuse_experts, options))
+    return pack_in_place(
+        module, Settings(weights, acts, exclude, scale_search, fuse_experts, options)
+    )
 
 
 def pack_in_place(module: Module, settings: Settings) -> Module:

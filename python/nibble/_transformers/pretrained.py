@@ -1,6 +1,7 @@
 """transformers' from_pretrained under a NibbleConfig, for the class that a checkpoint names."""
 
 import contextlib
+import json
 import os
 import re
 import threading
@@ -22,7 +23,7 @@ from .._pytorch.whole_model import forget_quantization
 from .folders import readable
 from .quantizer import NibbleConfig
 
-_OWN = {*Options.__annotations__, "fuse_experts"}
+_OWN = {*Options.__annotations__, "scale_search", "fuse_experts"}
 _HUB = "revision", "token", "cache_dir", "local_files_only", "force_download"
 
 # While transformers builds a model, it changes PyTorch's default type and some functions. Two loads
@@ -46,7 +47,8 @@ def from_pretrained(
     """Loads a model from a folder, or by its name on the Hugging Face hub, with packed weights.
 
     The arguments are NibbleConfig's. Any others, such as `revision` or `device_map`, go to
-    transformers. A tensor that the checkpoint lacks is an error.
+    transformers. A tensor that the checkpoint lacks is an error. A PEFT adapter is loaded onto the
+    model that it names.
     """
     own = {key: options.pop(key) for key in _OWN & options.keys()}
     settings = NibbleConfig(weights, acts, exclude=exclude, parallel=parallel, group=group, **own)
@@ -58,7 +60,15 @@ def from_pretrained(
     if dtype := getattr(torch, str(dtype), None) if isinstance(dtype, str) else dtype:
         settings.settings.dtype(dtype, dtype)  # refuses one that does not fit
     wants_report = options.pop("output_loading_info", False)
-    with _located(model, options) as (place, folder), _one_load, _as_errors(model):
+    with contextlib.ExitStack() as stack:
+        place, folder = stack.enter_context(_located(model, options))
+        adapter, hub = None, {key: options[key] for key in (*_HUB, "subfolder") if key in options}
+        if base := _base_of_adapter(folder):
+            options = {k: v for k, v in options.items() if k not in ("revision", "subfolder")}
+            adapter, model = place, base
+            place, folder = stack.enter_context(_located(base, options))
+        stack.enter_context(_one_load)
+        stack.enter_context(_as_errors(model))
         config = options.pop("config", None) or _config_of(model, folder, options)
         loaded, report = _class_of(config).from_pretrained(
             place,
@@ -68,6 +78,8 @@ def from_pretrained(
             output_loading_info=True,
             **options,
         )
+        if adapter:
+            loaded.load_adapter(adapter, adapter_kwargs=hub)
     if missing := report["missing_keys"]:
         kind = type(loaded).__name__
         raise Error(f"{model} has no {min(missing)}, which {kind} needs", Status.FILE)
@@ -95,6 +107,15 @@ def _located(model: str | os.PathLike[str], options: dict[str, Any]) -> Iterator
         message = f"{model} is not a folder, and the hub does not give it: {error}"
         raise Error(message, Status.FILE) from error
     yield str(model), Path(snapshot, subfolder)
+
+
+def _base_of_adapter(folder: Path) -> str | None:
+    """The model that a folder's PEFT adapter is for, if the folder does not hold that too."""
+    path = folder / "adapter_config.json"
+    if not path.is_file() or (folder / "config.json").exists():
+        return None
+    with _as_errors(path):
+        return str(json.loads(path.read_bytes())["base_model_name_or_path"])
 
 
 @contextlib.contextmanager

@@ -44,10 +44,10 @@ class NibbleConfig(Mxfp4Config):
     """A `quantization_config` for transformers' from_pretrained, under which weights stay packed.
 
     `weights` quantises the layers that are not quantised yet, except heads, routers, FP32 modules
-    and those whose names match a glob in `exclude`. `acts` is the activation format of quantised
-    layers, or a mapping to it from their weight format. `parallel` is "tensor" or "expert", over
-    `group`. Without `fuse_experts`, experts run one by one, and have gradients. `options` are those
-    of `prepare`.
+    and those whose names match a glob in `exclude`. `scale_search` tries several scales for each of
+    their blocks. `acts` is the activation format of quantised layers, or a mapping to it from their
+    weight format. Without `fuse_experts`, experts run one by one, and have gradients. `parallel` is
+    "tensor" or "expert", over `group`. `options` are those of `prepare`.
     """
 
     def __init__(
@@ -56,12 +56,13 @@ class NibbleConfig(Mxfp4Config):
         acts: Acts = None,
         *,
         exclude: Sequence[str] = (),
+        scale_search: bool = False,
         fuse_experts: bool = True,
         parallel: str | None = None,
         group: "dist.ProcessGroup | None" = None,
         **options: Unpack[Options],
     ) -> None:
-        self.settings = Settings(weights, acts, exclude, fuse_experts, options)
+        self.settings = Settings(weights, acts, exclude, scale_search, fuse_experts, options)
         if parallel not in (None, "tensor", "expert"):
             raise Error(f"parallel is {parallel!r}; allowed: None, 'tensor', 'expert'")
         if parallel and not dist.is_initialized():

@@ -33,6 +33,11 @@ from .._pytorch.sources import ExpertSources, Source, Sources, is_transposed
 _NUMBERED = re.compile(r"(.*experts)\.\d+\.(\w+)\.(weight|bias)")
 _PARTS = "gate_proj", "up_proj", "down_proj"
 _SPELLINGS = _PARTS, ("w1", "w3", "w2")
+# Older versions of transformers stored these, which models now compute.
+_RECOMPUTED = (
+    r"(inv_freq|position_ids|masked_bias|(attn|attention)\.bias|causal_mask|(cos|sin)_cached"
+    r"|_extra_state|num_batches_tracked)$"
+)
 _WIDE_FLOATS = "BF16", "F16", "F32", "F64"
 
 
@@ -45,6 +50,20 @@ class _Origin:
     keys: list[tuple[str, Any]] = field(default_factory=list)  # each with the pattern it matched
 
 
+@dataclass
+class _AsBuilt:
+    """A converter asks the model for the shapes of parameters, which may be packed by then."""
+
+    _model: Any
+    _parameters: dict[str, Tensor]
+
+    def get_parameter(self, name: str) -> Tensor:
+        return self._parameters[name]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+
 class Stored(Sources):
     """Names are the model's. Keys, and the names of layers, are the checkpoint's."""
 
@@ -52,6 +71,8 @@ class Stored(Sources):
         super().__init__(model)
         self.checkpoint, self.label = checkpoint, str(checkpoint.path)
         self.expected = model.state_dict()
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._loose = set(checkpoint.loose_tensors())
         self._prefix = model.base_model_prefix
         conversions = copy.deepcopy(conversions)  # matching changes them
         self._renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
@@ -116,6 +137,7 @@ class Stored(Sources):
                 self._numbered[block.rpartition(".")[0]].append(key)
             numbered = numbered if block in self.expected else None
         if name not in self.expected and not numbered:
+            self._check_unused(key, name)
             return
         self._check(key, name)
         if name not in self.expected:
@@ -138,6 +160,24 @@ class Stored(Sources):
             kind = self.checkpoint._tensor(self.checkpoint._tensors[key]).dtype.decode()
             message = f"{self.label}: tensor {key} is {kind}, in no layout that Nibble reads"
             raise Error(message, Status.UNSUPPORTED)
+
+    def _check_unused(self, key: str, name: str) -> None:
+        """A head, a tower or a block that the model lacks is for transformers to report. But inside
+        a block that it has, a tensor with no place would have changed the result.
+        """
+        if not (key in self._layers or key in self._loose or key.endswith((".weight", ".bias"))):
+            return
+        ignored = _RECOMPUTED, *(self.model._keys_to_ignore_on_load_unexpected or ())
+        if any(re.search(pattern, spelling) for pattern in ignored for spelling in (key, name)):
+            return
+        block = re.match(r".*?\.\d+(?=\.)", name)
+        owner = block[0] if block else name.rpartition(".")[0]
+        for path in (owner, f"{self._prefix}.{owner}", owner.removeprefix(f"{self._prefix}.")):
+            module = self._modules.get(path)
+            if module is not None and (block or not module._modules):
+                tensor, kind = self._parts.get(key, [key])[0], type(self.model).__name__
+                message = f"{self.label} has {tensor}, for which {kind} has no place"
+                raise Error(message, Status.UNSUPPORTED)
 
     @functools.cached_property
     def _float_parameters(self) -> set[str]:
@@ -218,7 +258,8 @@ class Stored(Sources):
         converter = copy.deepcopy(origin.converter)
         for key, pattern in origin.keys:
             converter.add_tensor(origin.name, key, pattern, self._tensor(key))
-        return dict(converter.convert(origin.name, model=self.model, config=self.model.config))
+        model = _AsBuilt(self.model, self.expected)
+        return dict(converter.convert(origin.name, model=model, config=model.config))
 
     def release(self, name: str) -> None:
         self._converted = None, {}

@@ -5,6 +5,7 @@ All three must match transformers. Run it by `make test-architectures`, or give 
 """
 
 import collections
+import gc
 import multiprocessing
 import sys
 import tempfile
@@ -31,7 +32,7 @@ OTHERS = {
 def check(name, folder):
     """An outcome and its details."""
     torch.manual_seed(0)
-    kind, factory = name.rpartition(":")[2], OTHERS.get(name, transformers.AutoModelForCausalLM)
+    kind, factory = name.rpartition(":")[2], OTHERS.get(name, small.Causal)
     try:
         model = small.build(kind, factory)
         inputs = small.image_inputs(model.config) if name.startswith("vision") else {}
@@ -40,9 +41,11 @@ def check(name, folder):
     except Exception as error:
         return "not built", repr(error)
     try:
+        run("quantize", folder / "plain", folder / "program", "--format", "mxfp4")
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             packed = nibble.from_pretrained(folder / "plain", weights="mxfp4")
+            published = nibble.from_pretrained(folder / "program")
         small.assert_close(packed, *references, **inputs)
         assert packed.num_parameters() == references[0].num_parameters(), "num_parameters differs"
         packed.save_pretrained(folder / "saved")
@@ -50,10 +53,9 @@ def check(name, folder):
         assert small.packed_modules(again).keys() == small.packed_modules(packed).keys(), "not kept"
         outputs = (small.output_of(loaded, **inputs) for loaded in (packed, again))
         assert torch.equal(*outputs), "the saved model differs"
-        run("quantize", folder / "plain", folder / "program", "--format", "mxfp4")
-        small.assert_close(nibble.from_pretrained(folder / "program"), *references, **inputs)
+        small.assert_close(published, *references, **inputs)
     except nibble.Error as error:
-        return "refused", str(error)
+        return "crashed" if error.__cause__ else "refused", str(error)
     except AssertionError as error:
         return "wrong", f"line {traceback.extract_tb(error.__traceback__)[0].lineno}: {error}"
     said = sorted({str(w.message) for w in caught if "nibble" in w.filename})
@@ -91,11 +93,12 @@ def main(names):
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         check("llama", Path(folder))  # which imports all that the others share
+    gc.freeze()  # or each process would copy every page to collect its garbage
     counts = collections.Counter()
     for name in names or [*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *OTHERS]:
         outcome, details = in_a_process(name)
         counts[outcome] += 1
-        print(f"{name:28} {outcome:9} {' '.join(details.split())[:300]}", flush=True)
+        print(f"{name:28} {outcome:9} {' '.join(details.split())[:400]}", flush=True)
     print(f"transformers {transformers.__version__}:", dict(counts))
     return bool(counts["wrong"] or counts["crashed"])
 

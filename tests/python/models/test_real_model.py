@@ -18,6 +18,7 @@ import torch
 import transformers
 from program import run
 from safetensors.torch import load_file
+from small import NEEDS_TOOLS
 from tiny import assert_matches, llama
 
 import nibble
@@ -72,6 +73,32 @@ def test_it_answers_as_pytorch_does_on_the_dequantised_weights(device, packed):
     tokens = model.generate(**prompt.to(device), max_new_tokens=8).cpu()
     assert "Paris" in tokenizer.decode(tokens[0])
     assert_matches(model, dequantised(packed), tokens)
+
+
+def test_lora_lowers_the_loss_with_the_dequantised_models_gradients(device, packed):
+    pytest.importorskip("peft", reason=NEEDS_TOOLS)
+    from test_adapters import gradients, trained, with_lora, worst_gradient
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(packed)
+    tokens = tokenizer((ROOT / "LICENSE").read_text()[600:], return_tensors="pt").input_ids[:, :48]
+    model = with_lora(nibble.from_pretrained(packed, device, max_m=64))
+    exact = with_lora(dequantised(packed))
+    want, got = gradients(exact, tokens), gradients(model, tokens)
+    ours, limit = (
+        worst_gradient(got, want),
+        worst_gradient(gradients(exact.bfloat16(), tokens), want),
+    )
+    print(f"the worst of {len(got)} gradients is off by {ours:.3f}; in BF16, by {limit:.3f}")
+    assert len(got) == 2 * 7 * 30 and ours < 2 * limit < 0.5
+
+    optimizer, losses = torch.optim.AdamW(trained(model).values(), lr=1e-3), []
+    for _ in range(6):
+        optimizer.zero_grad()
+        losses.append(model(tokens.to(device), labels=tokens.to(device)).loss)
+        losses[-1].backward()
+        optimizer.step()
+    print("losses:", *(f"{loss.item():.2f}" for loss in losses))
+    assert losses[-1] < 0.7 * losses[0]
 
 
 def test_the_documented_example_runs(original, capsys):
