@@ -94,13 +94,16 @@ typedef enum nib_target {
     NIB_CPU = 0,
     NIB_SM60 = 60,
     NIB_SM61 = 61,
+    NIB_SM70 = 70,
     NIB_SM75 = 75,
     NIB_SM80 = 80,
     NIB_SM86 = 86,
+    NIB_SM87 = 87,
     NIB_SM89 = 89,
     NIB_SM90 = 90,
     NIB_SM100 = 100,
     NIB_SM103 = 103,
+    NIB_SM110 = 110,
     NIB_SM120 = 120,
     NIB_SM121 = 121,
 } nib_target;
@@ -207,7 +210,7 @@ NIB_API nib_status nib_dequantize(const nib_matrix *matrix, float *values);
 typedef struct nib_device {
     size_t size;
     char name[128];
-    nib_target target;
+    nib_target target; /* for a GPU with none of its own, that whose portable kernels it runs */
     int32_t multiprocessors;
     int64_t memory_bytes;
     double bytes_per_second; /* nominal memory bandwidth */

@@ -120,9 +120,10 @@ static uint64_t file_identity(const char *path) {
 }
 
 /* There is a note for each state of the things that steer the search for NVRTC. */
-static bool note_path(char *path, uint64_t *key) {
+static bool note_path(nib_target target, char *path, uint64_t *key) {
     static const char *const variables[] = {"NIBBLE_NVRTC", "LD_LIBRARY_PATH"};
-    *key = file_identity("/etc/ld.so.cache");
+    version_range wanted = nvrtc_wanted(target);
+    *key = XXH3_64bits_withSeed(&wanted, sizeof wanted, file_identity("/etc/ld.so.cache"));
     for (size_t i = 0; i < sizeof variables / sizeof variables[0]; i++) {
         const char *value = environment(variables[i]);
         *key = XXH3_64bits_withSeed(value, strlen(value) + 1, *key);
@@ -141,23 +142,24 @@ static int noted_version(const char *path, uint64_t key) {
     return version;
 }
 
-int cache_compiler_version(void) {
-    if (nvrtc_resident())
-        return nvrtc_load() == NIB_OK ? nvrtc.version : 0;
+int cache_compiler_version(nib_target target) {
+    const nvrtc_library *nvrtc;
+    if (nvrtc_resident(target))
+        return nvrtc_load(target, &nvrtc) == NIB_OK ? nvrtc->version : 0;
 
     char path[PATH_MAX];
     uint64_t key;
-    bool has_cache = note_path(path, &key);
+    bool has_cache = note_path(target, path, &key);
     int version = has_cache ? noted_version(path, key) : 0;
-    if (version || nvrtc_load() != NIB_OK)
+    if (version || nvrtc_load(target, &nvrtc) != NIB_OK)
         return version;
     if (has_cache) {
-        compiler_note note = {.version = nvrtc.version, .identity = file_identity(nvrtc.path)};
-        memcpy(note.path, nvrtc.path, strlen(nvrtc.path) + 1);
+        compiler_note note = {.version = nvrtc->version, .identity = file_identity(nvrtc->path)};
+        memcpy(note.path, nvrtc->path, strlen(nvrtc->path) + 1);
         make_parents(path);
         write_checked(path, key, &note, sizeof note);
     }
-    return nvrtc.version;
+    return nvrtc->version;
 }
 
 /* ---- Entries ---- */
@@ -192,10 +194,9 @@ bool cache_read(cubin *entry, int version) {
     return found;
 }
 
-void cache_write(const cubin *entry) {
+void cache_write(const cubin *entry, int version) {
     char root[PATH_MAX], folder[PATH_MAX], path[PATH_MAX];
-    if (root_path(root) && version_path(folder, root, nvrtc.version) &&
-        entry_path(path, folder, entry)) {
+    if (root_path(root) && version_path(folder, root, version) && entry_path(path, folder, entry)) {
         make_parents(path);
         write_checked(path, entry->key, entry->data, entry->bytes);
     }

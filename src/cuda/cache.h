@@ -22,16 +22,16 @@ typedef struct cubin {
     size_t bytes;
 } cubin;
 
-/* NVRTC's version, or 0 if there is none. Loading NVRTC takes from 8 ms to, off a cold disk, 300,
- * so the cache's note of it is believed while the library's file is unchanged. */
-int cache_compiler_version(void);
+/* The version of the target's NVRTC, or 0 if there is none. Loading NVRTC takes from 8 ms to, off a
+ * cold disk, 300, so the cache's note of it is believed while the library's file is unchanged. */
+int cache_compiler_version(nib_target target);
 
 /* Each read fills in the data, or is a miss. Version 0 takes any compiler's entry. */
 bool bundle_read(cubin *entry);
 bool cache_read(cubin *entry, int version);
 
-/* For what the loaded NVRTC has built. A failure only means a later miss. */
-void cache_write(const cubin *entry);
+/* For what that version of NVRTC has built. A failure only means a later miss. */
+void cache_write(const cubin *entry, int version);
 
 /* Opens ROOT/name as fopen does, and for a write makes the folder first. */
 FILE *cache_open(const char *name, const char *mode);

@@ -29,8 +29,12 @@ static void list_options(const kernel_spec *spec, option_list *options) {
     memcpy((void *)options->items, (const void *)fixed_options, sizeof fixed_options);
     options->count = NIB_COUNT(fixed_options);
 
-    snprintf(options->architecture, sizeof options->architecture, "-arch=%s",
-             profile_of(spec->target)->architecture);
+    if (spec->capability)
+        snprintf(options->architecture, sizeof options->architecture, "-arch=sm_%d",
+                 spec->capability);
+    else
+        snprintf(options->architecture, sizeof options->architecture, "-arch=%s",
+                 profile_of(spec->target)->architecture);
     options->items[options->count++] = options->architecture;
 
     char *end = options->defines;
@@ -68,22 +72,24 @@ uint64_t kernel_key(const kernel_spec *spec) {
 
 nib_status compiler_check_target(int version, nib_target target) {
     const profile *row = profile_of(target);
-    if (version >= row->least_nvrtc && (!row->most_nvrtc || version <= row->most_nvrtc))
+    version_range suits = row->compilers;
+    if (suits.least <= version && version <= suits.most)
         return NIB_OK;
     return nib_set_error(NIB_ERROR_COMPILE,
                          "NVRTC %d.%d cannot compile for %s: install NVRTC %d.%d or a later %s "
                          "and set NIBBLE_NVRTC to its library",
-                         version / 1000, version % 1000 / 10, row->name, row->least_nvrtc / 1000,
-                         row->least_nvrtc % 1000 / 10,
-                         row->most_nvrtc ? "12.x (`pip install nvidia-cuda-nvrtc-cu12`)"
-                                         : "one (`pip install nvidia-cuda-nvrtc`)");
+                         version / 1000, version % 1000 / 10, row->name, suits.least / 1000,
+                         suits.least % 1000 / 10,
+                         suits.most < 13000 ? "12.x (`pip install nvidia-cuda-nvrtc-cu12`)"
+                                            : "one (`pip install nvidia-cuda-nvrtc`)");
 }
 
 static nib_status out_of_memory(const kernel_spec *spec) {
     return nib_set_error(NIB_ERROR_MEMORY, "out of host memory while compiling %s", spec->source);
 }
 
-static nib_status check_result(int result, const kernel_spec *spec, const char *log) {
+static nib_status check_result(const nvrtc_library *nvrtc, int result, const kernel_spec *spec,
+                               const char *log) {
     if (result == 0)
         return NIB_OK;
     if (result == NVRTC_OUT_OF_MEMORY)
@@ -93,11 +99,12 @@ static nib_status check_result(int result, const kernel_spec *spec, const char *
     while (line && line > log && line[-1] != '\n')
         line--;
     return nib_set_error(NIB_ERROR_COMPILE, "compiling %s for sm%d failed (%s): %.600s [%s]",
-                         spec->source, (int)spec->target, nvrtc.nvrtcGetErrorString(result),
-                         line ? line : log, spec->defines);
+                         spec->source, spec->capability ? spec->capability : (int)spec->target,
+                         nvrtc->nvrtcGetErrorString(result), line ? line : log, spec->defines);
 }
 
-static nib_status create_program(const kernel_spec *spec, void **program) {
+static nib_status create_program(const nvrtc_library *nvrtc, const kernel_spec *spec,
+                                 void **program) {
     int count = kernel_source_count, main_file = 0;
     while (main_file < count && strcmp(kernel_sources[main_file].name, spec->source) != 0)
         main_file++;
@@ -113,33 +120,37 @@ static nib_status create_program(const kernel_spec *spec, void **program) {
         texts[i] = kernel_sources[i].text;
     }
     int result =
-        nvrtc.nvrtcCreateProgram(program, texts[main_file], spec->source, count, texts, names);
+        nvrtc->nvrtcCreateProgram(program, texts[main_file], spec->source, count, texts, names);
     free((void *)names);
-    return check_result(result, spec, "");
+    return check_result(nvrtc, result, spec, "");
 }
 
-static nib_status build_program(void *program, const kernel_spec *spec, void **cubin, size_t *bytes,
-                                char **log) {
+static nib_status build_program(const nvrtc_library *nvrtc, void *program, const kernel_spec *spec,
+                                void **cubin, size_t *bytes, char **log) {
     option_list options;
     list_options(spec, &options);
-    /* NVRTC's own cache would start the driver, and a hit in it has no resource report. */
-    if (nvrtc.version >= 12090)
+    /* Before 12.9, NVRTC has no families of GPUs. From then on it has a cache of its own, which
+     * would start the driver, and a hit in which has no resource report. */
+    char *suffix = strchr(options.architecture, '\0') - 1;
+    if (nvrtc->version >= 12090)
         options.items[options.count++] = "--no-cache";
-    int result = nvrtc.nvrtcCompileProgram(program, options.count, options.items);
+    else if (*suffix == 'f')
+        *suffix = 'a';
+    int result = nvrtc->nvrtcCompileProgram(program, options.count, options.items);
 
     size_t log_bytes = 0;
-    NIB_TRY(check_result(nvrtc.nvrtcGetProgramLogSize(program, &log_bytes), spec, ""));
+    NIB_TRY(check_result(nvrtc, nvrtc->nvrtcGetProgramLogSize(program, &log_bytes), spec, ""));
     *log = calloc(log_bytes + 1, 1);
     if (!*log)
         return out_of_memory(spec);
-    NIB_TRY(check_result(nvrtc.nvrtcGetProgramLog(program, *log), spec, ""));
-    NIB_TRY(check_result(result, spec, *log));
+    NIB_TRY(check_result(nvrtc, nvrtc->nvrtcGetProgramLog(program, *log), spec, ""));
+    NIB_TRY(check_result(nvrtc, result, spec, *log));
 
-    NIB_TRY(check_result(nvrtc.nvrtcGetCUBINSize(program, bytes), spec, ""));
+    NIB_TRY(check_result(nvrtc, nvrtc->nvrtcGetCUBINSize(program, bytes), spec, ""));
     *cubin = malloc(*bytes);
     if (!*cubin)
         return out_of_memory(spec);
-    return check_result(nvrtc.nvrtcGetCUBIN(program, *cubin), spec, "");
+    return check_result(nvrtc, nvrtc->nvrtcGetCUBIN(program, *cubin), spec, "");
 }
 
 nib_status kernel_compile(const kernel_spec *spec, void **cubin, size_t *bytes, char **log) {
@@ -148,13 +159,14 @@ nib_status kernel_compile(const kernel_spec *spec, void **cubin, size_t *bytes, 
     if (strlen(spec->defines) >= DEFINES_BYTES - 1)
         return nib_set_error(NIB_ERROR_COMPILE, "the defines of %s exceed %d characters",
                              spec->source, DEFINES_BYTES - 2);
-    NIB_TRY(nvrtc_load());
-    NIB_TRY(compiler_check_target(nvrtc.version, spec->target));
+    const nvrtc_library *nvrtc;
+    NIB_TRY(nvrtc_load(spec->target, &nvrtc));
+    NIB_TRY(compiler_check_target(nvrtc->version, spec->target));
 
     void *program = NULL;
-    NIB_TRY(create_program(spec, &program));
-    nib_status status = build_program(program, spec, cubin, bytes, log);
-    nvrtc.nvrtcDestroyProgram(&program);
+    NIB_TRY(create_program(nvrtc, spec, &program));
+    nib_status status = build_program(nvrtc, program, spec, cubin, bytes, log);
+    nvrtc->nvrtcDestroyProgram(&program);
     if (status != NIB_OK) {
         free(*cubin);
         free(*log);

@@ -15,6 +15,7 @@ enum { MAX_THREADS = 64, THREAD_STACK_BYTES = 32 << 20 };
 
 typedef struct compile_queue {
     cubin_set *set;
+    int version; /* of NVRTC */
     atomic_int next;
     atomic_int status; /* the thread that first changes it writes `message` */
     char message[2048];
@@ -52,19 +53,19 @@ static void *compile_missing(void *argument) {
         free(log);
         int none = NIB_OK;
         if (status == NIB_OK)
-            cache_write(item);
+            cache_write(item, queue->version);
         else if (atomic_compare_exchange_strong(&queue->status, &none, (int)status))
             snprintf(queue->message, sizeof queue->message, "%s", nib_last_error());
     }
     return NULL;
 }
 
-static nib_status compile_in_parallel(cubin_set *set, int missing) {
+static nib_status compile_in_parallel(cubin_set *set, int missing, int version) {
     cpu_set_t cores;
     int usable = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : MAX_THREADS;
     int64_t wanted = min_i64(min_i64(missing, usable), MAX_THREADS);
 
-    compile_queue queue = {.set = set};
+    compile_queue queue = {set, version};
     pthread_t threads[MAX_THREADS];
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
@@ -97,22 +98,24 @@ nib_status cubins_fill(cubin_set *set) {
     if (missing == 0)
         return NIB_OK;
 
-    int expected = cache_compiler_version();
+    nib_target target = set->items[0].spec->target;
+    int expected = cache_compiler_version(target);
     missing = read_from_cache(set, expected);
     if (missing == 0)
         return NIB_OK;
 
-    NIB_TRY(nvrtc_load());
-    if (nvrtc.version != expected)
-        missing = read_from_cache(set, nvrtc.version);
-    return compile_in_parallel(set, missing);
+    const nvrtc_library *nvrtc;
+    NIB_TRY(nvrtc_load(target, &nvrtc));
+    if (nvrtc->version != expected)
+        missing = read_from_cache(set, nvrtc->version);
+    return compile_in_parallel(set, missing, nvrtc->version);
 }
 
 bool kernel_available(const kernel_spec *spec) {
     cubin item = {.spec = spec, .key = kernel_key(spec)};
     bool available = bundle_read(&item);
     if (!available) {
-        int version = cache_compiler_version();
+        int version = cache_compiler_version(spec->target);
         available = (version && compiler_check_target(version, spec->target) == NIB_OK) ||
                     cache_read(&item, version);
     }

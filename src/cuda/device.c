@@ -38,20 +38,23 @@ static nib_status query_facts(int index, device_facts *facts) {
     NIB_TRY(DRIVER_CALL(cuDeviceGetName, name, sizeof facts->gpu.name - 1, index));
     NIB_TRY(DRIVER_CALL(cuDeviceTotalMem, &facts->memory_bytes, index));
 
-    const profile *known = profile_serving(10 * major + minor);
+    int capability = 10 * major + minor;
+    const profile *known = profile_serving(capability);
     if (!known)
         return nib_set_error(NIB_ERROR_DEVICE,
-                             "device %d (%s) has compute capability %d.%d; Nibble has targets for "
-                             "6.x, 7.5, 8.x, 9.0, 10.0, 10.3 and 12.x",
+                             "device %d (%s) has compute capability %d.%d; Nibble needs 6.0 or "
+                             "later",
                              index, name, major, minor);
     facts->index = index;
+    facts->gpu.unknown_capability = (int)known->target == capability ? 0 : capability;
     profile *device = &facts->gpu.profile;
     *device = *known;
     device->multiprocessors = multiprocessors;
     device->smem_per_block = smem_per_block;
     device->smem_per_sm = smem_per_sm;
     device->bytes_per_second = 2e3 * memory_khz * bus_bits / 8; /* two transfers a clock */
-    device->flops = 1e3 * clock_khz * known->flops_per_clock * multiprocessors;
+    device->clock_hz = 1e3 * clock_khz;
+    device->is_geforce = strstr(name, "GeForce") != NULL;
     return NIB_OK;
 }
 
@@ -105,7 +108,7 @@ nib_status cuda_device_get(int32_t index, nib_device *device) {
     device->multiprocessors = facts.gpu.profile.multiprocessors;
     device->memory_bytes = (int64_t)facts.memory_bytes;
     device->bytes_per_second = facts.gpu.profile.bytes_per_second;
-    device->flops = facts.gpu.profile.flops;
+    device->flops = profile_flops(&facts.gpu.profile);
     return NIB_OK;
 }
 

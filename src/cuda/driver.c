@@ -1,11 +1,14 @@
 #include "cuda/driver.h"
 
+#include "base/base.h"
+
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 
 driver_functions driver;
+_Atomic int driver_version;
 
 static char load_failure[512];
 
@@ -48,7 +51,11 @@ static nib_status open_driver(void) {
                                  "the NVIDIA driver lacks %s: install version 525 or later",
                                  imports[i].symbol);
     }
-    return driver_check(driver.cuInit(0), "starting the NVIDIA driver");
+    NIB_TRY(driver_check(driver.cuInit(0), "starting the NVIDIA driver"));
+    int version = 0;
+    driver.cuDriverGetVersion(&version);
+    driver_version = version;
+    return NIB_OK;
 }
 
 static void load_once(void) {

@@ -101,6 +101,9 @@ typedef struct driver_functions {
 /* Usable once driver_load has succeeded. */
 extern driver_functions driver;
 
+/* As 1000 * major + 10 * minor, or 0 until the driver is loaded. */
+extern _Atomic int driver_version;
+
 /* Opens and initialises the driver the first time, and repeats that outcome afterwards. */
 nib_status driver_load(void);
 

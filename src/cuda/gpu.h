@@ -10,7 +10,8 @@
 typedef struct gpu {
     void *context;
     char name[128];
-    profile profile; /* its target's, with its own sizes and rates */
+    profile profile;        /* its target's, with its own sizes and rates */
+    int unknown_capability; /* its own, if that is not its target's */
 } gpu;
 
 /* The caller's context. A thread with none is given device 0's primary context. */

@@ -33,8 +33,7 @@ static nib_status load_module(const cubin *image, void **module) {
     int result = driver.cuModuleLoadData(module, image->data);
     if (result != DRIVER_INVALID_IMAGE && result != DRIVER_NO_BINARY)
         return driver_check(result, "loading %s", image->spec->entry);
-    int version = 0;
-    driver.cuDriverGetVersion(&version);
+    int version = driver_version;
     return driver_check(result,
                         "loading %s for sm%d (this CUDA %d.%d driver needs kernels from NVRTC %d "
                         "or earlier; NIBBLE_NVRTC chooses one)",
@@ -77,8 +76,8 @@ static nib_status add_kernel(const gpu *device, unsigned long long context_id, c
     return NIB_OK;
 }
 
-nib_status kernels_load(const gpu *device, const kernel_spec *specs, int count,
-                        const kernel **kernels) {
+static nib_status load_specs(const gpu *device, const kernel_spec *specs, int count,
+                             const kernel **kernels) {
     unsigned long long context_id;
     NIB_TRY(gpu_enter(device));
     NIB_TRY(DRIVER_CALL(cuCtxGetId, device->context, &context_id));
@@ -100,6 +99,22 @@ nib_status kernels_load(const gpu *device, const kernel_spec *specs, int count,
     cubins_free(&set);
     for (int i = 0; i < count && status == NIB_OK; i++)
         kernels[i] = find_loaded(context_id, kernel_key(&specs[i]));
+    return status;
+}
+
+nib_status kernels_load(const gpu *device, const kernel_spec *specs, int count,
+                        const kernel **kernels) {
+    if (!device->unknown_capability)
+        return load_specs(device, specs, count, kernels);
+    kernel_spec *own = malloc(((size_t)count + 1) * sizeof *own);
+    if (!own)
+        return nib_set_error(NIB_ERROR_MEMORY, "out of host memory for %d kernels", count);
+    for (int i = 0; i < count; i++) {
+        own[i] = specs[i];
+        own[i].capability = device->unknown_capability;
+    }
+    nib_status status = load_specs(device, own, count, kernels);
+    free(own);
     return status;
 }
 

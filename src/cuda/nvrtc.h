@@ -4,7 +4,7 @@
 
 #include <limits.h>
 
-#include "nibble.h"
+#include "plan/profile.h"
 
 enum { NVRTC_OUT_OF_MEMORY = 1 };
 
@@ -29,15 +29,20 @@ typedef struct nvrtc_library {
     char path[PATH_MAX];
 } nvrtc_library;
 
-/* Usable once nvrtc_load has succeeded. */
-extern nvrtc_library nvrtc;
+/* One for $NIBBLE_NVRTC, and one for each usual name. A version of 0 marks one that is not open. */
+#define NVRTC_NAMES 5
+extern nvrtc_library nvrtc_libraries[NVRTC_NAMES];
 
-/* $NIBBLE_NVRTC if set; else one that the process has loaded; else one that can be found. A failure
- * is not remembered, so a program may load NVRTC itself and try again. */
-nib_status nvrtc_load(void);
+/* $NIBBLE_NVRTC if set. Else one that suits the target and any driver that is loaded, with those
+ * that the process has loaded first; else any, which will be refused by name. NIB_CPU stands for
+ * any target. A failure is not remembered, so a program may load NVRTC itself and try again. */
+nib_status nvrtc_load(nib_target target, const nvrtc_library **library);
+
+/* The versions that suit. */
+version_range nvrtc_wanted(nib_target target);
 
 /* Whether nvrtc_load would find its library already in the process, and so be quick. */
-bool nvrtc_resident(void);
+bool nvrtc_resident(nib_target target);
 
 /* A variable's value, or "" if it is unset or the program is privileged. */
 const char *environment(const char *name);

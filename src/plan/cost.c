@@ -144,8 +144,8 @@ static stage_times stage_times_of(const gemm_problem *p, const gemm_tiling *t, c
     const profile *gpu = p->profile;
     const loop_rates *r = &c->rates;
     double weights = t->block_n * t->block_k;
-    double tensor =
-        weights * mean_height(p, t, m) * r->tensor * 2e6 * gpu->multiprocessors / gpu->flops;
+    double tensor = weights * mean_height(p, t, m) * r->tensor * 2e6 * gpu->multiprocessors /
+                    profile_flops(gpu);
     double decode = weights * r->decode * 1e-6;
     double full = sqrt(tensor * tensor + decode * decode + r->clash * tensor * decode) +
                   r->warp * c->warps + r->fixed;

@@ -12,6 +12,7 @@ typedef struct kernel_spec {
     const char *entry;  /* its extern "C" kernel, which takes one argument struct */
     nib_target target;
     char defines[512]; /* "NAME=VALUE NAME=VALUE" */
+    int capability;    /* if set, it is compiled for this in place of the target's architecture */
 } kernel_spec;
 
 /* A define that does not fit leaves the text full, which kernel_compile refuses. */

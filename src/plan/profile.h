@@ -17,26 +17,42 @@ enum {
     HAS_SCALED_MMA = 1 << 9, /* mma.sync with block scales */
     /* Its own kernels have never run on it, so each is checked before its first use. */
     HAS_UNPROVEN_KERNELS = 1 << 10,
+    /* Its GeForce cards add 16-bit products into FP32 at half the rate of its other cards. */
+    HAS_SLOWER_GEFORCE = 1 << 11,
 };
 
+/* Of CUDA, as 1000 * major + 10 * minor. Both ends are included. */
+typedef struct version_range {
+    int least, most;
+} version_range;
+
 typedef struct profile {
-    nib_target target; /* which is also the first compute capability that it serves */
-    int last_capability;
+    nib_target target;               /* which is also its compute capability */
     const char *name, *architecture; /* the latter for NVRTC */
-    int least_nvrtc, most_nvrtc;     /* as 1000 * major + 10 * minor; 0 for no most */
+    version_range compilers;
     unsigned has;
     int lanes, flops_per_clock; /* of a multiprocessor: for integers, and dense 16-bit */
     int smem_reserved;          /* bytes that the system takes for each block */
 
     /* A real device replaces these with its own. */
+    bool is_geforce;
     int multiprocessors;
-    int smem_per_block, smem_per_sm; /* bytes, with the opt-in */
-    double bytes_per_second, flops;  /* nominal; the latter dense 16-bit */
+    int smem_per_block, smem_per_sm;   /* bytes, with the opt-in */
+    double bytes_per_second, clock_hz; /* nominal */
 } profile;
 
-/* Each is NULL if there is none. A compute capability is 10 * major + minor. */
+/* The nominal dense 16-bit rate, with FP32 sums. */
+static inline double profile_flops(const profile *gpu) {
+    double flops = gpu->clock_hz * gpu->flops_per_clock * gpu->multiprocessors;
+    return gpu->is_geforce && gpu->has & HAS_SLOWER_GEFORCE ? flops / 2 : flops;
+}
+
+/* Each is NULL if there is none. */
 const profile *profile_at(int index);
 const profile *profile_of(nib_target target);
+
+/* A compute capability is 10 * major + minor. One with no row of its own gets an earlier row, whose
+ * kernels must then be compiled for that capability. */
 const profile *profile_serving(int capability);
 
 /* Whether it has any of those. */

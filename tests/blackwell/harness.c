@@ -27,7 +27,7 @@ extern const kernel_source model_sources[];
 extern const int model_source_count;
 
 static driver_functions real_driver;
-static nvrtc_library real_nvrtc;
+static nvrtc_library real_nvrtc, patched_nvrtc;
 static _Atomic(void *) tcgen05_functions[MAX_FUNCTIONS];
 static atomic_int tcgen05_count;
 
@@ -120,6 +120,11 @@ static int compile_program(void *program, int count, const char *const *options)
     return real_nvrtc.nvrtcCompileProgram(program, count, changed);
 }
 
+/* NOLINTBEGIN(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp): the linker's names */
+nib_status __real_driver_load(void);
+nib_status __real_nvrtc_load(nib_target target, const nvrtc_library **library);
+uint64_t __real_kernel_key(const kernel_spec *spec);
+
 static void patch_driver(void) {
     real_driver = driver;
     driver.cuDeviceGetAttribute = get_attribute;
@@ -128,15 +133,13 @@ static void patch_driver(void) {
 }
 
 static void patch_nvrtc(void) {
-    real_nvrtc = nvrtc;
-    nvrtc.nvrtcCreateProgram = create_program;
-    nvrtc.nvrtcCompileProgram = compile_program;
+    const nvrtc_library *found;
+    if (__real_nvrtc_load(NIB_SM120, &found) != NIB_OK)
+        abort();
+    real_nvrtc = patched_nvrtc = *found;
+    patched_nvrtc.nvrtcCreateProgram = create_program;
+    patched_nvrtc.nvrtcCompileProgram = compile_program;
 }
-
-/* NOLINTBEGIN(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp): the linker's names */
-nib_status __real_driver_load(void);
-nib_status __real_nvrtc_load(void);
-uint64_t __real_kernel_key(const kernel_spec *spec);
 
 nib_status __wrap_driver_load(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -145,10 +148,11 @@ nib_status __wrap_driver_load(void) {
     return NIB_OK;
 }
 
-nib_status __wrap_nvrtc_load(void) {
+nib_status __wrap_nvrtc_load(nib_target target, const nvrtc_library **library) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    NIB_TRY(__real_nvrtc_load());
+    NIB_TRY(__real_nvrtc_load(target, library));
     pthread_once(&once, patch_nvrtc);
+    *library = &patched_nvrtc;
     return NIB_OK;
 }
 

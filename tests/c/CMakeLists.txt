@@ -18,7 +18,7 @@ foreach(name malloc calloc reallocarray strdup strndup posix_memalign pthread_cr
              dlclose)
     target_link_options(support INTERFACE LINKER:--wrap=${name})
 endforeach()
-foreach(name test_faults test_loading test_threads)
+foreach(name test_devices test_faults test_loading test_threads)
     target_link_libraries(${name} PRIVATE support nibble_io_objects)
 endforeach()
 target_link_libraries(test_float_mode PRIVATE nibble_io_objects)

@@ -88,7 +88,7 @@ static void a_bundle_holds_every_kernel_that_runs(void **state) {
         w.normalises = false; /* a bundle holds no norm */
         fake_cuda_start(w.target);
         assert_int_equal(workload_write_bundle(&w, scratch_path("")), NIB_OK);
-        fake_cuda_remove_nvrtc();
+        fake_cuda_install_nvrtc(0, 0);
         assert_int_equal(run_steps(&w), NIB_ERROR_COMPILE);
         setenv("NIBBLE_CACHE_DIR", scratch_path(""), 1);
         if (run_steps(&w) != NIB_OK)

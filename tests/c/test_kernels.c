@@ -4,6 +4,7 @@
  * `test_kernels NAME` takes one of the sets that are listed at the end. */
 #include "kernel_set.h"
 
+#include "cuda/cache.h"
 #include "format/format.h"
 #include "plan/schedule.h"
 #include "plan/specs.h"
@@ -121,6 +122,9 @@ static void pascal(void) {
         desc.target = NIB_SM61;
         add_plans(&desc, (nib_options){.layout = NIB_INDEXED}, weights % 2 ? 1 : 2048);
     }
+    nib_weights_desc volta = layer(NIB_SM70, plain(NIB_Q4_K), plain(NIB_Q8_1));
+    add_spec(pack_spec(&volta));
+    add_plans(&volta, (nib_options){0}, 1);
     const nib_format others[][2] = {{NIB_Q6_K, NIB_F16}, {NIB_MXFP4, NIB_MXFP8}};
     for (int i = 0; i < NIB_COUNT(others); i++) {
         nib_weights_desc desc = layer(NIB_SM60, plain(others[i][0]), plain(others[i][1]));
@@ -175,8 +179,14 @@ static void epilogues(void) {
 }
 
 static void other_targets(void) {
-    const nib_target targets[] = {NIB_SM75, NIB_SM80, NIB_SM86, NIB_SM89, NIB_SM100, NIB_SM120};
+    const nib_target targets[] = {NIB_SM75, NIB_SM80,  NIB_SM86,  NIB_SM87,
+                                  NIB_SM89, NIB_SM100, NIB_SM110, NIB_SM120};
     for (int i = 0; i < NIB_COUNT(targets); i++) {
+        const profile *row = profile_of(targets[i]);
+        if (cache_compiler_version(targets[i]) < row->compilers.least) {
+            report_skip(row->name, "NVRTC is too old");
+            continue;
+        }
         nib_weights_desc desc = layer(targets[i], plain(NIB_MXFP4), plain(NIB_MXFP8));
         add_spec(pack_spec(&desc));
         add_plans(&desc, (nib_options){0}, 1);

@@ -16,11 +16,12 @@ from nibble.testing.samples import Sampler
 NATIVE_KERNELS = ("tcgen05", "scaled")
 GPU_KERNELS = ("general", "portable", "stream", "wgmma", *NATIVE_KERNELS)
 DOT_KERNELS = ("dot", "dot_tiled")  # which take only Q8_1
+_TENSOR_MEMORY = ("sm100", "sm103", "sm110")
 KERNEL_TARGETS = {
-    "portable": ("sm75", "sm80", "sm86", "sm89", "sm90", "sm100", "sm103", "sm120", "sm121"),
-    "stream": ("sm90", "sm100", "sm103"),
+    "portable": ("sm75", "sm80", "sm86", "sm87", "sm89", "sm90", *_TENSOR_MEMORY, "sm120", "sm121"),
+    "stream": ("sm90", *_TENSOR_MEMORY),
     "wgmma": ("sm90",),
-    "tcgen05": ("sm100", "sm103"),
+    "tcgen05": _TENSOR_MEMORY,
     "scaled": ("sm120", "sm121"),
 }
 BACKENDS = ["cpu"] + [

@@ -1,6 +1,7 @@
 #include "fake_cuda.h"
 
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -13,23 +14,30 @@
 static nib_target device; /* its index too */
 static unsigned long long context_id;
 static nib_target memory_device;
-static bool has_nvrtc;
+static bool is_geforce;
+static int nvrtc_12, nvrtc_13, opened_version;
+static _Atomic char architecture[16];
 static atomic_int resources, waits;
 static char handle; /* of every library, context, module and function */
 
 void fake_cuda_start(nib_target target) {
     device = memory_device = target;
     context_id++;
-    has_nvrtc = true;
+    is_geforce = false;
+    fake_cuda_install_nvrtc(12090, 0);
     setenv("NIBBLE_CACHE_DIR", "/dev/null", 1);
 }
 
 void fake_cuda_move_memory(nib_target target) { memory_device = target; }
 
-void fake_cuda_remove_nvrtc(void) {
-    has_nvrtc = false;
-    nvrtc.version = 0;
+void fake_cuda_install_nvrtc(int twelve, int thirteen) {
+    nvrtc_12 = twelve, nvrtc_13 = thirteen;
+    memset(nvrtc_libraries, 0, sizeof nvrtc_libraries);
 }
+
+void fake_cuda_name_geforce(bool geforce) { is_geforce = geforce; }
+
+const char *fake_cuda_architecture(void) { return (const char *)architecture; }
 
 int fake_cuda_resources(void) { return resources; }
 
@@ -49,7 +57,14 @@ static int compiler_call(void) { return fault_strikes(FAULT_CUDA) ? NVRTC_OUT_OF
 
 static int give_handle(void **to) { return ANSWER(driver_call, to, &handle); }
 static int give_zero(int *to) { return ANSWER(driver_call, to, 0); }
-static int give_device(int *to) { return ANSWER(driver_call, to, (int)device); }
+
+/* The library remembers each index's facts, so a GeForce card has another. */
+static int give_device(int *to) { return ANSWER(driver_call, to, (int)device + 1000 * is_geforce); }
+
+static int give_name(char *to, int bytes) {
+    snprintf(to, (size_t)bytes, is_geforce ? "NVIDIA GeForce RTX" : "NVIDIA");
+    return driver_call();
+}
 
 /* It cannot fail, as nib_free has no way to report that. */
 static int give_context(void **to) { return ANSWER(succeed, to, &handle); }
@@ -72,9 +87,9 @@ static int give_error_text(int error, const char **to) {
 }
 
 static int give_attribute(int *to, int attribute) {
-    const profile *gpu = profile_of(device);
+    const profile *gpu = profile_serving((int)device) ?: profile_at(0);
     const int values[] = {
-        [DEVICE_CLOCK_KHZ] = 1500000,
+        [DEVICE_CLOCK_KHZ] = (int)(gpu->clock_hz / 1e3),
         [DEVICE_MULTIPROCESSORS] = gpu->multiprocessors,
         [DEVICE_MEMORY_CLOCK_KHZ] = (int)(gpu->bytes_per_second / 1e6),
         [DEVICE_MEMORY_BUS_BITS] = 4000,
@@ -114,8 +129,18 @@ static int wait_for_work(void) {
 }
 
 static int give_version(int *major, int *minor) {
-    *major = 12, *minor = 9; /* which compiles for every target */
+    *major = opened_version / 1000, *minor = opened_version % 1000 / 10;
     return 0;
+}
+
+static int compile_program(void *program, int count, const char *const *options) {
+    (void)program;
+    for (int i = 0; i < count; i++) {
+        const char *name = strstr(options[i], "-arch=") ? strchr(options[i], '=') + 1 : NULL;
+        for (size_t at = 0; name && at <= strlen(name); at++)
+            atomic_store_explicit(&architecture[at], name[at], memory_order_relaxed);
+    }
+    return compiler_call();
 }
 
 static int create_program(void) {
@@ -144,6 +169,7 @@ static const struct {
     {"cuGetErrorName", give_error_text},
     {"cuGetErrorString", give_error_text},
     {"cuDeviceGetAttribute", give_attribute},
+    {"cuDeviceGetName", give_name},
     {"cuCtxGetCurrent", give_context},
     {"cuCtxGetDevice", give_device},
     {"cuCtxGetId", give_context_id},
@@ -161,7 +187,7 @@ static const struct {
     {"nvrtcVersion", give_version},
     {"nvrtcCreateProgram", create_program},
     {"nvrtcDestroyProgram", destroy_program},
-    {"nvrtcCompileProgram", compiler_call},
+    {"nvrtcCompileProgram", compile_program},
     {"nvrtcGetProgramLogSize", give_output_size},
     {"nvrtcGetProgramLog", give_output},
     {"nvrtcGetCUBINSize", give_output_size},
@@ -171,7 +197,11 @@ static const struct {
 void *__real_dlopen(const char *name, int flags);
 
 void *__wrap_dlopen(const char *name, int flags) {
-    return has_nvrtc || strstr(name, "libcuda") ? &handle : __real_dlopen("/absent.so", flags);
+    if (strstr(name, "libcuda") || strstr(name, "builtins"))
+        return &handle;
+    bool is_13 = strstr(name, ".so.13") && !*environment("NIBBLE_NVRTC");
+    opened_version = is_13 ? nvrtc_13 : nvrtc_12;
+    return opened_version ? &handle : __real_dlopen("/absent.so", flags);
 }
 
 int __wrap_dlclose(void *library) { return library != &handle; }
