@@ -9,6 +9,7 @@ parameters that Nibble takes over are hidden from it meanwhile, and so are their
     postprocess_model           reads, packs and gives back the file's pages, a layer at a time
 """
 
+import ctypes
 import importlib
 import json
 from collections.abc import Sequence
@@ -38,6 +39,7 @@ from .stored import Stored
 
 _METHOD = "nibble"
 _TAKEN = "taken_by_nibble"
+_libc = ctypes.CDLL(None)
 
 
 class NibbleConfig(Mxfp4Config):
@@ -210,6 +212,7 @@ class _Loading:
         old = self.model.get_submodule(name)
         built = self.packing.build(name, device, self.shares.get(name, Share()), self.group)
         self.packing.install(name, built)
+        _libc.malloc_trim(0)  # or the holes between packed layers add up to a third of their size
         if isinstance(built, torch.nn.Module) and (hook := getattr(old, "_hf_hook", None)):
             hook.place_submodules = False  # a device map put it there, so accelerate is installed
             importlib.import_module("accelerate.hooks").add_hook_to_module(built, hook)
