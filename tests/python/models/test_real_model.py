@@ -20,6 +20,7 @@ from program import run
 from safetensors.torch import load_file
 from small import NEEDS_TOOLS
 from tiny import assert_matches, llama
+from transformers.initialization import no_init_weights
 
 import nibble
 import perplexity
@@ -52,7 +53,7 @@ def packed(original, tmp_path_factory):
 def dequantised(folder):
     config = transformers.AutoConfig.from_pretrained(folder)
     del config.quantization_config
-    with transformers.initialization.no_init_weights():
+    with no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     model.tie_weights()
     stored = load_file(f"{folder}/model.safetensors")
