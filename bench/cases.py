@@ -22,6 +22,7 @@ from timing import Work
 
 SHAPES = [(4096, 4096), (28672, 4096), (8192, 28672)]
 HEIGHTS = [1, 16, 64, 128, 512, 2048, 8192]
+SPREAD, CAPACITY_UNIT = 0.3, 256  # of masked experts' counts
 GATE, HALVES = "swiglu_clamped", "interleaved"
 
 
@@ -35,9 +36,12 @@ class Layer:
     rotation_bytes: int
     experts: int = 1  # each with its own copy of one matrix
     gated: bool = False  # GPT-OSS's SwiGLU follows
+    masked: bool = False  # M is then the usual count of each expert's rows
+    top_k: int = 0  # of a whole layer of experts, whose N is their width
 
     def __str__(self) -> str:
-        return f"{self.weights}.{self.acts} {self.n}x{self.k}"
+        experts = f" x{self.experts}" if self.experts > 1 else ""
+        return f"{self.weights}.{self.acts} {self.n}x{self.k}{experts}"
 
     def copies(self, size: int) -> int:
         """How many of `size` bytes each to rotate over."""
@@ -84,7 +88,16 @@ class Batch:
         layer = data.layer
         self.data, self.m = data, m
         dtype = torch.float16 if layer.acts.format == "f16" else torch.bfloat16
-        self.floats = Sampler(layer.device, seed=m).floats(m, layer.k, dtype)
+        self.run_m, self.counts = m, None
+        self.live: Tensor | slice = slice(None)  # the rows that have an expert
+        if layer.masked:
+            self.run_m = -(-round(m * (1 + SPREAD)) // CAPACITY_UNIT) * CAPACITY_UNIT
+            low, high = (round(m * (1 + sign * SPREAD)) for sign in (-1, 1))
+            self.counts = Sampler("cpu").integers(low, high + 1, layer.experts).to(layer.device)
+            positions = torch.arange(self.run_m, device=layer.device)
+            self.live = (positions < self.counts[:, None]).flatten()
+        rows = self.run_m * (layer.experts if layer.masked else 1)
+        self.floats = Sampler(layer.device, seed=m).floats(rows, layer.k, dtype)
         self.is_quantised = layer.acts.bits < 16
         self.standard: Matrix | Tensor = self.floats
         if self.is_quantised:
@@ -92,7 +105,7 @@ class Batch:
 
     @functools.cached_property
     def _product(self) -> Expected:
-        return Expected.product(reference.decode(self.standard), self.data.values, eps=1)
+        return Expected.product(reference.decode(self.standard)[self.live], self.data.values, eps=1)
 
     def expected(self, eps: float) -> Expected:
         product = Expected(self._product.values, eps * self._product.slack)
@@ -100,6 +113,8 @@ class Batch:
 
     def _routing(self, layout: str) -> Tensor | None:
         layer = self.data.layer
+        if layer.masked:
+            return self.counts
         ids = Sampler("cpu").integers(0, layer.experts, self.m)
         counts = ids.bincount(minlength=layer.experts)
         offsets = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
@@ -107,7 +122,7 @@ class Batch:
         return None if rows is None else rows.to(layer.device, torch.int32)
 
     def output(self) -> Tensor:
-        shape = self.m, self.data.layer.n // (1 + self.data.layer.gated)
+        shape = len(self.floats), self.data.layer.n // (1 + self.data.layer.gated)
         return torch.full(shape, torch.nan, dtype=self.floats.dtype, device=self.floats.device)
 
     def work(self, ops: list[nibble.Op], form: str = "standard") -> Work:
@@ -121,13 +136,15 @@ class Batch:
             shared = quantizer.prepared(self.floats).data
             inputs = [nibble.Prepared(op, shared, m, m) for op in ops]
         routing, y = self._routing(first.layout), self.output()
-        workspace = torch.empty(first.workspace_size(m), dtype=torch.uint8, device=layer.device)
-        plan = first.plan(m)
+        workspace = torch.empty(
+            first.workspace_size(self.run_m), dtype=torch.uint8, device=layer.device
+        )
+        plan = first.plan(self.run_m, m)
         eps = reference.tolerance(plan.route, layer.weights, layer.acts)
         return Work(
-            lambda i: ops[i](inputs[i], routing=routing, out=y, workspace=workspace),
+            lambda i: ops[i](inputs[i], routing=routing, expected_m=m, out=y, workspace=workspace),
             len(ops),
-            lambda: self.expected(eps).check(y, f"{plan} from {form}"),
+            lambda: self.expected(eps).check(y[self.live], f"{plan} from {form}"),
         )
 
 

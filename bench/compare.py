@@ -55,12 +55,20 @@ def list_cases(arguments: argparse.Namespace) -> Iterator[Case]:
     for name in arguments.suite:
         suite = SUITES[name]
         heights = suite.heights if name == "setup" else arguments.m or suite.heights
-        for pair, (n, k) in itertools.product(suite.pairs, arguments.shapes or suite.shapes):
+        shapes = arguments.shapes or suite.shapes
+        layers = [(*each, suite.traits) for each in itertools.product(suite.pairs, shapes)] + [
+            (pair, shape, {"experts": experts, "top_k": top_k})
+            for pair, shape, experts, top_k in suite.layers
+            if shape in (arguments.shapes or [shape])
+        ]
+        for pair, (n, k), traits in layers:
             weights, acts = map(Encoding.of, pair)
             filters = (weights, arguments.weights), (acts, arguments.acts)
             if any(wanted and encoding.format not in wanted for encoding, wanted in filters):
                 continue
-            layer = Layer(arguments.device, weights, acts, n, k, arguments.rotate_mb << 20)
+            layer = Layer(
+                arguments.device, weights, acts, n, k, arguments.rotate_mb << 20, **traits
+            )
             for m, layout in itertools.product(heights, layouts_for(name, n, arguments.layouts)):
                 if not (arguments.m or arguments.shapes or is_usual(name, n, m)):
                     continue
@@ -74,7 +82,7 @@ def warm_caches(cases: list[Case], seconds: float) -> dict[tuple[Case, str], str
     jobs: dict[object, tuple[Case, str | None]] = {}
     for case in cases:
         for peer in case.peers:
-            if peer.startswith(("humming", "unfused")):
+            if peer.startswith(("humming", "deepgemm", "unfused")):
                 jobs[case, peer] = case, peer
             elif peer in ("read", "copy"):
                 jobs.setdefault((case.suite, peer), (case, peer))

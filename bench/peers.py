@@ -20,7 +20,7 @@ EPS = 2**-8  # peers may add partial sums in BF16, but must compute the same pro
 
 def versions() -> dict[str, str]:
     found = {}
-    for name in ("humming-kernels", "triton", "nvidia-cublas", "llama-cpp-python"):
+    for name in ("humming-kernels", "sgl-deep-gemm", "triton", "nvidia-cublas", "llama-cpp-python"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
     return found
@@ -63,7 +63,7 @@ def cublas_fp8(batch: Batch) -> list[Work]:
 
 
 def humming_layer(
-    like: Matrix, tensors: dict[str, Tensor], config: dict[str, str], input_type: str, **more: int
+    like: Matrix, tensors: dict[str, Tensor], config: dict[str, Any], input_type: str, **more: int
 ) -> Any:
     from humming.layer import HummingLayer
 
@@ -99,7 +99,10 @@ def _humming_layers(data: Data, input_type: str) -> list[Any]:
     matrix = data.matrix
     assert matrix.scales is not None
     tensors = {"weight": matrix.data, "weight_scale": matrix.scales}
-    config = {"quant_method": "mxfp4"}
+    config: dict[str, Any] = {"quant_method": "mxfp4"}
+    if matrix.encoding.format == "int4":
+        config = {"dtype": "int4", "group_size": matrix.encoding.group}
+        tensors["weight"] = matrix.data.view(torch.int32)
     if matrix.tensor_scales is not None:
         config = {"quant_method": "modelopt", "quant_algo": "nvfp4"}
         tensors["weight_scale"] = matrix.scales.view(torch.float8_e4m3fn)
@@ -123,12 +126,51 @@ def _humming_work(batch: Batch, x: Tensor, x_scales: Tensor | None) -> list[Work
 
 
 def humming(batch: Batch) -> list[Work]:
-    return _humming_work(batch, batch.floats, None)
+    x = batch.standard
+    if not isinstance(x, Matrix):
+        return _humming_work(batch, x, None)
+    assert x.encoding.format == "fp8" and x.row_scales is not None
+    return _humming_work(batch, x.data.view(torch.float8_e4m3fn), x.row_scales[:, None])
 
 
 def humming_token(batch: Batch) -> list[Work]:
     x = batch.floats.float()
     return _humming_work(batch, *to_fp8(x, x.abs().amax(1, keepdim=True)))
+
+
+@functools.lru_cache(maxsize=1)
+def _deepgemm_weights(data: Data) -> list[tuple[Tensor, Tensor]]:
+    layer, matrix = data.layer, data.matrix
+    assert matrix.scales is not None
+
+    def own(array: Tensor) -> Tensor:
+        return array.repeat(layer.experts, 1, 1) if layer.masked else array.clone()
+
+    codes = matrix.data.view(torch.float8_e4m3fn)
+    return [(own(codes), own(matrix.scales)) for _ in range(layer.copies(data.bytes))]
+
+
+def deepgemm(batch: Batch) -> list[Work]:
+    """The activations' scales are already in its own layout, which Nibble's are not."""
+    import deep_gemm
+    from deep_gemm.utils.layout import get_mn_major_tma_aligned_tensor
+
+    layer, x, y = batch.data.layer, batch.standard, batch.output()
+    assert isinstance(x, Matrix) and x.scales is not None
+    weights = _deepgemm_weights(batch.data)
+    codes, scales, out = (
+        array.unflatten(0, (layer.experts, -1)) if layer.masked else array
+        for array in (x.data.view(torch.float8_e4m3fn), x.scales, y)
+    )
+    given = codes, get_mn_major_tma_aligned_tensor(scales)
+
+    def call(i: int) -> None:
+        if layer.masked:
+            deep_gemm.fp8_m_grouped_gemm_nt_masked(given, weights[i], out, batch.counts, batch.m)
+        else:
+            deep_gemm.fp8_gemm_nt(given, weights[i], out)
+
+    return [Work(call, len(weights), lambda: batch.expected(EPS).check(y[batch.live]))]
 
 
 @functools.lru_cache(maxsize=1)
@@ -143,5 +185,6 @@ def read(batch: Batch) -> list[Work]:
 
 
 GEMM_PEERS = {
-    peer.__name__: peer for peer in (humming, humming_token, cublas_bf16, cublas_fp8, read)
+    peer.__name__: peer
+    for peer in (humming, humming_token, deepgemm, cublas_bf16, cublas_fp8, read)
 }

@@ -7,7 +7,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ import nibble
 import timing
 from cases import HEIGHTS, SHAPES, Batch, Data, Layer, batch_of, data_of
 from cpu_cases import cpu_batch_of
-from moe_cases import MoeBatch, moe_batch_of, moe_data_of
+from moe_cases import EXPERTS, TOP_K, MoeBatch, moe_batch_of, moe_data_of
 from moe_peers import humming_experts
 from nibble import Encoding
 from nibble.testing import reference
@@ -39,23 +39,60 @@ class Suite:
     shapes: list[tuple[int, int]]
     heights: list[int]
     peers: tuple[str, ...]
+    traits: dict[str, Any] = field(default_factory=dict)  # of every Layer
+    # Instead of each pair with each shape: a pair, a shape, the experts and top-k.
+    layers: list[tuple[Pair, tuple[int, int], int, int]] = field(default_factory=list)
 
 
-_GROUPED_PAIRS: list[Pair] = [
-    (Encoding("int4", 128, scale_type="bf16"), "bf16"),
-    (Encoding("fp8", 128, 128), Encoding("fp8", 128)),
-]
+_INT4 = Encoding("int4", 128, scale_type="bf16")
+_BLOCK_FP8: Pair = (Encoding("fp8", 128, 128), Encoding("fp8", 128))
+_GROUPED_PAIRS: list[Pair] = [(_INT4, "bf16"), _BLOCK_FP8]
+_TOKENS = [1, 16, 128, 1024, 8192]
 _BF16_PAIRS: list[Pair] = [("mxfp4", "bf16"), ("nvfp4", "bf16")]
 SUITES = {
     "dense16": Suite(_BF16_PAIRS, SHAPES, HEIGHTS, ("humming", "cublas_bf16", "read")),
     "dense8": Suite([("mxfp4", "mxfp8")], SHAPES, HEIGHTS, ("humming_token", "cublas_fp8", "read")),
     "dense4": Suite([("mxfp4",) * 2, ("nvfp4",) * 2], SHAPES, HEIGHTS[4:], ("cublas_bf16",)),
+    "block8": Suite(
+        [_BLOCK_FP8],
+        [(4096, 7168), (24576, 1536), (7168, 16384)],
+        [1, 16, 64, 128, 512, 4096],
+        ("deepgemm",),
+    ),
+    "masked8": Suite(
+        [_BLOCK_FP8],
+        [(4096, 7168), (7168, 2048)],
+        [8, 32, 128, 1024],
+        ("deepgemm",),
+        {"experts": 16, "masked": True},
+    ),
+    "w4a8": Suite([(_INT4, "fp8")], [*SHAPES[:2], (4096, 14336)], [1, 16, 256, 2048], ("humming",)),
     # Here a shape is the expert width and the hidden size, and M counts tokens.
     "moe": Suite(
         [("mxfp4", "bf16"), ("mxfp4", "mxfp8")],
         [(2880, 2880)],
-        [1, 16, 128, 1024, 8192],
+        _TOKENS,
         ("humming", "humming_token"),
+        {"experts": EXPERTS, "top_k": TOP_K, "gated": True},
+    ),
+    "experts": Suite(
+        [],
+        [],
+        _TOKENS,
+        ("limit",),
+        layers=[
+            (("nvfp4", "bf16"), (768, 2048), 128, 8),  # Qwen3-30B
+            (_BLOCK_FP8, (768, 2048), 128, 8),
+            (("nvfp4", "bf16"), (512, 2048), 512, 10),  # Qwen3-Next
+            (_BLOCK_FP8, (256, 7168), 256, 8),  # DeepSeek-V3, one of 8 ranks
+            (
+                (Encoding("int4", 32, scale_type="bf16"), "bf16"),
+                (256, 7168),
+                384,
+                8,
+            ),  # Kimi-K2, too
+            (("mxfp4", "mxfp8"), (512, 4096), 256, 6),
+        ],
     ),
     # Here a pair is the quantiser's input and output, and N is unused.
     "input": Suite(
@@ -110,13 +147,13 @@ def is_usual(suite: str, n: int, m: int) -> bool:
 
 def layouts_for(suite: str, n: int, of_pairs: list[str]) -> list[str]:
     """A norm's mixing stands for its layout."""
-    return {"pairs": of_pairs, "norm": mixings_for(n)}.get(suite, ["dense"])
+    return {"pairs": of_pairs, "masked8": ["masked"], "norm": mixings_for(n)}.get(suite, ["dense"])
 
 
 def peers_for(suite: str, acts: Encoding, m: int) -> Iterator[str]:
     unsuited = (
         BASELINE if m <= MOST_ROWS_FOR_READ else "read",
-        "humming" if acts.bits < 16 else "humming_token",
+        "humming" if acts.format.startswith("mx") else "humming_token",
         "copy" if suite == "norm" and m <= MOST_ROWS_FOR_READ else None,
     )
     return (peer for peer in SUITES[suite].peers if peer not in unsuited)
@@ -144,7 +181,7 @@ def _gemm_columns(case: Case) -> dict[str, Work]:
         columns["pdl_us"] = batch.work(_gemm_ops(case, batch.data, pdl=True))
         if case.suite == "dense16":
             columns["invariant_us"] = batch.work(batch.data.ops(batch_invariant=True))
-        if batch.is_quantised:
+        if batch.is_quantised and not case.layer.masked:
             columns["prepared_us"] = batch.work(ops, "prepared")
             columns["from_16_bit_us"] = batch.work(ops, "floats")
     return columns
@@ -201,6 +238,11 @@ def _columns(case: Case) -> dict[str, Work]:
     if case.suite == "norm":
         fused = norm_batch_of(case.layer, case.m, case.layout).fused
         return {"us": fused()} | ({"pdl_us": fused(pdl=True)} if case.extras else {})
+    if case.suite == "experts":
+        columns = {"us": _moe_batch(case).work()}
+        if case.extras and case.m > MOST_ROWS_FOR_READ:
+            columns["skewed_us"] = MoeBatch(moe_data_of(case.layer), case.m, skewed=True).work()
+        return columns
     if case.suite == "moe":
         batch = _moe_batch(case)
         return {"us": batch.work()} | ({"pdl_us": batch.work(pdl=True)} if case.extras else {})
@@ -245,7 +287,7 @@ def measure(case: Case) -> Row:
     columns = {name: timing.checked(work, device) for name, work in _columns(case).items()}
     peers: dict[str, Replay] = {}
     left_out = {}
-    for peer in case.peers:
+    for peer in (peer for peer in case.peers if peer != "limit"):
         try:
             variants = enumerate(_peer_variants(case, peer))
             peers |= {f"{peer}/{index}": timing.checked(work, device) for index, work in variants}
@@ -256,13 +298,16 @@ def measure(case: Case) -> Row:
             left_out[peer] = failure.reason
     times = timing.interleaved(columns | peers)
     row = case.row() | {name: times.pop(name) for name in columns}
-    if case.suite == "moe":
+    if "limit" in case.peers:
+        times["limit"] = _moe_batch(case).limit()
+    if case.layer.top_k:
         row["plan"] = _moe_batch(case).plans()
     elif case.suite == "cpu":
         plan = cpu_batch_of(case.layer, case.m).plan()
         row["plan"] = f"{plan.cpu_level}/{plan.route} threads={plan.threads}"
     elif case.suite not in ("input", "norm"):
-        row["plan"] = str(_gemm_ops(case, data_of(case.layer))[0].plan(case.m))
+        batch = batch_of(data_of(case.layer), case.m)
+        row["plan"] = str(_gemm_ops(case, batch.data)[0].plan(batch.run_m, case.m))
     elif case.suite == "input" and _input_sizes(case)[0]:
         row["activation"] = "swiglu"
     return row | {"peers": times, "left_out": left_out}

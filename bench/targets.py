@@ -8,13 +8,13 @@ from suites import BASELINE, Row
 
 
 class Target(NamedTuple):
-    """The least geometric mean of peer time / Nibble time, as a first and a second step."""
+    """The least geometric mean of peer time / Nibble time, in one step or several."""
 
     suite: str
     weights: str | None
     heights: range
     peer: str
-    steps: tuple[float, float]
+    steps: tuple[float, ...]
     acts: str | None = None
 
 
@@ -31,6 +31,16 @@ TARGETS = [
     Target("moe", None, range(1, 512), "humming", (1.30, 1.60), "bf16"),
     Target("moe", None, MANY, "humming", (1.00, 1.25), "bf16"),
     Target("moe", None, MANY, "humming_token", (0.85, 1.05), "mxfp8"),
+    Target("block8", None, FEW, "deepgemm", (1.14,)),
+    Target("block8", None, SOME, "deepgemm", (1.10,)),
+    Target("block8", None, MANY, "deepgemm", (1.00,)),
+    Target("masked8", None, range(1, 2**31), "deepgemm", (1.00,)),
+    Target("w4a8", None, FEW, "humming", (1.20,)),
+    Target("w4a8", None, range(256, 2**31), "humming", (1.05,)),
+    Target("experts", None, range(1, 2), "limit", (0.55,)),
+    Target("experts", None, range(2, 1024), "limit", (0.86,)),
+    Target("experts", None, range(1024, 8192), "limit", (0.70,)),
+    Target("experts", None, range(8192, 2**31), "limit", (0.52,)),
     Target("input", None, MANY, "copy", (0.70, 0.85)),
     Target("norm", None, FEW, "unfused", (1.20, 1.40)),
     Target("norm", None, MANY, "copy", (0.70, 0.85)),
