@@ -23,14 +23,14 @@ DEVICE void fold_e2m1(u32 x, const lane_weights &w, int group, u32 a[2]) {
     }
 }
 
+// A code is its value plus 8. Those from 8 up are mirrored, so that a selector is 8 less the
+// magnitude. The table then has 8 down to 1, and selector 8 gives zero: the sign of its first byte.
 DEVICE void int4_to_e4m3(u32 x, u32 a[2]) {
-    // Each table holds eight magnitudes, and gives zero for a selector with its top bit set.
-    u32 flipped = x ^ 0x88888888, bytes[2];
-    UNROLL for (int half = 0; half < 2; half++) bytes[half] =
-        permute(0x4A4C4E50, 0x38404448, x >> 16 * half) |
-        permute(0x44403800, 0x4E4C4A48, flipped >> 16 * half);
-    a[0] = mask_or(flipped << 4, 0x80808080, permute(bytes[0], bytes[1], 0x6420));
-    a[1] = mask_or(flipped, 0x80808080, permute(bytes[0], bytes[1], 0x7531));
+    u32 upper = x >> 3 & 0x11111111, selectors = ((x ^ upper * 7) & 0x77777777) + upper;
+    u32 low = permute(0x4A4C4E50, 0x38404448, selectors);
+    u32 high = permute(0x4A4C4E50, 0x38404448, selectors >> 16);
+    a[0] = (~(x << 4) & 0x80808080) | permute(low, high, 0x6420);
+    a[1] = (~x & 0x80808080) | permute(low, high, 0x7531);
 }
 
 DEVICE void decode_step(const lane_weights &w, int step, u32 a[4]) {
