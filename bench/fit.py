@@ -1,8 +1,7 @@
-"""Fits the constants of src/plan/cost.c to sweeps of an H100, and rewrites them there."""
+"""Fits the constants of src/plan/fitted_costs.inc to the kept timings, and rewrites them there."""
 
 import argparse
 import ctypes
-import itertools
 import json
 import re
 from pathlib import Path
@@ -12,75 +11,63 @@ from numpy.typing import NDArray
 
 import _checkout  # noqa: F401
 import cliffs
+import kept_timings
 import nibble
 from cases import GATE, HALVES
 from nibble._binding.library import load
 from nibble._binding.planning import options_struct
 from suites import Row
-from sweep import CONSTRAINTS
 
 Vector = NDArray[np.float64]
 
 SOURCE = Path(__file__).parents[1] / "src/plan/fitted_costs.inc"
 CONSTANT = re.compile(r"(?m)^COST\((\w+), (.+?)\)")
-PROBLEM = ("weights", "acts", "n", "k", "experts", "gated", "layout", "pdl", "m")
 
 DOUBT = 0.015  # estimates this near each other are about as likely to be chosen
 ERROR_WEIGHT, LEVEL_WEIGHT, MOVE_WEIGHT = 12.0, 2.0, 3e-5
 
 
-def usable_cases(rows: list[Row]) -> list[list[Row]]:
-    """The screened plans of each case, but for the shapes that must stay unseen."""
-    usable = (
-        row
-        for row in rows
-        if "screened_us" in row and (row["n"], row["k"]) not in cliffs.UNSEEN_SHAPES
-    )
-    by_case = itertools.groupby(usable, lambda row: [row[name] for name in PROBLEM])
-    return [list(case) for _, case in by_case]
-
-
-def times_of(case: list[Row]) -> Vector:
-    """Without a graph's start-up, which shows in the plans that were also timed in full."""
-    start_up = np.mean([row["screened_us"] - row["us"] for row in case if "us" in row])
-    return np.array([row["screened_us"] for row in case]) - start_up
+def is_unseen(case: Row) -> bool:
+    """Such a case judges the fit, and takes no part in it."""
+    return (case["n"], case["k"]) in cliffs.UNSEEN_SHAPES
 
 
 class Timings:
     """Times, estimates and constants are all logarithms here."""
 
-    def __init__(self, cases: list[list[Row]]) -> None:
-        self.rows = [row for case in cases for row in case]
-        self._sizes = np.array([len(case) for case in cases])
+    def __init__(self, cases: list[Row]) -> None:
+        self.plans = [(case, plan) for case in cases for plan in case["us"]]
+        self._sizes = np.array([len(case["us"]) for case in cases])
         self._starts = self._sizes.cumsum() - self._sizes
-        self.times = np.log(np.concatenate([times_of(case) for case in cases]))
+        self.times = np.log([case["us"][plan] for case, plan in self.plans])
         self.losses = self.times - self._over_case(np.minimum, self.times)
         nearness = np.exp(-self.losses / 0.2)
         self._weights = nearness / self._over_case(np.add, nearness)
 
         self._model = load("libestimates.so")
-        self._kept = (ctypes.c_char * self._model.kept_plan_size() * len(self.rows))()
-        for row, kept in zip(self.rows, self._kept, strict=True):
-            self._keep(row, kept)
+        self._kept = (ctypes.c_char * self._model.kept_plan_size() * len(self.plans))()
+        for (case, plan), kept in zip(self.plans, self._kept, strict=True):
+            self._keep(case, plan, kept)
 
-    def _keep(self, row: Row, kept: object) -> None:
-        halves, activation = (HALVES, GATE) if row["gated"] else (None, None)
-        problem = nibble.Problem("sm90", *(row[name] for name in PROBLEM[:5]), halves)
-        options = {name: row[name] for name in ("layout", "pdl", "range", *CONSTRAINTS)}
-        structs = problem.struct, options_struct(nibble.Options(activation=activation, **options))
-        if self._model.keep_plan(*map(ctypes.byref, structs), ctypes.c_int64(row["m"]), kept):
-            raise ValueError(f"this plan is not legal in today's library: {row}")
+    def _keep(self, case: Row, plan: str, kept: object) -> None:
+        halves, activation = (HALVES, GATE) if case["gated"] else (None, None)
+        sizes = (case[name] for name in ("n", "k", "experts"))
+        problem = nibble.Problem("sm90", case["weights"], case["acts"], *sizes, halves)
+        options = nibble.Options(activation=activation, layout=case["layout"], pdl=case["pdl"])
+        structs = problem.struct, options_struct(options | kept_timings.constraints_of(plan))
+        if self._model.keep_plan(*map(ctypes.byref, structs), ctypes.c_int64(case["m"]), kept):
+            raise ValueError(f"{plan} is no longer legal: sweep {problem} m={case['m']} again")
 
     def _over_case(self, operation: np.ufunc, values: Vector) -> Vector:
         return operation.reduceat(values, self._starts).repeat(self._sizes)
 
     def estimates(self, constants: Vector) -> Vector:
-        values, times = np.exp(constants), np.empty(len(self.rows))
+        values, times = np.exp(constants), np.empty(len(self.plans))
         self._model.estimate_all(values.ctypes, self._kept, len(times), times.ctypes)
         return np.log(times)
 
     def choices(self, constants: Vector) -> NDArray[np.intp]:
-        """The row of each case's first plan."""
+        """The index of each case's first plan."""
         cases = np.split(self.estimates(constants), self._starts[1:])
         return self._starts + [case.argmin() for case in cases]
 
@@ -127,14 +114,19 @@ def fit(timings: Timings, start: Vector, steps: int) -> Vector:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sweeps", nargs="+", type=Path, help="from sweep.py --json")
-    parser.add_argument("--steps", type=int, default=300)
+    add = parser.add_argument
+    add("sweeps", nargs="*", type=Path, help="from sweep.py --json, to add to the kept timings")
+    add("--steps", type=int, default=300, help="of the fit; 0 only judges the constants (300)")
     arguments = parser.parse_args()
-    rows = [row for path in arguments.sweeps for row in json.loads(path.read_text())["rows"]]
-    timings, source = Timings(usable_cases(rows)), SOURCE.read_text()
-    print("before,", timings.summary(constants_in(source)), flush=True)
-    source = with_constants(source, fit(timings, constants_in(source), arguments.steps))
-    print("after,", timings.summary(constants_in(source)))
+    for path in arguments.sweeps:
+        kept_timings.add(kept_timings.cases_of_sweep(json.loads(path.read_text())["rows"]))
+    cases, source = kept_timings.read(), SOURCE.read_text()
+    seen = Timings([case for case in cases if not is_unseen(case)])
+    unseen = Timings([case for case in cases if is_unseen(case)])
+    before = constants_in(source)
+    source = with_constants(source, fit(seen, before, arguments.steps))
+    for when, constants in ("before", before), ("after", constants_in(source)):
+        print(f"{when}: {seen.summary(constants)}; unseen, {unseen.summary(constants)}")
     SOURCE.write_text(source)
 
 

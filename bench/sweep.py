@@ -40,10 +40,14 @@ class Case(NamedTuple):
     plans: dict[int, nibble.Plan]  # by the cost model's rank
 
 
+def encoding(name: str, group: str | None = None, rows: str = "1") -> Encoding:
+    return Encoding.of(name) if group is None else Encoding(name, int(group), int(rows))
+
+
 def pair(text: str) -> tuple[Encoding, Encoding]:
-    """Such as "mxfp4.bf16", or "int4:128.fp8:128" with groups."""
-    weights, acts = (part.partition(":") for part in text.split("."))
-    return Encoding(weights[0], int(weights[2] or 0)), Encoding(acts[0], int(acts[2] or 0))
+    """Such as "mxfp4.bf16", or "fp8_g128x128.fp8_g128", which "fp8:128:128.fp8:128" also spells."""
+    weights, acts = (part.split(":") for part in text.split("."))
+    return encoding(*weights), encoding(*acts)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -52,7 +56,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--pairs", nargs="+", type=pair, default=[pair("mxfp4.bf16")], help=pair.__doc__)
     add("--top", type=int, default=64, help="plans per case, best estimate first; 0 for all (64)")
     add("--layout", default="dense")
-    add("--experts", type=int, default=1, help="for indexed or contiguous rows, routed at random")
+    add("--experts", type=int, default=1, help="with rows routed at random")
     add("--gated", action="store_true", help="with GPT-OSS's SwiGLU")
     add("--cliffs", action="store_true", help="twelve real shapes, and M from 1 to 8192")
     add("--pdl", action="store_true")
@@ -80,7 +84,9 @@ def list_cases(arguments: argparse.Namespace) -> list[Case]:
     options = nibble.Options(layout=arguments.layout, activation=activation, pdl=arguments.pdl)
     traits = arguments.rotate_mb << 20, arguments.experts, arguments.gated
     for (weights, acts), (n, k) in itertools.product(arguments.pairs, arguments.shapes or SHAPES):
-        layer = Layer(arguments.device, weights, acts, n, k, *traits)
+        layer = Layer(
+            arguments.device, weights, acts, n, k, *traits, masked=arguments.layout == "masked"
+        )
         for m in arguments.m or HEIGHTS:
             matching = [
                 (rank, plan)
@@ -112,7 +118,10 @@ def measure(case: Case) -> list[Row]:
     data = data_of(layer)
     batch = batch_of(data, m)
     default = data.ops(**options)
-    calls = min(int(SCREEN_US / (default[0].plan(m).estimated_us or 1)) + 1, MOST_SCREENED_CALLS)
+    calls = min(
+        int(SCREEN_US / (default[0].plan(batch.run_m, m).estimated_us or 1)) + 1,
+        MOST_SCREENED_CALLS,
+    )
     screened = {
         rank: timing.glance(batch.work(data.ops(calls, **options | plan.constraints)), layer.device)
         for rank, plan in plans.items()
@@ -129,7 +138,7 @@ def measure(case: Case) -> list[Row]:
         {"rank": rank, **dataclasses.asdict(plan)}
         | ({"screened_us": screened[rank]} if rank in screened else {})
         | ({"us": times[str(rank)]} if rank in finalists else {})
-        for rank, plan in ({cliffs.DEFAULT_RANK: default[0].plan(m)} | plans).items()
+        for rank, plan in ({cliffs.DEFAULT_RANK: default[0].plan(batch.run_m, m)} | plans).items()
     ]
 
 

@@ -38,9 +38,10 @@ typedef struct gemm_args {
     int column_tiles;                  /* of a whole cluster */
     int old_tiles; /* the tiles were complete before the previous kernel started this one */
     int k, cluster_n;
-    int short_rows;   /* of short_x's box, which serves tiles that have no more */
-    int split_share;  /* see sm90/split.cuh */
-    int spare_offset; /* in shared memory, past the ring */
+    int shares_weights; /* a cluster is then two tiles of rows, and not two of columns */
+    int short_rows;     /* of short_x's box, which serves tiles that have no more */
+    int split_share;    /* see sm90/split.cuh */
+    int spare_offset;   /* in shared memory, past the ring */
 
     int paired_stores; /* N is even, and every pair of channels is aligned */
     int staged_stores, top_k;

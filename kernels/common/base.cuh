@@ -96,6 +96,14 @@ DEVICE void copy_16_bytes(u8 *to_shared, const u8 *from) {
 #endif
 }
 
+// Four matrices of 8 rows by 16 bytes. Each lane gives the shared address of one row.
+DEVICE void load_matrices(u32 b[4], u32 address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
+                 : "r"(address)
+                 : "memory");
+}
+
 // Into L2. The address and the size are multiples of 16.
 DEVICE void prefetch_bytes(const u8 *from, int bytes) {
 #if __CUDA_ARCH__ >= 900

@@ -90,11 +90,14 @@ struct channel_pair {
     int channel;
 };
 
-DEVICE channel_pair channels_of(const epilogue_table &table, const tile &at, int weight_tile,
-                                u32 lane) {
-    int channel = 16 * weight_tile + lane / 4 * 2;
+DEVICE channel_pair channels_at(const epilogue_table &table, const tile &at, int channel) {
     return {*(const float2 *)&table.factor[channel], *(const float2 *)&table.scale[channel],
             *(const float2 *)&table.bias[channel], at.channel + channel};
+}
+
+DEVICE channel_pair channels_of(const epilogue_table &table, const tile &at, int weight_tile,
+                                u32 lane) {
+    return channels_at(table, at, 16 * weight_tile + lane / 4 * 2);
 }
 
 // Of a token's two channels, as stored. Adding negative zero changes nothing.

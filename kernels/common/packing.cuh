@@ -69,8 +69,11 @@ DEVICE int column_in_unit(int t, int step, int i) {
 
 // Words lie in planes, so that a warp's vector loads have no bank conflicts. An FP4 tensor core's
 // lane takes eight neighbouring columns, so there the words that it needs lie together instead. So
-// do those of load_lane_block.
+// do those of load_lane_block. With W_CORE_MATRICES a unit is [row][step][g][16 columns], which
+// wgmma can read as it is: each 128 bytes are a core matrix, of a tile's even or odd rows.
 DEVICE int word_offset(int lane, int word) {
+    if (W_CORE_MATRICES)
+        return word % 2 * 512 + word / 2 * 128 + lane * 4;
     if (FP4_PLACEMENT)
         return lane / 4 * 64 + word % 2 * 32 + lane % 4 / 2 * 16 + word / 2 * 8 + lane % 2 * 4;
     if (W_LANE_BLOCKS)
@@ -127,9 +130,12 @@ struct lane_weights {
     u32 small[2], small_rest;
 };
 
-// A kernel that reads weights straight from global memory defines this as a cached load.
-#ifndef LOAD_PACKED
+// A kernel that reads weights straight from global memory defines this as its load.
+#ifdef LOAD_PACKED
+constexpr bool BY_LDMATRIX = false;
+#else
 #define LOAD_PACKED(pointer) (*(pointer))
+constexpr bool BY_LDMATRIX = W_CORE_MATRICES;
 #endif
 
 template <int BYTES> DEVICE void load_vector(u32 *to, const u8 *from) {
@@ -157,7 +163,7 @@ DEVICE lane_offsets offsets_of(u32 unit, int lane, u32 base = 0) {
     u32 chunk = base + unit / CHUNK_UNITS * CHUNK_BYTES;
     u32 words = chunk + unit % CHUNK_UNITS * UNIT_BYTES;
     u32 small = unit % CHUNK_UNITS * 8 + lane / 4;
-    return {words + word_offset(lane, 0),
+    return {words + (BY_LDMATRIX ? word_offset(lane % 8 * 4, lane / 8) : word_offset(lane, 0)),
             words + word_offset(lane, LOW_BITS),
             chunk + scale_offset(lane / 4),
             chunk + zero_offset(lane / 4),
@@ -179,9 +185,15 @@ DEVICE lane_weights load_weights(const u8 *chunks, u32 unit, const lane_offsets 
     const u8 *chunk = chunks + (u64)(unit / CHUNK_UNITS) * CHUNK_BYTES;
     const u8 *words = chunk + unit % CHUNK_UNITS * UNIT_BYTES;
     lane_weights w;
-    constexpr int AT_ONCE = FP4_PLACEMENT ? 1 : W_BITS >= 4 && !W_LANE_BLOCKS ? 4 : 2;
+    constexpr int AT_ONCE = FP4_PLACEMENT || (W_CORE_MATRICES && !BY_LDMATRIX) ? 1
+                            : W_BITS >= 4 && !W_LANE_BLOCKS                    ? 4
+                                                                               : 2;
     UNROLL for (int word = 0; word < LOW_BITS; word += AT_ONCE) {
-        load_vector<4 * AT_ONCE>(w.words + word, words + word_offset(0, word) + at.words);
+        const u8 *from = words + word_offset(0, word) + at.words;
+        if constexpr (BY_LDMATRIX)
+            load_matrices(w.words + word, shared_address(from));
+        else
+            load_vector<4 * AT_ONCE>(w.words + word, from);
     }
     load_vector<4 * HIGH_BITS>(w.words + LOW_BITS, words + at.high_words);
     load_vector<LANE_SCALE_BYTES>(w.scales, chunk + at.scales);

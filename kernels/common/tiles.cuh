@@ -35,7 +35,7 @@ DEVICE tile tile_at(const gemm_args &args, int row_index, int column_index) {
 // Tiles that run together cover a band of rows and neighbouring weights, so both stay in L2.
 // A division would hold up each tile by some 100 ns, so the usual cases have none.
 DEVICE int2 banded_position(const gemm_args &args, u32 index, u32 row_tiles) {
-    constexpr u32 BAND = BLOCK_M > 128 ? 4 : 8;
+    constexpr u32 BAND = BLOCK_M > 128 && !W_CORE_MATRICES ? 4 : 8;
     u32 first = __umul64hi(index / BAND * 2ull, args.column_inverse) * BAND;
     u32 height = min(BAND, row_tiles - first);
     index -= first * args.column_tiles;

@@ -59,7 +59,7 @@ DEVICE void multiply_units(warp_sums &sums, const stage_reader &reader, int stag
                 decode_step(w[i / 2], 2 * half + i % 2, a[i / 2][i % 2]);
             UNROLL for (int group = 0; group < TOKEN_GROUPS; group++) {
                 u32 b[4];
-                load_tokens(b, tokens + group * 8 * X_ROW_BYTES + unit * 128 + half * 64);
+                load_matrices(b, tokens + group * 8 * X_ROW_BYTES + unit * 128 + half * 64);
                 UNROLL for (int step = 0; step < 2; step++) {
                     UNROLL for (int i = 0; i < WARP_TILES; i++)
                         mma(sums.of[i][group], a[i][step], b + 2 * step);

@@ -20,14 +20,6 @@ struct warp_sums {
     float4 of[WARP_TILES][TOKEN_GROUPS];
 };
 
-// Eight tokens by 64 bytes.
-DEVICE void load_tokens(u32 b[4], u32 address) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
-                 : "r"(address)
-                 : "memory");
-}
-
 // The warps' partial sums are float4 [WARPS_K][fragment][lane] in shared memory.
 constexpr int FRAGMENTS = WEIGHT_TILES * TOKEN_GROUPS;
 

@@ -54,7 +54,7 @@ DEVICE void multiply_steps(warp_sums &sums, const stage_reader &reader, int stag
     u32 tokens = reader.tokens + stage * STAGE_BYTES + column * OPERAND_BITS(OPERAND) / 8;
     UNROLL for (int group = 0; group < TOKEN_GROUPS; group++) {
         u32 b[4];
-        load_tokens(b, tokens + group * 8 * X_ROW_BYTES);
+        load_matrices(b, tokens + group * 8 * X_ROW_BYTES);
         UNROLL for (int step = 0; step < 2; step++) {
             if (step == 1 && !both)
                 break;

@@ -7,7 +7,8 @@
 
 #include "tma/async.cuh"
 
-// One lane's view of what the block sends to one other, or receives from one other.
+// One lane's view of what the block sends to one other through distributed shared memory, or
+// receives from one other. Only a tile's first `live` fragments hold anything.
 struct parcel {
     int first, end; // the live fragments that the receiver owns
     u32 address;    // where fragment 0 would be
@@ -16,26 +17,26 @@ struct parcel {
 
 constexpr int FRAGMENT_BYTES = 32 * sizeof(float4);
 
-DEVICE parcel parcel_of(const gemm_args &args, const tile &at, const u8 *shared, const u64 *full,
+DEVICE parcel parcel_of(const gemm_args &args, int live, const u8 *shared, const u64 *full,
                         int owner, int place) {
     int first = owner * args.split_share;
     u32 inbox = shared_address(shared) + args.spare_offset + threadIdx.x % 32 * sizeof(float4);
-    return {first, min(first + args.split_share, live_fragments(at)),
+    return {first, min(first + args.split_share, live),
             inbox + (place * args.split_share - first) * FRAGMENT_BYTES, shared_address(full)};
 }
 
 // `other` counts the other blocks.
-DEVICE parcel outgoing(const gemm_args &args, const tile &at, const u8 *shared, const u64 *full,
+DEVICE parcel outgoing(const gemm_args &args, int live, const u8 *shared, const u64 *full,
                        int other) {
     int rank = cluster_rank(), owner = other + (other >= rank);
-    parcel to = parcel_of(args, at, shared, full, owner, rank - (rank > owner));
+    parcel to = parcel_of(args, live, shared, full, owner, rank - (rank > owner));
     u32 distance = address_in_block(full, owner) - to.full;
     return {to.first, to.end, to.address + distance, to.full + distance};
 }
 
-DEVICE parcel incoming(const gemm_args &args, const tile &at, const u8 *shared, const u64 *full,
+DEVICE parcel incoming(const gemm_args &args, int live, const u8 *shared, const u64 *full,
                        int other) {
-    return parcel_of(args, at, shared, full, cluster_rank(), other);
+    return parcel_of(args, live, shared, full, cluster_rank(), other);
 }
 
 // One thread calls it.

@@ -80,19 +80,19 @@ DEVICE void store_split(const gemm_args &args, const tile &at, const float4 *par
     u64 *full = &header().inbox_full;
     wait_in_cluster(); // the other blocks have set up their barriers
     NO_UNROLL for (int other = 0; other < args.split_k - 1; other++) {
-        parcel to = outgoing(args, at, shared, full, other);
+        parcel to = outgoing(args, live_fragments(at), shared, full, other);
         NO_UNROLL for (int f = to.first + MMA_WARPS - 1 - warp; f < to.end; f += MMA_WARPS) {
             send_fragment(to, f, add_partials(partials, f, lane));
         }
     }
-    parcel own = incoming(args, at, shared, full, 0);
+    parcel own = incoming(args, live_fragments(at), shared, full, 0);
     if (warp == 0 && lane == 0)
         expect_parcels(args, own, full);
     NO_UNROLL for (int f = own.first + warp; f < own.end; f += MMA_WARPS) {
         float4 sums = add_partials(partials, f, lane);
         barrier_wait(full, 0);
         NO_UNROLL for (int other = 0; other < args.split_k - 1; other++) {
-            add_to(sums, received(incoming(args, at, shared, full, other), f));
+            add_to(sums, received(incoming(args, live_fragments(at), shared, full, other), f));
         }
         store_fragment(args, header().table, at, f, lane, sums);
     }

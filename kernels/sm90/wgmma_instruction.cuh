@@ -1,4 +1,4 @@
-// The wgmma instruction for 64 weight rows in registers by 16 to 256 tokens in shared memory.
+// The wgmma instruction: 64 rows, in registers or in shared memory, by 16 to 256 in shared memory.
 #pragma once
 
 #include "common/decode.cuh"
@@ -56,6 +56,9 @@
 #define INPUTS_224 "%117", "{%112, %113, %114, %115}, %116"
 #define INPUTS_240 "%125", "{%120, %121, %122, %123}, %124"
 #define INPUTS_256 "%133", "{%128, %129, %130, %131}, %132"
+#define SS_INPUTS_32 "%18", "%16, %17"
+#define SS_INPUTS_64 "%34", "%32, %33"
+#define SS_INPUTS_128 "%66", "%64, %65"
 // clang-format on
 
 #if OPERAND == OPERAND_BF16
@@ -97,10 +100,26 @@ typedef float wgmma_sum;
                  : BIND_##n(SUM_REGISTER, sums)                                                    \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "r"(accumulate))
 
-// The tokens are rows of 128 swizzled bytes; the step's first column is given by shared address.
+#define WGMMA_SS(n)                                                                                \
+    if constexpr (N == n)                                                                          \
+    asm volatile(WGMMA_EXPAND(n, SUMS_##n, SS_INPUTS_##n)                                          \
+                 : BIND_##n(SUM_REGISTER, sums)                                                    \
+                 : "l"(a), "l"(b), "r"(accumulate))
+
+// Descriptors of an operand in shared memory, from the address of its first column over 16. It is
+// rows of 128 swizzled bytes; or plain core matrices, 128 bytes apart along K and 512 along N.
+DEVICE u64 swizzled_rows(u32 start) { return 1ull << 62 | 1024ull / 16 << 32 | start; }
+DEVICE u64 core_matrices(u32 start) { return 512ull / 16 << 32 | start + (128 / 16 << 16); }
+
+template <int N> DEVICE void wgmma_ss(wgmma_sum *sums, u64 a, u64 b, int accumulate) {
+    WGMMA_SS(32);
+    WGMMA_SS(64);
+    WGMMA_SS(128);
+}
+
 template <int TOKENS>
 DEVICE void wgmma(wgmma_sum *sums, const u32 a[4], u32 tokens_over_16, int accumulate) {
-    u64 descriptor = 0x4000004000000000ull | tokens_over_16;
+    u64 descriptor = swizzled_rows(tokens_over_16);
     WGMMA(16);
     WGMMA(32);
     WGMMA(48);

@@ -5,7 +5,6 @@
 // second set of registers, from words that were loaded before the batch began.
 #pragma once
 
-#include "sm90/wgmma_instruction.cuh"
 #include "sm90/wgmma_output.cuh"
 
 constexpr int BATCH_STEPS = TILES == 1 && SLABS % 2 == 0 && STEP_K == 16 ? 4 : 2;
@@ -24,41 +23,22 @@ constexpr bool W_GROUP_SCALES = PROMOTES && W_FLOAT_SCALES;
 constexpr bool GROUP_SCALES = W_GROUP_SCALES || X_GROUP_SCALES;
 constexpr int ROUND_K = PROMOTES && !GROUP_SCALES ? 256 : BLOCK_K;
 
-struct wgmma_header {
-    ring_barriers ring;
-    u64 table_full, table_empty, inbox_full;
-    u64 scales_empty[X_GROUP_SCALES ? MAX_STAGES : 1]; // every consumer thread arrives
-    epilogue_table table;
-};
-static_assert(sizeof(wgmma_header) <= HEADER_BYTES && HEADER_BYTES % 1024 == 0, "header size");
 static_assert(LOADED_BYTES + X_GROUP_SCALES * 4 * BLOCK_M <= STAGE_BYTES, "stage size");
 static_assert(STAGE_BYTES % 1024 == 0 && ROUND_K / BATCH_K % 2 == 0, "stage shape");
 static_assert(!GROUP_SCALES || BLOCK_K == 128, "a stage is one scale group");
 
-DEVICE wgmma_header &header() { return *(wgmma_header *)shared; }
-
-// A stage is free once every block that its activations are copied to has finished with it, so a
-// warp's first cluster_n lanes each tell one block.
-struct ring_reader {
-    ring_cursor cursor;
-    u32 empty;            // cluster address of that block's barriers, or 0 in the other lanes
+struct weight_reader : ring_reader {
     lane_offsets weights; // of the warp's first tile, in a stage
 };
 
-DEVICE ring_reader start_reading(const gemm_args &args, int warp, int lane) {
-    u32 rank = args.cluster_n > 1 ? lane % 2 : cluster_rank();
-    u32 empty = lane < args.cluster_n ? address_in_block(header().ring.empty, rank) : 0;
+DEVICE weight_reader start_reading_weights(const gemm_args &args, int warp, int lane) {
     u32 weights = WEIGHTS_OFFSET + weight_tile_of(warp, 0) * TILE_BYTES;
     lane_offsets at =
         LANE_BLOCKS ? lane_block_offsets(lane, weights) : offsets_of(0, lane, weights);
-    return {{0, 0}, kept(empty), kept(at)};
+    return {start_reading(args, lane), kept(at)};
 }
 
-DEVICE void release_stage(const ring_reader &reader, int stage, bool wanted = true) {
-    barrier_arrive_in_cluster(reader.empty + 8 * stage, wanted && reader.empty);
-}
-
-DEVICE lane_weights weights_in(const ring_reader &reader, int stage, int i, int unit) {
+DEVICE lane_weights weights_in(const weight_reader &reader, int stage, int i, int unit) {
     const u8 *chunks = stage_at(stage) + 4 * i * TILE_BYTES;
     return (LANE_BLOCKS ? load_lane_block : load_weights)(chunks, unit, reader.weights);
 }
@@ -69,7 +49,7 @@ struct operands {
     lane_weights packed[TILES];
 };
 
-DEVICE void load_batch(operands &next, const ring_reader &reader, int column) {
+DEVICE void load_batch(operands &next, const weight_reader &reader, int column) {
     if (column % BLOCK_K == 0)
         barrier_wait(&header().ring.full[reader.cursor.stage], reader.cursor.parity);
     UNROLL for (int i = 0; i < TILES && (column % 64 == 0 || !LOADS_EARLY); i++) {
@@ -78,7 +58,7 @@ DEVICE void load_batch(operands &next, const ring_reader &reader, int column) {
 }
 
 // Only once the batch before the last is done, since that reads the same registers.
-DEVICE void decode_batch(operands &next, const ring_reader &reader, int column) {
+DEVICE void decode_batch(operands &next, const weight_reader &reader, int column) {
     if (!LOADS_EARLY)
         load_batch(next, reader, column);
     UNROLL for (int i = 0; i < TILES; i++) {
@@ -112,7 +92,7 @@ DEVICE void start_batch(wgmma_sum (&sums)[TILES][SUMS], const operands &ready, i
 // last batch is left running, and its stage `held`. The cursor stops at the tile's last stage.
 template <int TOKENS>
 DEVICE bool multiply_round(wgmma_sum (&sums)[TILES][SUMS], const gemm_args &args,
-                           ring_reader &reader, operands &next, int columns, bool accumulate,
+                           weight_reader &reader, operands &next, int columns, bool accumulate,
                            int &held) {
     ring_cursor &cursor = reader.cursor;
     UNROLL for (int column = 0; column < ROUND_K; column += BATCH_K) {
@@ -144,15 +124,12 @@ template <int TOKENS> DEVICE void wait_for_sums(wgmma_sum (&sums)[TILES][SUMS]) 
 
 template <int TOKENS>
 DEVICE void promote(float (&totals)[TILES][SUMS], const wgmma_sum (&sums)[TILES][SUMS],
-                    const ring_reader &reader, int stage, int lane) {
+                    const u32 (&stored)[TILES][2], int stage, int lane) {
     const float2 *x_scales = (const float2 *)(stage_at(stage) + LOADED_BYTES) + lane % 4;
     UNROLL for (int i = 0; i < TILES; i++) {
-        float w_scales[2] = {1.0f, 1.0f};
-        if constexpr (W_GROUP_SCALES) {
-            lane_weights w = weights_in(reader, stage, i, 0);
-            UNROLL for (int row = 0; row < 2; row++) w_scales[row] =
-                float_scale(stored_scale(w, 0, row));
-        }
+        float w_scales[2];
+        UNROLL for (int row = 0; row < 2; row++) w_scales[row] =
+            W_GROUP_SCALES ? float_scale(stored[i][row]) : 1.0f;
         UNROLL for (int j = 0; j < TOKENS / 2; j++) {
             float2 x = X_GROUP_SCALES ? x_scales[j / 4 * 4] : make_float2(1.0f, 1.0f);
             float scale = w_scales[j / 2 % 2] * (j % 2 ? x.y : x.x);
@@ -170,8 +147,8 @@ template <int TOKENS> DEVICE void define_sums(wgmma_sum (&sums)[TILES][SUMS]) {
 }
 
 template <int TOKENS>
-DEVICE void multiply_tile(float (&totals)[TILES][SUMS], const gemm_args &args, ring_reader &reader,
-                          int columns, int lane) {
+DEVICE void multiply_tile(float (&totals)[TILES][SUMS], const gemm_args &args,
+                          weight_reader &reader, int columns, int lane) {
     operands next;
     int held = 0;
     if (LOADS_EARLY)
@@ -192,17 +169,15 @@ DEVICE void multiply_tile(float (&totals)[TILES][SUMS], const gemm_args &args, r
     UNROLL for (int i = 0; i < TILES * SUMS; i++) totals[i / SUMS][i % SUMS] = 0.0f;
     __builtin_assume(columns > 0);
     NO_UNROLL for (; columns > 0; columns -= ROUND_K) {
+        u32 w_scales[TILES][2]; // they came with the round's first words
+        UNROLL for (int i = 0; W_GROUP_SCALES && i < 2 * TILES; i++) w_scales[i / 2][i % 2] =
+            stored_scale(next.packed[i / 2], 0, i % 2);
         multiply_round<TOKENS>(sums, args, reader, next, columns, false, held);
         wait_for_sums<TOKENS>(sums);
-        if (!GROUP_SCALES)
-            release_stage(reader, held);
-        promote<TOKENS>(totals, sums, reader, held, lane);
+        release_stage(reader, held);
+        promote<TOKENS>(totals, sums, w_scales, held, lane);
         if (X_GROUP_SCALES)
             barrier_arrive(&header().scales_empty[held]);
-        if (GROUP_SCALES) {
-            sync_threads(2 + threadIdx.x / 128, 128); // every lane has read its scales
-            release_stage(reader, held);
-        }
     }
 #endif
     advance(reader.cursor, args.stages);

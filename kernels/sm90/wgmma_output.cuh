@@ -1,34 +1,21 @@
 // From wgmma's sums to Y: through shared memory and TMA where it can, and otherwise directly.
 #pragma once
 
-#include "sm90/split.cuh"
-#include "tma/ring_loads.cuh"
+#include "sm90/panels.cuh"
+#include "sm90/warpgroups.cuh"
 
-constexpr int WARPGROUPS = THREADS / 128 - 1;
 constexpr int TILES = BLOCK_N / 64 / WARPGROUPS; // of 64 channels, for each warpgroup
 constexpr int SUMS = BLOCK_M / 2;
 
-// Each 64 channels have a panel: [token][their outputs], swizzled for TMA. It may not hold all
-// tokens.
-constexpr int PANEL_ROW_BYTES = IS_GATED ? 64 : 128, ROW_PIECES = PANEL_ROW_BYTES / 16;
+// Each 64 channels have a panel, which may not hold all tokens.
 constexpr int STAGED_TOKENS = STAGING_BYTES / (BLOCK_N / 64 * PANEL_ROW_BYTES);
 constexpr int BOX_TOKENS = GROUPED || !STAGED_TOKENS ? GROUPED_BOX_TOKENS : STAGED_TOKENS;
 static_assert(STAGED_TOKENS % 16 == 0 && STAGED_TOKENS <= BLOCK_M, "the planner's staging");
 
 DEVICE int weight_tile_of(int warp, int i) { return (warp / 4 * TILES + i) * 4 + warp % 4; }
 
-DEVICE float4 fragment_of(const float *sums, int group) {
-    return make_float4(sums[4 * group], sums[4 * group + 1], sums[4 * group + 2],
-                       sums[4 * group + 3]);
-}
-
 DEVICE u8 *panel_at(const gemm_args &args, int index) {
     return shared + args.spare_offset + index * STAGED_TOKENS * PANEL_ROW_BYTES;
-}
-
-// Of a token's `piece`th 16 bytes.
-DEVICE u32 panel_offset(u32 token, u32 piece) {
-    return token * PANEL_ROW_BYTES + 16 * (piece ^ token * ROW_PIECES / 8 % ROW_PIECES);
 }
 
 // Two matrices of 8 outputs by 8 tokens. The first 16 lanes each give a token's address.
@@ -109,19 +96,13 @@ DEVICE void send_panel(const tma_args &all, const u8 *panel, const epilogue_tabl
                       panel + token * PANEL_ROW_BYTES);
         }
     }
-    u32 piece = lane % ROW_PIECES;
-    channel += piece * (64 / ROW_PIECES);
-    if (GROUPED && channel < all.gemm.n) {
-        NO_UNROLL for (int token = boxed + (warp % 4 * 32 + lane) / ROW_PIECES; token < live;
-                       token += 128 / ROW_PIECES) {
-            *(uint4 *)(table.y_row[token] + (IS_GATED ? 1ull : 2ull) * channel) =
-                *(const uint4 *)(panel + panel_offset(token, piece));
-        }
-    }
+    if (GROUPED)
+        copy_panel_rows(all.gemm, panel, table.y_row, channel, boxed, live, warp % 4 * 32 + lane,
+                        128);
     __syncwarp();
 }
 
-// The next tile starts while the copy engine writes this one.
+// The next tile starts while TMA writes this one.
 template <int TOKENS>
 DEVICE void store_staged(const tma_args &all, const epilogue_table &table, const tile &at,
                          const float (&totals)[TILES][SUMS], int warp, int lane) {
@@ -146,7 +127,7 @@ DEVICE void store_staged(const tma_args &all, const epilogue_table &table, const
     }
 }
 
-// Calls visit(fragment, its four sums) for the warp's part of a parcel of whole token groups.
+// In a K split, a block owns whole groups of tokens.
 template <typename Visit>
 DEVICE void for_each_fragment(const parcel &of, float (&totals)[TILES][SUMS], int warp,
                               Visit visit) {
@@ -157,37 +138,6 @@ DEVICE void for_each_fragment(const parcel &of, float (&totals)[TILES][SUMS], in
             visit(group * WEIGHT_TILES + weight_tile_of(warp, i), &totals[i][4 * group]);
         }
     }
-}
-
-// Leaves whole sums in the token groups that this block owns, and returns their range. A block
-// that splits K has only one tile.
-DEVICE int2 exchange_partials(const gemm_args &args, const tile &at, float (&totals)[TILES][SUMS],
-                              u64 *full, int warp) {
-    wait_in_cluster(); // the other blocks have set up their barriers
-    NO_UNROLL for (int other = 0; other < args.split_k - 1; other++) {
-        parcel to = outgoing(args, at, shared, full, other);
-        for_each_fragment(to, totals, warp,
-                          [&](int f, float *sums) { send_fragment(to, f, fragment_of(sums, 0)); });
-    }
-    parcel own = incoming(args, at, shared, full, 0);
-    if (threadIdx.x == 0)
-        expect_parcels(args, own, full);
-    barrier_wait(full, 0);
-    NO_UNROLL for (int other = 0; other < args.split_k - 1; other++) {
-        parcel from = incoming(args, at, shared, full, other);
-        for_each_fragment(own, totals, warp, [&](int f, float *sums) {
-            float4 v = received(from, f);
-            sums[0] += v.x, sums[1] += v.y, sums[2] += v.z, sums[3] += v.w;
-        });
-    }
-    return make_int2((u32)own.first / WEIGHT_TILES, (u32)own.end / WEIGHT_TILES);
-}
-
-// Read afresh, or what follows from it would be worked out early, and held through the main loop.
-DEVICE u32 thread_number() {
-    u32 thread;
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-    return thread;
 }
 
 // Of the token groups from FIRST to END, those in the range `groups`.
@@ -217,10 +167,10 @@ DEVICE void store_directly(const gemm_args &args, const epilogue_table &table, c
     }
 }
 
-// A tile of fewer TOKENS than BLOCK_M must be one that is staged. `inbox_full` is for a K split.
+// A tile of fewer TOKENS than BLOCK_M must be one that is staged.
 template <int TOKENS>
-DEVICE void store_tile(const tma_args &all, const epilogue_table &table, u64 *inbox_full,
-                       const tile &at, float (&totals)[TILES][SUMS]) {
+DEVICE void store_tile(const tma_args &all, const epilogue_table &table, const tile &at,
+                       float (&totals)[TILES][SUMS]) {
     const gemm_args &args = all.gemm;
     u32 thread = thread_number(), warp = __shfl_sync(~0u, thread / 32, 0), lane = thread % 32;
     constexpr int STAGED = TOKENS < STAGED_TOKENS ? TOKENS : STAGED_TOKENS;
@@ -235,7 +185,9 @@ DEVICE void store_tile(const tma_args &all, const epilogue_table &table, u64 *in
         }
     }
     int2 groups = make_int2(0, divide_up(at.count, 8));
-    if (args.split_k > 1)
-        groups = exchange_partials(args, at, totals, inbox_full, warp);
+    if (args.split_k > 1) {
+        int2 own = exchange_partials(args, live_fragments(at), totals, warp);
+        groups = make_int2((u32)own.x / WEIGHT_TILES, (u32)own.y / WEIGHT_TILES);
+    }
     store_directly<0, TOKENS / 8>(args, table, at, totals, groups, warp, lane);
 }

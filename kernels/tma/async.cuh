@@ -42,8 +42,9 @@ DEVICE void signal_threads(int barrier, int threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// The warp's index, in a form that the compiler knows to be the same in every lane.
-DEVICE int uniform_warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+// A value that every lane has, in a form that the compiler knows to be so, and keeps in a register.
+DEVICE u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
+DEVICE int uniform_warp() { return uniform(threadIdx.x / 32); }
 
 DEVICE bool elect_one() {
     u32 elected;
@@ -62,10 +63,11 @@ DEVICE void publish_barriers() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-DEVICE void barrier_arrive(u64 *barrier) {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier))
-                 : "memory");
+DEVICE void barrier_arrive_at(u32 address) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
 }
+
+DEVICE void barrier_arrive(u64 *barrier) { barrier_arrive_at(shared_address(barrier)); }
 
 DEVICE void barrier_arrive_in_cluster(u32 address, bool wanted) {
     asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0;"
@@ -81,11 +83,15 @@ DEVICE void barrier_expect(u64 *barrier, int bytes) {
         : "memory");
 }
 
-DEVICE void barrier_wait(u64 *barrier, int parity) {
+DEVICE void barrier_wait_at(u32 address, int parity) {
     asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
-                 "@!p bra again;}" ::"r"(shared_address(barrier)),
+                 "@!p bra again;}" ::"r"(address),
                  "r"(parity)
                  : "memory");
+}
+
+DEVICE void barrier_wait(u64 *barrier, int parity) {
+    barrier_wait_at(shared_address(barrier), parity);
 }
 
 // A ring of stages. A producer waits for `empty` with the opposite parity, which passes at once on
@@ -111,6 +117,12 @@ struct ring_cursor {
 DEVICE void advance(ring_cursor &cursor, int stages) {
     if (++cursor.stage == stages)
         cursor = {0, cursor.parity ^ 1};
+}
+
+template <int BYTES> DEVICE void copy_small(void *to_shared, const void *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to_shared)),
+                 "l"(from), "n"(BYTES)
+                 : "memory");
 }
 
 // Arrives, as one of the expected count, when this thread's cp.async copies have landed.
@@ -179,6 +191,26 @@ DEVICE void load_box_4d(void *to, const tensor_map &map, int y, int z, int w, u6
         : "memory");
 }
 
+// From (0, y, 0, z, w).
+DEVICE void load_box_5d(void *to, const tensor_map &map, int y, int z, int w, u64 *barrier,
+                        u64 policy) {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".L2::cache_hint [%0], [%1, {%2, %3, %2, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
+        "l"(&map), "r"(0), "r"(y), "r"(z), "r"(w), "r"(shared_address(barrier)), "l"(policy)
+        : "memory");
+}
+
+// From (0, y, unit, z, 0), to both blocks of the cluster.
+DEVICE void multicast_box_5d(void *to, const tensor_map &map, int y, int unit, int z,
+                             u64 *barrier) {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%2, %3, %4, %5, %2}], [%6], %7;" ::"r"(shared_address(to)),
+        "l"(&map), "r"(0), "r"(y), "r"(unit), "r"(z), "r"(shared_address(barrier)), "h"((u16)3)
+        : "memory");
+}
+
 DEVICE void store_box(const tensor_map &map, int x, int y, const void *from) {
     asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
                  "cp.async.bulk.commit_group;" ::"l"(&map),
@@ -189,5 +221,5 @@ DEVICE void store_box(const tensor_map &map, int x, int y, const void *from) {
 // Until this thread's store_box calls have read their shared memory.
 DEVICE void wait_for_box_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-// Makes this thread's shared-memory stores visible to the copy engine.
+// Makes this thread's shared-memory stores visible to TMA.
 DEVICE void fence_for_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -216,7 +216,7 @@ static nib_status encode_maps(const run *r, tma_args *all) {
         .rank = 2,
         .extent = {x_row_bytes(r) / element, g->order ? g->m : r->x_rows},
         .stride = {0, g->x_stride},
-        .box = {slab_bytes / element, t->block_m / g->cluster_n},
+        .box = {slab_bytes / element, t->block_m / (g->shares_weights ? 1 : g->cluster_n)},
         .swizzle_bytes = slab_bytes,
     };
     tensor_map_desc weights = {
@@ -227,6 +227,18 @@ static nib_status encode_maps(const run *r, tma_args *all) {
         .stride = {0, piece, p->chunks * p->chunk_bytes, p->slice_bytes},
         .box = {piece / 8, t->block_k / p->chunk_k * pieces, t->block_n / 16, 1},
     };
+    if (t->family->bare_weights)
+        weights = (tensor_map_desc){
+            .base = g->weights,
+            .element_bytes = 8,
+            .rank = 5,
+            .extent = {16 * p->bits, p->tiles, p->chunk_k / 64, p->chunks, r->op->desc.experts},
+            .stride = {0, p->chunks * p->chunk_bytes, 128 * p->bits, p->chunk_bytes,
+                       p->slice_bytes},
+            .box = {16 * p->bits, t->block_n / 16, p->chunk_k / 64, t->block_k / p->chunk_k, 1},
+        };
+    if (g->shares_weights) /* one unit */
+        weights.box[2] = weights.box[3] = 1;
     int token_bytes = staged_row_bytes(&r->op->problem, t),
         panel_bytes = token_bytes * 64 / t->block_n;
     tensor_map_desc y = {
@@ -235,7 +247,7 @@ static nib_status encode_maps(const run *r, tma_args *all) {
         .rank = 2,
         .extent = {output_cols(&r->op->desc), y_rows(r->op, g->m)},
         .stride = {0, g->epilogue.y_stride},
-        .box = {panel_bytes / 2, g->tiles ? GROUPED_BOX_TOKENS : t->staged_rows},
+        .box = {panel_bytes / 2, t->box_rows},
         .swizzle_bytes = panel_bytes,
     };
     NIB_TRY(tensor_map_encode(&x, &all->x));
@@ -323,12 +335,13 @@ static gemm_args gemm_args_of(const cuda_op *op, const gemm_plan *p, const nib_r
         .spare_offset = p->spare_offset,
         .k_per_split = (int)p->k_per_split,
         .cluster_n = p->cluster_n,
+        .shares_weights = shares_weights(&op->problem, p, args->m),
         .epilogue = epilogue_of(&op->options, args),
         .split_halves = op->desc.halves == NIB_HALVES_SPLIT,
         .paired_stores = op->desc.n % 2 == 0 &&
                          ((uintptr_t)args->y | (uintptr_t)args->y_stride) % pair_bytes == 0,
         .top_k = args->top_k,
-        .read_once = args->m <=
+        .read_once = (op->options.layout == NIB_MASKED ? args->expected_m : args->m) <=
                      p->tiling.block_m * (op->options.layout == NIB_MASKED ? 1 : op->desc.experts),
     };
 }

@@ -8,8 +8,8 @@ enum { MAX_PLANS = 4096, SPLIT_UNIT = 256 };
 
 /* A fallback comes after the families that it stands in for. */
 static const kernel_family *const families[] = {
-    &stream_family,   &wgmma_family, &tcgen05_family,   &scaled_family,
-    &portable_family, &dot_family,   &dot_tiled_family, &general_family,
+    &stream_family,   &wgmma_ss_family, &wgmma_family,     &tcgen05_family, &scaled_family,
+    &portable_family, &dot_family,      &dot_tiled_family, &general_family,
 };
 
 const kernel_family *family_of(nib_kernel kernel) {
@@ -74,11 +74,11 @@ static nib_status complete_tiling(const gemm_problem *p, gemm_tiling *t) {
 static nib_status check_cluster(const gemm_problem *p, gemm_plan *c) {
     const gemm_tiling *t = &c->tiling;
     const char *name = t->family->name;
-    int most_split = (int)max_i64(t->family->most_split_k, 1);
+    int most_split = t->split_fragments == NO_SPLIT ? 1 : (int)max_i64(t->family->most_split_k, 1);
     int most_shared = c->split_k == 1 ? (int)max_i64(t->family->most_cluster_n, 1) : 1;
     if (c->split_k > most_split)
-        return UNSUPPORTED("split_k is %d, and the %s kernel's limit is %d", c->split_k, name,
-                           most_split);
+        return UNSUPPORTED("split_k is %d, and the %s kernel's limit with this tile is %d",
+                           c->split_k, name, most_split);
     if (c->cluster_n > most_shared)
         return UNSUPPORTED("cluster_n is %d, and the %s kernel's limit with split_k %d is %d",
                            c->cluster_n, name, c->split_k, most_shared);

@@ -11,14 +11,26 @@ const fitted_costs h100_costs = {
 #undef COST
 };
 
-/* Routing is taken to be uniformly random, so that an expert's rows are binomial. */
-workload workload_of(const gemm_problem *p, int block_m, int64_t m) {
+/* The rows of one expert. */
+typedef struct row_count {
+    double mean, deviation;
+} row_count;
+
+/* Routing is taken to be uniformly random, so that they are binomial. Masked experts' counts gather
+ * the tokens of many ranks, and vary by more than chance alone would make them. */
+static row_count row_count_of(const gemm_problem *p, int64_t m) {
     double experts = p->desc->experts, rows = (double)max_i64(m, 1);
-    if (p->options->layout == NIB_MASKED || experts == 1) {
-        double tiles = ceil(rows / block_m);
-        return (workload){experts * tiles, rows / tiles, experts};
-    }
-    double mean = rows / experts, deviation = sqrt(mean * (1 - 1 / experts));
+    if (p->options->layout == NIB_MASKED && experts > 1)
+        return (row_count){rows, fmax(sqrt(rows), rows / 6)};
+    return (row_count){rows / experts, sqrt(rows / experts * (1 - 1 / experts))};
+}
+
+workload workload_of(const gemm_problem *p, int block_m, int64_t m) {
+    row_count each = row_count_of(p, m);
+    double experts = p->desc->experts, mean = each.mean, deviation = each.deviation;
+    double rows = experts * mean;
+    if (experts == 1)
+        return (workload){ceil(rows / block_m), rows / ceil(rows / block_m), 1};
     double active = experts * (1 - pow(1 - 1 / experts, rows));
     double certain = fmax(floor((mean - 4 * deviation) / block_m), 1), tiles = active * certain;
     for (int64_t more = (int64_t)certain; (double)more * block_m < mean + 4 * deviation; more++)
@@ -27,7 +39,7 @@ workload workload_of(const gemm_problem *p, int block_m, int64_t m) {
 }
 
 static int loop_height(const gemm_tiling *t, int64_t rows) {
-    int height = t->block_m;
+    int height = t->piece_rows ? (int)round_up(rows, t->piece_rows) : t->block_m;
     for (int i = 1; i < t->heights; i++)
         if (rows <= LOOP_HEIGHT(t->block_m, i))
             height = (int)min_i64(height, LOOP_HEIGHT(t->block_m, i));
@@ -37,13 +49,12 @@ static int loop_height(const gemm_tiling *t, int64_t rows) {
 /* The tokens that the average tile multiplies, over eight equally likely counts of an expert's. */
 static double mean_height(const gemm_problem *p, const gemm_tiling *t, int64_t m) {
     static const double quantiles[] = {-1.53, -0.89, -0.49, -0.16, 0.16, 0.49, 0.89, 1.53};
-    if (t->heights < 2)
+    if (t->heights < 2 && !t->piece_rows)
         return t->block_m;
-    double experts = p->options->layout == NIB_MASKED ? 1 : p->desc->experts;
-    double mean = (double)m / experts, deviation = sqrt(mean * (1 - 1 / experts));
+    row_count each = row_count_of(p, m);
     int64_t tokens = 0, tiles = 0;
     for (int i = 0; i < NIB_COUNT(quantiles); i++) {
-        int64_t rows = max_i64((int64_t)(mean + quantiles[i] * deviation), 1);
+        int64_t rows = max_i64((int64_t)(each.mean + quantiles[i] * each.deviation), 1);
         int64_t full = (rows - 1) / t->block_m;
         tokens += full * t->block_m + loop_height(t, rows - full * t->block_m);
         tiles += full + 1;
@@ -154,10 +165,10 @@ static stage_times stage_times_of(const gemm_problem *p, const gemm_tiling *t, c
 }
 
 /* To move each active expert's weights, X and Y once. */
-static double memory_time(const gemm_problem *p, const gemm_tiling *t, double experts, int64_t m) {
+static double memory_time(const gemm_problem *p, const gemm_tiling *t, workload w) {
     double n = (double)p->desc->n, k = (double)p->desc->k;
-    double bytes = experts * (double)p->packing.slice_bytes +
-                   (double)m * (k * OPERAND_BITS(t->operand) / 8 + 2 * n);
+    double bytes = w.experts * (double)p->packing.slice_bytes +
+                   w.row_tiles * w.rows_per_tile * (k * OPERAND_BITS(t->operand) / 8 + 2 * n);
     return bytes / (p->costs->memory_rate * 1e-6 * p->profile->bytes_per_second);
 }
 
@@ -230,9 +241,11 @@ double loop_microseconds(const gemm_problem *p, const gemm_plan *plan, int64_t m
     double gap = t->accumulators > 1 /* the next tile starts at once */
                      ? fmax(output - walk.steps * stage.full, 0)
                      : output + c->restart + c->restart_per_row * rows;
-    double memory = memory_time(p, t, w.experts, m);
+    double memory = memory_time(p, t, w);
     double busy = busy_time(p, plan, c, s, walk, stage, (s.waves - 1) * gap, memory);
-    double l2_bytes = blocks * walk.steps * (walk.w_bytes + walk.x_bytes / plan->cluster_n);
+    double shared = shares_weights(p, plan, m) ? walk.w_bytes : walk.x_bytes;
+    double l2_bytes =
+        blocks * walk.steps * (walk.w_bytes + walk.x_bytes - shared * (plan->cluster_n - 1) / 2);
     return setup_time(p, plan, m) + start_time(p, plan, c, s, blocks) + busy +
            l2_bytes * p->costs->per_l2_byte + c->drain * stage.full + output;
 }

@@ -27,6 +27,7 @@ typedef struct kernel_family {
     bool compiles_stages; /* their number, which is otherwise a run-time value */
     bool claims_sm;       /* a deep ring keeps other blocks off its multiprocessor */
     bool trims;           /* it loads neither rows past a short tile nor columns past K */
+    bool bare_weights;    /* a stage holds their codes alone, a unit after another */
     bool paces;           /* it can space out its first loads of weights */
 
     /* The values to try where there is no constraint. Each list ends with 0, and an empty one
@@ -49,8 +50,8 @@ typedef struct kernel_family {
     double (*microseconds)(const struct gemm_problem *, const struct gemm_plan *, int64_t m);
 } kernel_family;
 
-extern const kernel_family stream_family, wgmma_family, tcgen05_family, scaled_family,
-    portable_family, dot_family, dot_tiled_family, general_family;
+extern const kernel_family stream_family, wgmma_ss_family, wgmma_family, tcgen05_family,
+    scaled_family, portable_family, dot_family, dot_tiled_family, general_family;
 
 /* NULL unless it is a GPU's kernel. */
 const kernel_family *family_of(nib_kernel kernel);

@@ -11,7 +11,7 @@ typedef struct kernel_spec {
     const char *source; /* such as "sm90/stream.cu" */
     const char *entry;  /* its extern "C" kernel, which takes one argument struct */
     nib_target target;
-    char defines[512]; /* "NAME=VALUE NAME=VALUE" */
+    char defines[640]; /* "NAME=VALUE NAME=VALUE" */
     int capability;    /* if set, it is compiled for this in place of the target's architecture */
 } kernel_spec;
 

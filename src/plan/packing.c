@@ -84,6 +84,8 @@ packed_layout packing_of(const nib_weights_desc *desc) {
     /* The activations must be reordered to match, so they must be ones that take a pass anyway. */
     p.lane_blocks = target_has(desc->target, HAS_WGMMA) && w->format == NIB_MXFP4 &&
                     format_get(desc->acts.format)->scale == SCALE_E8M0;
+    p.core_matrices =
+        target_has(desc->target, HAS_WGMMA) && w->format == NIB_FP8 && p.placement == OPERAND_E4M3;
     p.chunk_k = p.group == 128 || (p.group == 0 && p.zero_points) || p.small_bits ? 128 : 64;
     int bytes = 2 * p.chunk_k * p.bits + chunk_scale_bytes(w->format, &p);
     /* TMA copies a longer chunk as two halves. */

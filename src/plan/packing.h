@@ -14,6 +14,7 @@ typedef struct packed_layout {
     int small_bits;        /* of each small integer that multiplies a GGUF factor */
     bool zero_points, shared_scales;
     bool lane_blocks; /* on the FP8 route, a lane takes all its columns of a unit from one block */
+    bool core_matrices; /* wgmma can read them from shared memory as they are */
     int chunk_k, chunk_bytes;
     int64_t chunks, tiles;
     int64_t row_info_offset, column_order_offset, slice_bytes;

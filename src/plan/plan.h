@@ -15,11 +15,13 @@ typedef struct gemm_tiling {
     int warps_n, warps_k;                       /* mma.sync kernels; a dot kernel's parts of K */
     int consumer_registers, producer_registers; /* wgmma */
     int heights;                                /* wgmma: see sm90/heights.h */
+    int piece_rows;                             /* wgmma_ss: it skips an expert's empty pieces */
     int tmem_columns, accumulators, buffers;    /* tcgen05 */
     int threads, most_ctas_per_sm;              /* as registers allow */
     int header_bytes, staging_bytes, stage_bytes;
     int staged_rows;     /* of a tile's output, that TMA stores from the staging */
-    int split_fragments; /* that stay together in a K split; 0 means 1 */
+    int box_rows;        /* of those, in one box */
+    int split_fragments; /* that stay together in a K split, or NO_SPLIT; 0 means 1 */
     int partial_bytes;   /* the sums of warps that split K, which reuse the stages */
 } gemm_tiling;
 
@@ -33,7 +35,7 @@ typedef struct gemm_plan {
     double microseconds;
 } gemm_plan;
 
-enum { MAX_STAGES = 16, MAX_GRID_Y = 65535 };
+enum { MAX_STAGES = 16, NO_SPLIT = -1, MAX_GRID_Y = 65535 };
 
 typedef struct fitted_costs fitted_costs;
 extern const fitted_costs h100_costs;
@@ -70,6 +72,14 @@ static inline bool uses_tma(const gemm_tiling *t) { return t->family->grid == GR
 /* Whether TMA loads just the last tile's rows. With experts, the host does not know how many. */
 static inline bool trims_last_tile(const gemm_problem *problem, const gemm_tiling *tiling) {
     return tiling->family->trims && problem->desc->experts == 1;
+}
+
+/* Whether a cluster shares its loads of weights in place of tokens. That is faster where they are
+ * bare, but it needs pairs of row tiles with the same weights. */
+static inline bool shares_weights(const gemm_problem *problem, const gemm_plan *plan, int64_t m) {
+    const gemm_tiling *t = &plan->tiling;
+    return t->family->bare_weights && plan->cluster_n == 2 &&
+           problem->options->layout == NIB_DENSE && (m + t->block_m - 1) / t->block_m % 2 == 0;
 }
 
 /* Those that the no_native option turns off, and that are checked before their first use. */

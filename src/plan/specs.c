@@ -25,6 +25,7 @@ static kernel_spec weights_spec(const nib_weights_desc *desc, const char *source
     kernel_define(&spec, "W_SCALE_TYPE", (int)p.scale_type);
     kernel_define(&spec, "W_SHARED_SCALES", p.shared_scales);
     kernel_define(&spec, "W_LANE_BLOCKS", p.lane_blocks);
+    kernel_define(&spec, "W_CORE_MATRICES", p.core_matrices);
     kernel_define(&spec, "W_ZEROS", p.zero_points);
     kernel_define(&spec, "PLACEMENT", OPERAND_BITS(p.placement) == 8 ? OPERAND_E4M3 : p.placement);
     kernel_define(&spec, "CHUNK_K", p.chunk_k);
@@ -66,6 +67,7 @@ static kernel_spec multiply_spec(const gemm_problem *problem, const gemm_tiling 
         kernel_define(&spec, "MAX_STAGES", MAX_STAGES);
     if (uses_tma(t)) {
         kernel_define(&spec, "STAGING_BYTES", t->staging_bytes);
+        kernel_define(&spec, "BARE_WEIGHTS", family->bare_weights);
         kernel_define(&spec, "PIECE_BYTES", piece_bytes(&problem->packing));
     }
     if (family->define)

@@ -153,6 +153,20 @@ static void scales_and_zero_points(void) {
     }
 }
 
+static void undecoded_weights(void) {
+    const nib_encoding blocks = {NIB_FP8, 128, 128, NIB_F32, 0},
+                       groups = {NIB_FP8, 128, 1, NIB_F32, 0};
+    nib_options options = {.kernel = NIB_KERNEL_WGMMA_SS};
+    nib_weights_desc desc = layer(NIB_SM90, plain(NIB_FP8), plain(NIB_FP8));
+    add_main_loop(&desc, options, 2048);
+    desc = layer(NIB_SM90, blocks, groups);
+    add_plans(&desc, options, 0);
+    desc.halves = NIB_HALVES_SPLIT;
+    options.layout = NIB_INDEXED;
+    options.activation = NIB_ACT_SWIGLU;
+    add_main_loop(&desc, options, 2048);
+}
+
 static void every_row_count(void) {
     const nib_format pairs[][2] = {{NIB_NVFP4, NIB_BF16}, {NIB_MXFP4, NIB_MXFP8}};
     for (int i = 0; i < NIB_COUNT(pairs); i++) {
@@ -305,6 +319,7 @@ static void usual(void) {
     every_pair_and_layout();
     gguf_pairs();
     scales_and_zero_points();
+    undecoded_weights();
     every_row_count();
     epilogues();
     other_targets();

@@ -21,6 +21,7 @@ KERNEL_TARGETS = {
     "portable": ("sm75", "sm80", "sm86", "sm87", "sm89", "sm90", *_TENSOR_MEMORY, "sm120", "sm121"),
     "stream": ("sm90", *_TENSOR_MEMORY),
     "wgmma": ("sm90",),
+    "wgmma_ss": ("sm90",),
     "tcgen05": _TENSOR_MEMORY,
     "scaled": ("sm120", "sm121"),
 }

@@ -88,6 +88,17 @@ def test_staged_tiles_of_experts(halves):
     run_exactly(layer, on.sample.matrix("bf16", sum(counts), 128), routing=offsets)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "plan", [{"block_m": 64, "split_k": 2}, {"block_m": 256, "cluster_n": 2}], ids=str
+)
+def test_weights_that_wgmma_reads_itself(plan):
+    on, acts = Backend("wgmma_ss"), Encoding("fp8", 128)
+    matrix = on.sample.weights(Encoding("fp8", 128, 128), N, 2 * K)
+    layer = on.layer(matrix, acts, 300, block_n=128, stages=2, **plan)
+    run_exactly(layer, on.sample.matrix(acts, 300, 2 * K))
+
+
 @pytest.mark.parametrize("acts", ["mxfp8", "nvfp4", "int8"])
 def test_quantizers(device, acts):
     x = Sampler(device).floats(5, 2 * K, torch.bfloat16)

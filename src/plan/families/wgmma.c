@@ -1,6 +1,7 @@
 /* wgmma: Hopper, many rows, with weights decoded in registers. */
 #include "plan/families/shared.h"
 
+#include "common/args.h"
 #include "sm90/heights.h"
 
 static nib_status complete_wgmma(const gemm_problem *p, gemm_tiling *t) {
@@ -48,6 +49,7 @@ static nib_status complete_wgmma(const gemm_problem *p, gemm_tiling *t) {
     if (t->block_m >= 96 && 2 * staged >= t->block_m && has_registers &&
         p->options->out_type != NIB_F32 && !(p->options->adds_residual && p->desc->halves))
         t->staged_rows = staged;
+    t->box_rows = p->options->layout == NIB_DENSE ? t->staged_rows : GROUPED_BOX_TOKENS;
     t->staging_bytes = t->staged_rows * staged_row_bytes(p, t);
 
     /* ptxas keeps half of each height's operands throughout; fitted to its counts. */
@@ -81,6 +83,14 @@ static double microseconds(const gemm_problem *p, const gemm_plan *plan, int64_t
     /* It reads ahead, and its warpgroups drift apart. */
     c.stages_held = f->wgmma_stages_held + f->wgmma_read_ahead_columns / t->block_k +
                     (t->block_n > 64 ? f->wgmma_drift : 0);
+    if (has_x_group_scales(p, t)) {
+        c.rates.tensor *= f->wgmma_token_scales;
+        c.rates.fixed += f->wgmma_per_token_scale * t->block_m;
+    }
+    if (!wide && p->desc->weights.group == 128) /* it waits for its sums in every stage */
+        c.rates.stage += f->wgmma_weight_scales;
+    if (!wide && p->desc->weights.format == NIB_INT4)
+        c.rates.decode *= f->wgmma_decode_int4;
     if (t->block_m > 192)
         c.stage_factor = f->wgmma_tallest_tile;
     if (t->block_k == 64 && t->block_n == 256)
