@@ -83,7 +83,7 @@ DEVICE float e8m0_to_float(u32 code) {
 
 DEVICE u32 shared_address(const void *pointer) { return __cvta_generic_to_shared(pointer); }
 
-// The same value, which the assembler now keeps in a register and does not work out again in loops.
+// The same value, which ptxas now keeps in a register and does not work out again in loops.
 DEVICE u32 kept(u32 value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
 
 DEVICE void copy_16_bytes(u8 *to_shared, const u8 *from) {

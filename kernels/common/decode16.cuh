@@ -1,5 +1,22 @@
 // Decoding to BF16 or F16. A step is 16 columns: register j holds row j % 2, and elements j / 2
 // and j / 2 + 2. Scales travel as one register, with the first row's in its low half.
+//
+// No decoder converts. Each moves a code's bits to where the wider type reads them as the right
+// value times a fixed power of two, or plus a fixed number. One FMA then undoes that, for two
+// weights at once, and applies the block's scale.
+//
+// Take the MXFP4 weight in row 5 and column 19, for BF16 activations:
+//
+//   1. The checkpoint has it in the high nibble of the row's byte 9. Say that is 1101: sign 1,
+//      exponent 10 and mantissa 1, so -3. Its block's scale is 125, so 2^-2, and its value -0.75.
+//   2. Row 5 is g = 2 and row = 1. Column 19 is step 1, t = 1 and i = 2. So packing puts it in word
+//   1
+//      of lane 9, for the high half of register 1: the mantissa in bit 25, the exponent in bits 26
+//      and 27, and the sign in bit 2. It stores the scale as 125 + 126 = 251.
+//   3. widen_e2m1 rotates the word right by 3 and masks it, which leaves 0x8140 in that half. As
+//      BF16 that is -3 * 2^-126.
+//   4. operand_scales shifts 251 into a BF16 exponent, which makes 2^124.
+//   5. decode_step multiplies the two. The product, -0.75, is exact, and is the operand.
 #pragma once
 
 constexpr int STEP_K = 16;
@@ -46,7 +63,22 @@ DEVICE float2 f16_pair_to_floats(u32 pair) {
     return v;
 }
 
-// The bits of E2M1 at the bottom of the exponent: element * 2^-126 in BF16, or * 2^-14 in F16.
+// The bits of E2M1 at the bottom of the exponent: element * 2^-126 in BF16, or * 2^-14 in F16. That
+// holds for 0.5 too, since E2M1's subnormal becomes a subnormal.
+//
+// Placed for BF16, each half of a word has an element for each of the four registers:
+//
+//     bit        15  14 13 12  11 10  9   8  7  6   5   4  3   2   1  0
+//     register    0   2  2  2   1  1  1   0  0  0   2'  3  3   1'  3  3
+//     field       s  e1 e0  m  e1 e0  m  e1 e0  m   s  e0  m   s   s e1
+//
+// A prime marks a sign that belongs to the other half. The mask 0x81C0 keeps BF16's sign, its two
+// lowest exponent bits and its highest mantissa bit. Register 0 lies there already, and rotations
+// by 3 and 6 bring 1 and 2. Register 3 has the bits that are left, 0x1B. Multiplying by 0x4108 adds
+// copies shifted by 3, 8 and 14, which never overlap, and which put its bits under the mask.
+//
+// Placed for F16, each byte has two elements, and the mask is 0x8E00. Placed for bytes, magnitudes
+// are PRMT's selectors, into tables of the result's low and high bytes.
 DEVICE void widen_e2m1(u32 x, u32 a[4]) {
     if (BYTE_PLACEMENT) {
         u32 magnitudes = x & 0x77777777;
@@ -75,7 +107,8 @@ DEVICE void widen_e2m1(u32 x, u32 a[4]) {
     }
 }
 
-// Likewise for the odd bytes of x: element * 2^-120 in BF16, or * 2^-8 in F16.
+// Likewise for the odd bytes of x: element * 2^-120 in BF16, or * 2^-8 in F16. The sign stays, and
+// the other seven bits move down until the exponents end at the same bit.
 DEVICE u32 widen_e4m3(u32 x) {
     return mask_or(x, 0x80008000, TO_BF16 ? x >> 4 & 0x07F007F0 : x >> 1 & 0x3F803F80);
 }
@@ -111,11 +144,13 @@ DEVICE void widen_elements(const lane_weights &w, int step, u32 a[4]) {
             a[j] = widen_int8(w, step, j);
         else if constexpr (W_IS_INT || W_IS_GGUF)
             a[j] = widen_small_int(w, step, j);
-        if (W_FORMAT == FORMAT_FP8)
+        if (W_FORMAT == FORMAT_FP8) // by 2^120 or 2^8
             a[j] = multiply_pair(a[j], twice(TO_BF16 ? 0x7B80 : 0x5C00));
     }
 }
 
+// Each stored byte is shifted into a 16-bit float. An MX scale is its exponent. An NVFP4 scale is
+// E5M3, which is the top of an F16, and which 0x7000 moves from that bias to BF16's.
 DEVICE u32 operand_scales(const lane_weights &w, int group) {
     if (W_FLOAT_SCALES)
         return w.scales[group];

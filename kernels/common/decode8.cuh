@@ -10,6 +10,10 @@ constexpr int STEP_K = 32;
 // element * 2^13, which is 2^12 above what the 16-bit decoders give.
 constexpr int DECODE_SHIFT = W_FORMAT == FORMAT_MXFP4 ? -12 : 0;
 
+// PRMT looks each magnitude up in a table of eight bytes, which holds 0, 0.5, 1, 1.5, 2, 3, 4 and 6
+// times the block's scale. In E5M2 a step of the exponent is 4, so one multiply-add makes each half
+// of the table. A row's magnitudes are four neighbouring nibbles, and its signs the top bits of
+// bytes.
 DEVICE void fold_e2m1(u32 x, const lane_weights &w, int group, u32 a[2]) {
     u32 magnitudes = x & 0x77777777;
     UNROLL for (int row = 0; row < 2; row++) {

@@ -1,18 +1,45 @@
-// The packed layout of weights.
+// The packed layout of weights. It is the order in which a warp feeds a tensor core's A operand, so
+// a lane loads its share with vector loads and never exchanges values with another.
 //
-// A slice is [16-row tile][chunk of CHUNK_K columns], and a chunk is [units][scales][zero points].
-// A unit is 16 rows by 64 columns in the order of a tensor core's A operand: lane 4g + t holds rows
-// 2g and 2g + 1, as elements (step 0..3, row 0..1, i 0..3) in W_BITS words. Scales and zero points
-// are [g][group][row]; tiles inside one block of rows keep a single g (W_SHARED_SCALES). Any minima
-// follow each g's scales, in the same order.
+//     slice, of one expert   [tile of 16 rows] ... [row_info of each row] [any column order]
+//     tile                   [chunk of CHUNK_K columns] ...
+//     chunk                  [unit of 64 columns] ... [scales] [zero points]
+//     unit                   W_BITS words for each of 32 lanes; see word_offset
+//
+// Lane 4g + t holds rows 2g and 2g + 1 of a unit. Those are neighbours so that one thread has both
+// the gate and the up value of a gated activation. A step is 16 columns, of which the lane has four
+// elements, i = 0 to 3, in each row:
+//
+//     column in the step     0  1  2  3  4  5  6  7  8  9 10 11 12 13 14 15
+//     16-bit placement   t   0  0  1  1  2  2  3  3  0  0  1  1  2  2  3  3
+//                        i   0  2  0  2  0  2  0  2  1  3  1  3  1  3  1  3
+//     8-bit placement    t   0  0  0  0  1  1  1  1  2  2  2  2  3  3  3  3
+//                        i   0  1  2  3  0  1  2  3  0  1  2  3  0  1  2  3
+//
+// bit_position says where each bit of an element lies in the lane's words. decode16.cuh follows one
+// weight from a checkpoint to the tensor core.
+//
+// Scales and zero points are [g][group][row]; tiles inside one block of rows keep a single g. Any
+// minima follow each g's scales, in the same order.
 //
 // A GGUF type with blocks of 256 has two levels of scales. Each of its chunks of 128 columns has
 // the block's F16 factors as its scales, [g][d, dmin][row], and then the small integers that
 // multiply them. Those are a stream of bits for each unit and g, [scales, minima][group][row],
 // which is cut in two so that each part is one aligned load.
 //
-// PLACEMENT is the operand type of the pair's main route. It fixes the columns that a lane holds
-// and where each bit lies, so that this route decodes in the fewest instructions.
+// The host defines these, from the packed_layout of src/plan/packing.h:
+//
+//   W_FORMAT, W_BITS   the row of FORMATS, and the bits of a code
+//   W_GROUP            columns that share a scale, or 0
+//   W_SCALE_TYPE       FORMAT_* of float scales, or 0 for a format's own bytes
+//   W_SHARED_SCALES    a tile's rows all have one scale
+//   W_ZEROS            there are zero points
+//   W_LANE_BLOCKS      see load_lane_block        W_CORE_MATRICES   see word_offset
+//   CHUNK_K            64 or 128                  CHUNK_BYTES       with its padding
+//   PLACEMENT          OPERAND_* of the pair's main route. It fixes the columns that a lane holds
+//                      and where each bit lies, so that this route decodes in the fewest
+//                      instructions.
+//   WIDENS_TO_F16      for packing alone: the pair's 16-bit route is F16, and not BF16
 #pragma once
 
 #include "common/args.h"
@@ -88,6 +115,8 @@ DEVICE int scale_offset(int g) {
 }
 DEVICE int zero_offset(int g) { return ZEROS_OFFSET + g * LANE_ZERO_BYTES; }
 
+// `bit` is 0 for the mantissa, 1 and 2 for the exponent, and 3 for the sign. widen_e2m1 draws
+// these.
 DEVICE int e2m1_bit_position(int row, int i, int bit) {
     int pair = row + 2 * (i & 1), half = 16 * (i >> 1);
     if (BYTE_PLACEMENT)

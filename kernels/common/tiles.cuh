@@ -1,4 +1,12 @@
-// Row layouts and the order of tiles. GROUPED layouts read the table that the routing kernel wrote.
+// Row layouts and the order of tiles. Beside the macros of packing.cuh, every main loop is given:
+//
+//   BLOCK_M, BLOCK_N   a tile's tokens and channels     BLOCK_K       the columns of a stage
+//   OPERAND            OPERAND_* that it multiplies     OUT_TYPE      FORMAT_* of Y
+//   ACTIVATION         the row of ACTIVATIONS           RESIDUAL      a run may add one
+//   GROUPED            its tiles come from the table that the routing kernel wrote
+//   THREADS            of a block                       CTAS_PER_SM   that registers must allow
+//   HEADER_BYTES       of shared memory before the ring STAGE_BYTES   of each stage, with padding
+//   STAGES             of the ring; or MAX_STAGES, where their number is a run-time value
 #pragma once
 
 #include "common/packing.cuh"
@@ -12,7 +20,15 @@ struct tile {
 
 DEVICE int divide_up(int a, int b) { return ((u32)a + b - 1) / b; }
 
-// Lets the next kernel start too, but only now, so that it may count on what was complete by now.
+// Under programmatic dependent launch, a kernel starts once the one before has let it, and sees
+// that one's writes only after wait_for_previous_kernel. A kernel that waits before it lets the
+// next start so promises the next that everything before itself is complete:
+//
+//     routing    | writes the tiles |
+//     gate_up        | set-up, waits | lets start | multiplies |
+//     down                                        | reads its tiles, loads weights, waits |
+//
+// Tiles that are `old_tiles` come from before the previous kernel, and need no wait of their own.
 DEVICE void wait_for_tiles(const gemm_args &args) {
     if (GROUPED && !args.old_tiles)
         wait_for_previous_kernel();

@@ -141,7 +141,7 @@ DEVICE void mix_span(const norm_args &args, scratch &s) {
     if (SHARES_COEFFICIENTS)
         own = request_coefficient(args, place_of(0), threadIdx.x % 32);
     UNROLL for (int i = 0; i < AHEAD; i++) ring[i] = request_item(args, item_of(i));
-    __syncwarp(); // or the assembler would leave some of those loads until others have arrived
+    __syncwarp(); // or ptxas would leave some of those loads until others have arrived
     coefficients c;
     if (SHARES_COEFFICIENTS)
         c = share_coefficients(args, own);

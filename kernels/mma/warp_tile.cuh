@@ -2,6 +2,7 @@
 // parts of a stage in turn.
 //
 // A stage is [weight tile][chunks], then [token][BLOCK_K] with rows padded against bank conflicts.
+// For block-scaled operands the host also defines X_GROUP, the columns of a token's scale.
 #pragma once
 
 #include "common/decode.cuh"

@@ -6,6 +6,25 @@
 //
 // Activations stay in their stage. So do scales, which end it, until they are copied beside the
 // decoded weights: the tokens' first, and then the weights' as [panel][word][512 bytes].
+//
+//     barrier          who arrives                              who waits
+//     full[s]          the weights' TMA, the scale warp's lanes the decoders
+//     tokens_full[s]   the tokens' TMA                          the multiplier
+//     empty[s]         the multiplier's tcgen05.commit          both TMA threads, the scale warp
+//     buffer_full[b]   each decoding warp                       the multiplier
+//     buffer_empty[b]  the multiplier's commit                  the decoders
+//     sums_full[a]     its commit, after a tile's last stage    the output warps
+//     sums_empty[a]    each output warp                         the multiplier
+//
+//     TMA          | load 0 | load 1   | load 2     | ...
+//     decoders              | decode 0 | decode 1   | decode 2   | ...
+//     multiplier                       | multiply 0 | multiply 1 | ... | the next tile
+//     output warps                                                     | store
+//
+// With one accumulator, the next tile waits until the store has read it.
+//
+// The host defines the numbers of BUFFERS and ACCUMULATORS, the TMEM_COLUMNS that hold them, and
+// X_GROUP, the columns of a token's block scale.
 #pragma once
 
 #include "common/decode.cuh"

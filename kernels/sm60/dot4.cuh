@@ -21,7 +21,7 @@ DEVICE int dot4_by_vmad(u32 a, u32 b, int c) {
     return result;
 }
 
-// FORCE_VMAD is for checking that form on later GPUs, where the assembler emulates it.
+// FORCE_VMAD is for checking that form on later GPUs, where ptxas emulates it.
 DEVICE int dot4(u32 a, u32 b, int c) {
 #if __CUDA_ARCH__ == 600 || FORCE_VMAD
     return dot4_by_vmad(a, b, c);

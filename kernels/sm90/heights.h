@@ -1,5 +1,5 @@
-/* An expert's last tile is seldom full. So a grouped wgmma kernel can have its main loop in several
- * heights, and take the least that holds a tile's rows. The planner includes this too. */
+/* An expert's last tile is seldom full. So a grouped wgmma kernel has its main loop in HEIGHTS
+ * versions, and takes the least that holds a tile's rows. The planner includes this too. */
 #ifndef NIB_KERNEL_SM90_HEIGHTS_H
 #define NIB_KERNEL_SM90_HEIGHTS_H
 

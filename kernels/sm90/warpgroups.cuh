@@ -7,6 +7,15 @@
 // Shared memory is [header][ring][output staging or inbox]. With X_GROUP_SCALES a stage ends with a
 // scale for each token.
 //
+// The ring lets the three parties work on different stages, and on different tiles:
+//
+//     TMA threads   | load 0 | 1 | 2 | wait for empty[0] | load 3 | ... | the next tile's 0 | 1 | 2
+//     consumers          | wait for full[0] | multiply 0 | multiply 1 | ... | store | multiply 0
+//     table warps   | fill the epilogue's table | wait for table_empty              | fill the next
+//
+// The consumers need most of the registers, so setmaxnreg moves them from the producers: each keeps
+// the host's CONSUMER_REGISTERS or PRODUCER_REGISTERS.
+//
 //     barrier        who arrives                                     who waits
 //     full[s]        both TMA threads, their bytes, any scale lanes  consumers
 //     empty[s]       each consumer warp, of every sharing block      both TMA threads

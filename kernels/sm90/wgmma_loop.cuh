@@ -2,7 +2,13 @@
 //
 // On the FP8 route a warp's own instructions take as long as two warps' wgmmas, and a load from
 // shared memory takes 100 cycles. So while one batch of wgmmas runs, the next is decoded into a
-// second set of registers, from words that were loaded before the batch began.
+// second set of registers, from words that were loaded before the batch began:
+//
+//     tensor cores             | batch 0           | batch 1           | batch 2
+//     the warp     decode 0, load 1, start 0, decode 1, load 2, start 1, wait for 0, decode 2, ...
+//
+// A batch is the wgmmas of one commit group. A round is the batches between two additions into
+// FP32.
 #pragma once
 
 #include "sm90/wgmma_output.cuh"
@@ -110,7 +116,7 @@ DEVICE bool multiply_round(wgmma_sum (&sums)[TILES][SUMS], const gemm_args &args
         if (column % BLOCK_K == 0)
             release_stage(reader, held, started);
         held = stage;
-        if (!more) // this branch also keeps the assembler from using the loads at once
+        if (!more) // this branch also keeps ptxas from using the loads at once
             return false;
         decode_batch(next, reader, following);
     }

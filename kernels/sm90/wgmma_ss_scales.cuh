@@ -2,7 +2,7 @@
 //
 // A piece is one wgmma's sums: 64 tokens by PIECE_N channels. One warp copies the scales of four
 // stages at a time, since those are neighbours in a token's row. Loads by the warps that multiply
-// would cost them 7%.
+// would cost them 7%. The ring has SCALE_BUFFERS of those, and X_SCALED says that tokens have any.
 #pragma once
 
 #include "sm90/warpgroups.cuh"

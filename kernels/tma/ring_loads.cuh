@@ -1,7 +1,9 @@
 // A persistent block's tiles, and the two threads that fill its ring with TMA.
 //
 // A stage starts with [slab][token][swizzled bytes], and then [weight tile][chunks]. BARE_WEIGHTS
-// are [unit][weight tile] instead, and leave their scales behind.
+// are [unit][weight tile] instead, and leave their scales behind. TMA copies a chunk in pieces of
+// PIECE_BYTES, since a box's rows have a limit. STAGING_BYTES past the ring hold output on its way
+// out.
 #pragma once
 
 #include "tma/async.cuh"

@@ -1,7 +1,20 @@
 /* The cost model of a main loop that walks along K through a ring of stages. Times are in
  * microseconds. A family describes its loop, and loop_microseconds does the rest:
  *
- *     time = earlier kernels + start + slowest(products, loads, memory) + the last tile's output
+ *     time = earlier kernels + start + slowest(work, loads, memory) + the last tile's output
+ *
+ * All but `memory` are of the busiest multiprocessor, which takes its tiles in waves:
+ *
+ *     work     the longest of three, and then the gaps between tiles:
+ *                  its stages times the time of one, with the tensor cores and decoders kept busy
+ *                  the same for one block, whose warps cannot hide their own latencies
+ *                  the trips round the ring, each as long as a load takes to return
+ *     loads    its stages' bytes, at the rate at which one multiprocessor receives them
+ *     memory   each active expert's weights, X and Y, once, at the GPU's bandwidth
+ *
+ * slowest() is a norm and not a maximum, because limits that are near each other add a little. The
+ * last wave is taken apart from the others, since it may leave most of the GPU idle. Every rate is
+ * the profile's nominal one times a constant of fitted_costs.inc.
  */
 #ifndef NIB_PLAN_COST_H
 #define NIB_PLAN_COST_H
