@@ -8,44 +8,57 @@ from suites import BASELINE, Row
 
 
 class Target(NamedTuple):
-    """The least geometric mean of peer time / Nibble time, in one step or several."""
+    """The least geometric mean of peer time / Nibble time."""
 
     suite: str
     weights: str | None
     heights: range
     peer: str
-    steps: tuple[float, ...]
+    least: float
     acts: str | None = None
+
+    def rows_in(self, rows: list[Row]) -> list[Row]:
+        return [
+            row
+            for row in rows
+            if row["suite"] == self.suite and row["m"] in self.heights
+            if self.weights in (None, row["weights"]) and self.acts in (None, row.get("acts"))
+        ]
+
+    def ratios_in(self, rows: list[Row]) -> list[float]:
+        timed = (row for row in self.rows_in(rows) if self.peer in row["peers"])
+        return [row["peers"][self.peer] / row["us"] for row in timed]
 
 
 FEW, SOME, MANY = range(1, 17), range(17, 512), range(512, 2**31)
+KEPT = 0.97  # of a lead that has been released
 TARGETS = [
-    Target("dense16", None, FEW, "humming", (1.45, 1.65)),
-    Target("dense16", None, SOME, "humming", (1.05, 1.25)),
-    Target("dense16", None, MANY, "humming", (1.00, 1.10)),
-    Target("dense8", None, FEW, "humming_token", (1.25, 1.45)),
-    Target("dense8", None, SOME, "humming_token", (0.90, 1.10)),
-    Target("dense8", None, MANY, "humming_token", (0.85, 1.00)),
-    Target("dense4", "mxfp4", MANY, "cublas_bf16", (1.30, 1.60)),
-    Target("dense4", "nvfp4", MANY, "cublas_bf16", (0.85, 1.00)),
-    Target("moe", None, range(1, 512), "humming", (1.30, 1.60), "bf16"),
-    Target("moe", None, MANY, "humming", (1.00, 1.25), "bf16"),
-    Target("moe", None, MANY, "humming_token", (0.85, 1.05), "mxfp8"),
-    Target("block8", None, FEW, "deepgemm", (1.14,)),
-    Target("block8", None, SOME, "deepgemm", (1.10,)),
-    Target("block8", None, MANY, "deepgemm", (1.00,)),
-    Target("masked8", None, range(1, 2**31), "deepgemm", (1.00,)),
-    Target("w4a8", None, FEW, "humming", (1.20,)),
-    Target("w4a8", None, range(256, 2**31), "humming", (1.05,)),
-    Target("experts", None, range(1, 2), "limit", (0.55,)),
-    Target("experts", None, range(2, 1024), "limit", (0.86,)),
-    Target("experts", None, range(1024, 8192), "limit", (0.70,)),
-    Target("experts", None, range(8192, 2**31), "limit", (0.52,)),
-    Target("input", None, MANY, "copy", (0.70, 0.85)),
-    Target("norm", None, FEW, "unfused", (1.20, 1.40)),
-    Target("norm", None, MANY, "copy", (0.70, 0.85)),
-    Target("cpu", None, FEW, "ggml", (1.00, 1.15)),
-    Target("cpu", None, MANY, "ggml", (1.10, 1.50)),
+    Target("dense16", None, FEW, "humming", KEPT * 1.34),
+    Target("dense16", None, SOME, "humming", KEPT * 1.41),
+    Target("dense16", None, MANY, "humming", KEPT * 1.15),
+    Target("dense8", None, FEW, "humming_token", KEPT * 1.20),
+    Target("dense8", None, SOME, "humming_token", KEPT * 1.19),
+    Target("dense8", None, MANY, "humming_token", KEPT * 1.004),
+    Target("dense4", "mxfp4", MANY, "cublas_bf16", KEPT * 1.47),
+    Target("dense4", "nvfp4", MANY, "cublas_bf16", KEPT * 1.02),
+    Target("moe", None, range(1, 512), "humming", KEPT * 1.35, "bf16"),
+    Target("moe", None, MANY, "humming", KEPT * 1.48, "bf16"),
+    Target("moe", None, MANY, "humming_token", KEPT * 1.06, "mxfp8"),
+    Target("block8", None, FEW, "deepgemm", 1.14),
+    Target("block8", None, SOME, "deepgemm", 1.10),
+    Target("block8", None, MANY, "deepgemm", 1.00),
+    Target("masked8", None, range(1, 2**31), "deepgemm", 1.00),
+    Target("w4a8", None, FEW, "humming", 1.20),
+    Target("w4a8", None, range(256, 2**31), "humming", 1.05),
+    Target("experts", None, range(1, 2), "limit", 0.55),
+    Target("experts", None, range(2, 1024), "limit", 0.86),
+    Target("experts", None, range(1024, 8192), "limit", 0.70),
+    Target("experts", None, range(8192, 2**31), "limit", 0.52),
+    Target("input", None, MANY, "copy", KEPT * 0.91),
+    Target("norm", None, FEW, "unfused", KEPT * 1.45),
+    Target("norm", None, MANY, "copy", KEPT * 0.95),
+    Target("cpu", None, FEW, "ggml", 1.15),
+    Target("cpu", None, MANY, "ggml", 1.50),
 ]
 # No pair may take longer than this multiple of the peer.
 SLOWEST = {"read": 3, BASELINE: 2}
@@ -62,21 +75,17 @@ def verdict(met: bool) -> str:
 
 
 def _means(rows: list[Row]) -> Iterator[str]:
-    for suite, weights, heights, peer, steps, acts in TARGETS:
-        named = [
-            row
-            for row in rows
-            if row["suite"] == suite and row["m"] in heights and weights in (None, row["weights"])
-            if acts is None or acts == row["acts"]
-        ]
-        ratios = [row["peers"][peer] / row["us"] for row in named if peer in row["peers"]]
-        if ratios:
-            mean = statistics.geometric_mean(ratios)
-            lowest, highest = (pick(row["m"] for row in named) for pick in (min, max))
+    for target in TARGETS:
+        if ratios := target.ratios_in(rows):
+            mean, heights = (
+                statistics.geometric_mean(ratios),
+                [r["m"] for r in target.rows_in(rows)],
+            )
             yield (
-                f"{suite} {weights or acts or 'all'} m={lowest}..{highest}: {mean:.3f} x {peer}"
-                f" over {len(ratios)} of {len(named)} rows; "
-                + ", ".join(f"{step:.2f} {verdict(mean >= step)}" for step in steps)
+                f"{target.suite} {target.weights or target.acts or 'all'}"
+                f" m={min(heights)}..{max(heights)}: {mean:.3f} x {target.peer}"
+                f" over {len(ratios)} of {len(heights)} rows;"
+                f" {target.least:.2f} {verdict(mean >= target.least)}"
             )
 
 

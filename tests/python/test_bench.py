@@ -12,6 +12,7 @@ import torch
 
 import cliffs
 import plot
+import tables
 import targets
 from nibble.testing.reference import Expected
 from workers import Failure, run_isolated
@@ -99,8 +100,25 @@ def test_a_target_is_a_geometric_mean():
     row = {"suite": "dense16", "weights": "mxfp4", "m": 1, "us": 2}
     rows = [row | {"peers": peers} for peers in ({"humming": 2}, {"humming": 4.5}, {})]
     assert targets.summary(rows) == [
-        "dense16 all m=1..1: 1.500 x humming over 2 of 3 rows; 1.45 met, 1.65 MISSED"
+        "dense16 all m=1..1: 1.500 x humming over 2 of 3 rows; 1.30 met"
     ]
+
+
+def test_tables_replace_only_what_lies_between_their_marks():
+    layer = {"suite": "w4a8", "weights": "int4", "acts": "fp8", "layout": "dense", "n": 8, "k": 64}
+    rows = [
+        layer | {"m": m, "us": us, "peers": {"humming": 2 * us}} for m, us in ((1, 4), (256, 600))
+    ]
+    old = "<!-- table w4a8 -->\nold\n<!-- end -->\ntext\n<!-- table moe -->\nkept\n<!-- end -->\n"
+    assert tables.updated(old, rows).splitlines() == [
+        "<!-- table w4a8 -->",
+        "| N x K | | M = 1 | 256 |",
+        "|---|---|--:|--:|",
+        "| 8 x 64 | **int4 x fp8** | 4.0 | 600 |",
+        "| | Humming | 8.0 | 1200 |",
+        *old.splitlines()[2:],
+    ]
+    assert "| `w4a8` | 256 | Humming | 2.00 |" in tables.means_table(rows)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -1,0 +1,98 @@
+"""Rewrites the tables of a page from compare.py's reports.
+
+A table lies between the lines `<!-- table NAME -->` and `<!-- end -->`. NAME is a suite's, or
+`means`. One that the reports have no rows for stays as it is.
+"""
+
+import argparse
+import json
+import re
+import statistics
+from pathlib import Path
+
+import _checkout  # noqa: F401
+from suites import Row
+from targets import TARGETS
+
+TABLE = re.compile(r"(?s)(<!-- table (\w+) -->\n).*?(<!-- end -->)")
+
+# The times beside `us`, and then the peers'.
+LABELS = {
+    "pdl_us": "with PDL",
+    "invariant_us": "batch-invariant",
+    "prepared_us": "from prepared form",
+    "from_16_bit_us": "from BF16",
+    "skewed_us": "with skewed routing",
+    "humming": "Humming",
+    "humming_token": "Humming per token",
+    "deepgemm": "DeepGEMM",
+    "cublas_bf16": "cuBLAS BF16",
+    "cublas_fp8": "cuBLAS FP8",
+    "unfused": "unfused",
+    "read": "plain read",
+    "copy": "plain copy",
+    "limit": "limit",
+}
+
+
+def _line(*cells: object) -> str:
+    return "|" + "".join(f" {cell} |" if cell != "" else " |" for cell in cells)
+
+
+def _time(row: Row | None, key: str) -> str:
+    time = row and (row | row["peers"]).get(key)
+    return "" if not time else f"{time:.1f}" if time < 99.95 else f"{time:.0f}"
+
+
+def suite_table(rows: list[Row]) -> list[str]:
+    heights = sorted({row["m"] for row in rows})
+    layers: dict[tuple[str, str], dict[int, Row]] = {}
+    for row in rows:
+        layout = f", {row['layout']}" if row["layout"] != "dense" else ""
+        shape = f"{row['n']} x {row['k']}" if row["n"] else str(row["k"])
+        layers.setdefault((shape, f"{row['weights']} x {row['acts']}{layout}"), {})[row["m"]] = row
+    lines = [
+        _line("N x K", "", f"M = {heights[0]}", *heights[1:]),
+        "|---|---|" + "--:|" * len(heights),
+    ]
+    for (shape, pair), by_height in layers.items():
+        for key, label in ({"us": f"**{pair}**"} | LABELS).items():
+            times = [_time(by_height.get(m), key) for m in heights]
+            if any(times):
+                lines.append(_line(shape if key == "us" else "", label, *times))
+    return lines
+
+
+def means_table(rows: list[Row]) -> list[str]:
+    lines = [_line("Suite", "M", "Peer", "Peer / Nibble"), "|---|---|---|--:|"]
+    for target in TARGETS:
+        if ratios := target.ratios_in(rows):
+            name = f"`{target.suite}` {target.weights or target.acts or ''}".strip()
+            heights = ", ".join(map(str, sorted({row["m"] for row in target.rows_in(rows)})))
+            mean = statistics.geometric_mean(ratios)
+            lines.append(_line(name, heights, LABELS[target.peer], f"{mean:.2f}"))
+    return lines
+
+
+def updated(page: str, rows: list[Row]) -> str:
+    def table(found: re.Match[str]) -> str:
+        start, name, end = found.groups()
+        own = [row for row in rows if name in ("means", row["suite"])]
+        if not own:
+            return found[0]
+        return start + "\n".join([*(means_table if name == "means" else suite_table)(own), end])
+
+    return TABLE.sub(table, page)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("page", type=Path, help="such as docs/performance.md")
+    parser.add_argument("reports", nargs="+", type=Path, help="from compare.py --json")
+    arguments = parser.parse_args()
+    rows = [row for path in arguments.reports for row in json.loads(path.read_bytes())["rows"]]
+    arguments.page.write_text(updated(arguments.page.read_text("utf-8"), rows), "utf-8")
+
+
+if __name__ == "__main__":
+    main()
