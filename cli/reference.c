@@ -83,8 +83,10 @@ static int trit_at(const uint8_t *block, int i) {
     return byte * 3 / 256;
 }
 
-static int rank_at(unsigned entry, int column) {
-    return (int)(entry >> (column % 4 * 8 + column / 4 * 4) & 15);
+/* An entry's even columns are in its low byte, and its odd ones in the other. */
+static int rank_at(uint16_t entry, int columns, int i) {
+    uint8_t byte = i % 2 ? entry >> 8 : entry;
+    return (int)bits_at(&byte, 16 / columns, i % columns / 2);
 }
 
 static int sign_at(uint32_t bits, int i) { return bits >> i % 8 & 1 ? -1 : 1; }
@@ -96,7 +98,7 @@ static int even_sign_at(uint32_t bits, int i) {
 }
 
 static double iq1_at(uint32_t index, uint32_t scale, uint32_t lowered, int i) {
-    return (2 * scale + 1) * (rank_at(IQ1_S_GRID[index], i % 8) - 1 + (lowered ? -0.125 : 0.125));
+    return (2 * scale + 1) * (rank_at(IQ1_S_GRID[index], 8, i) - 1 + (lowered ? -0.125 : 0.125));
 }
 
 static double iq1_m_at(const uint8_t *block, int i) {
@@ -109,9 +111,9 @@ static double iq1_m_at(const uint8_t *block, int i) {
                                              high / 8, i);
 }
 
-static double iq2_at(unsigned entry, uint32_t scale, int i) {
+static double iq2_at(uint16_t entry, uint32_t scale, int i) {
     static const int levels[] = {8, 25, 43};
-    return (0.5 + scale) / 4 * levels[rank_at(entry, i % 8)];
+    return (0.5 + scale) / 4 * levels[rank_at(entry, 8, i)];
 }
 
 /* Element `i` over d, for the types with a grid. `b` follows d. */
@@ -134,13 +136,13 @@ static double grid_value_at(nib_format format, const uint8_t *b, int i) {
                       bits_at(b + 72, 4, i / 16), i) *
                sign_at(b[32 + octet], i);
     case NIB_IQ3_XXS: {
-        int rank = rank_at(IQ3_XXS_GRID[b[i / 4]], i % 4), scale = b[67 + 4 * j] >> 4;
+        int rank = rank_at(IQ3_XXS_GRID[b[i / 4]], 4, i), scale = b[67 + 4 * j] >> 4;
         return (0.5 + scale) / 2 * (rank == 7 ? 62 : 4 + 8 * rank) *
                even_sign_at(bits_at(b + 64 + 4 * j, 7, octet % 4), i);
     }
     case NIB_IQ3_S:
         return (1.0 + 2 * bits_at(b + 104, 4, j)) * sign_at(b[72 + octet], i) *
-               (1 + 2 * rank_at(IQ3_S_GRID[b[i / 4] + 256 * bits_at(b + 64, 1, i / 4)], i % 4));
+               (1 + 2 * rank_at(IQ3_S_GRID[b[i / 4] + 256 * bits_at(b + 64, 1, i / 4)], 4, i));
     default:
         return NAN;
     }

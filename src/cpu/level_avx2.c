@@ -37,8 +37,8 @@ INLINE vbits look_up_bytes(byte_table table, vbits indices) {
                                       (__m256i)indices);
 }
 
-INLINE vbits gather(const uint32_t *table, vbits indices) {
-    return (vbits)_mm256_i32gather_epi32((const int *)table, (__m256i)indices, 4);
+INLINE vbits gather(const uint16_t *table, vbits indices) {
+    return (vbits)_mm256_i32gather_epi32((const int *)table, (__m256i)indices, 2);
 }
 
 INLINE vshort multiply_byte_pairs(vbits w, int32_t x) {

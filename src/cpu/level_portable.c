@@ -33,7 +33,7 @@ INLINE vbits look_up_bytes(byte_table table, vbits indices) {
     return load(bytes);
 }
 
-INLINE vbits gather(const uint32_t *table, vbits indices) {
+INLINE vbits gather(const uint16_t *table, vbits indices) {
     return (vbits){table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
 }
 

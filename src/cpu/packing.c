@@ -130,13 +130,31 @@ FOLDED void move_floats(transfer t, int64_t row, int lane, uint8_t *codes) {
     }
 }
 
+/* Moves the sign of column c of octet o to bit o of that column's nibble in the octet, so that one
+ * shift finds all of an octet's. It swaps two pairs of bits of the position, and so undoes itself.
+ */
+static uint32_t interleave_signs(uint32_t word) {
+    uint32_t swapped = (word >> 14 ^ word) & 0x0000CCCC;
+    word ^= swapped ^ swapped << 14;
+    swapped = (word >> 7 ^ word) & 0x00AA00AA;
+    return word ^ swapped ^ swapped << 7;
+}
+
 FOLDED void move_words(transfer t, int64_t row, int lane, uint8_t *lines) {
     const gguf_layout *gguf = &FORMATS[t.p->form.format].gguf;
     uint8_t *block = matrix_row(t.matrix, row) + words_at(gguf);
     int bytes = gguf->bytes;
+    unsigned first_signs = gguf->grid.signs.at / 32,
+             sign_words = gguf->grid.signs.width == 8 ? 8 : 0;
     for (int64_t left = t.p->blocks >> t.p->header_shift; left; left--, block += bytes)
-        for (int word = 0; word < bytes / 4; word++, lines += LINE)
-            move(t, lines + 4 * lane, block + 4 * word, 4);
+        for (int i = 0; i < bytes / 4; i++, lines += LINE) {
+            uint8_t *packed = lines + 4 * lane, *standard = block + 4 * i;
+            uint32_t word;
+            memcpy(&word, t.packing ? standard : packed, sizeof word);
+            if (i - first_signs < sign_words)
+                word = interleave_signs(word);
+            memcpy(t.packing ? packed : standard, &word, sizeof word);
+        }
 }
 
 /* Headers go first, because writing a GGUF run keeps the scales that it finds. */

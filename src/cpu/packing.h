@@ -15,7 +15,8 @@
  * GGUF block's small integers, then any zero points. Padding is all zero bits.
  *
  * GGUF types with grids or trits would grow if their codes were written out, so they stay verbatim:
- * d is the header, and each 32-bit word of the rest of a GGUF block makes a line.
+ * d is the header, and each 32-bit word of the rest of a GGUF block makes a line. Only a word that
+ * is all signs has its bits reordered.
  */
 #ifndef NIB_CPU_PACKING_H
 #define NIB_CPU_PACKING_H

@@ -50,6 +50,11 @@ static unsigned field_for(const uint8_t *block, bit_fields fields, int column) {
     return window >> at % 8 & ((1U << fields.width) - 1);
 }
 
+static unsigned rank_in(unsigned entry, int cols, int col) {
+    return cols == 4 ? entry >> (col % 2 * 8 + col / 2 * 4) & 7
+                     : entry >> (col % 2 * 8 + col / 2 * 2) & 3;
+}
+
 static gguf_run read_grid_run(const grid_layout *grid, const uint8_t *block, int column) {
     gguf_run run = {0};
     if (!grid->scattered_d.width)
@@ -70,7 +75,7 @@ static gguf_run read_grid_run(const grid_layout *grid, const uint8_t *block, int
             signs *= 0xFF;
         for (int i = 0; i < grid->low.cols; i++)
             run.codes[first + i] =
-                (entry >> (i % 4 * 8 + i / 4 * 4) & 7) | (signs >> (first + i) % 8 & 1) << 3;
+                rank_in(entry, grid->low.cols, i) | (signs >> (first + i) % 8 & 1) << 3;
     }
     return run;
 }

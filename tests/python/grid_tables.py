@@ -14,11 +14,14 @@ TEMPLATE = """\
  * They are part of the file format. Their values are ggml's (https://github.com/ggml-org/ggml),
  * Copyright (c) 2023 Georgi Gerganov, under the MIT License, as its gguf package gives them.
  *
- * An entry has a nibble for each of its 4 or 8 columns, which is the rank of that column's value
- * among the grid's values. A mask so gives four adjacent columns, one in each byte:
+ * An entry has the rank of each of its columns' values among the grid's values. Ranks lie so that a
+ * few shifts and masks put adjacent columns in adjacent bytes:
  *
- *     nibble    7   6   5   4   3   2   1   0
- *     column    7   3   6   2   5   1   4   0 */
+ *     bits            15 14  13 12  11 10   9 8   7 6   5 4   3 2   1 0
+ *     of 8 columns      7      5      3      1     6     4     2     0
+ *     of 4 columns          3             1           2           0
+ *
+ * A spare entry ends each grid, so that any entry can be read as 32 bits. */
 #ifndef NIB_TABLES_GRIDS_H
 #define NIB_TABLES_GRIDS_H
 
@@ -27,7 +30,7 @@ TEMPLATE = """\
 /* clang-format off */
 {}
 typedef struct grid_table {{
-    const unsigned *entries;
+    const unsigned short *entries;
 }} grid_table;
 
 /* In the order of iq_grid. */
@@ -50,10 +53,9 @@ def array(name):
     kind = getattr(quants, name)
     kind.init_grid()
     ranks = np.searchsorted(kind.grid_map, kind.grid[0, 0])
-    columns = np.arange(ranks.shape[1])
-    entries = (ranks << columns % 4 * 8 + columns // 4 * 4).sum(1)
-    body = wrapped(f"0x{entry:08X}" for entry in entries)
-    return f"TABLE unsigned {name}_GRID[{len(entries)}] = {{\n{body}\n}};\n"
+    shifts = [0, 8, 4, 12] if ranks.shape[1] == 4 else [0, 8, 2, 10, 4, 12, 6, 14]
+    body = wrapped(f"0x{entry:04X}" for entry in (ranks << np.array(shifts)).sum(1))
+    return f"TABLE unsigned short {name}_GRID[{len(ranks)} + 1] = {{\n{body}\n}};\n"
 
 
 def current_header():

@@ -34,8 +34,37 @@ INLINE vbits look_up_bytes(byte_table table, vbits indices) {
     return (vbits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)table), (__m512i)indices);
 }
 
-INLINE vbits gather(const uint32_t *table, vbits indices) {
-    return (vbits)_mm512_i32gather_epi32((__m512i)indices, table, 4);
+INLINE vbits gather(const uint16_t *table, vbits indices) {
+    return (vbits)_mm512_i32gather_epi32((__m512i)indices, table, 2);
+}
+
+/* A permutation covers 64 entries, and leaves the
+ * indices that its mask does not choose, so it can be chained. Eight chains hide its latency: each
+ * vector has `ways` of them, which take the table's sixty-fours in turn. */
+INLINE void walk_table(const uint16_t *table, int bits, vbits *indices, int count) {
+    int ways = 8 / count, levels = ways / 2, step = 64 * ways, size = 1 << bits;
+    __m512i chains[8];
+    UNROLLED (int i = 0; i < 8; i++)
+        chains[i] = (__m512i)indices[i / ways];
+    UNROLLED (int first = 0; first < size; first += step)
+        UNROLLED (int i = 0; i < 8; i++) {
+            const uint16_t *entries = table + first + 64 * (i % ways);
+            vhalves start = (vhalves)indices[i / ways] & (uint16_t)-step;
+            __mmask32 is_here =
+                step == size
+                    ? UINT32_MAX
+                    : _mm512_cmpeq_epi16_mask((__m512i)start, _mm512_set1_epi16((short)first));
+            chains[i] = _mm512_mask2_permutex2var_epi16((__m512i)load(entries), chains[i], is_here,
+                                                        (__m512i)load(entries + 32));
+        }
+    UNROLLED (int level = 0; level < levels; level++)
+        UNROLLED (int i = 0; i < 8; i += 2 << level) {
+            __mmask32 is_later = _mm512_test_epi16_mask((__m512i)indices[i / ways],
+                                                        _mm512_set1_epi16((short)(64 << level)));
+            chains[i] = _mm512_mask_blend_epi16(is_later, chains[i], chains[i + (1 << level)]);
+        }
+    UNROLLED (int i = 0; i < count; i++)
+        indices[i] = (vbits)chains[i * ways];
 }
 
 INLINE vint multiply_short(vint a, int32_t b) {

@@ -93,20 +93,23 @@ INLINE part_scales read_scales(const cpu_packing *p, kernel_shape shape, panel_l
 typedef struct block_codes {
     const uint8_t *lines;
     vint zero;
-    vbits octets[BLOCK / 8]; /* of verbatim weights, in place of the lines */
+    vbits quads[BLOCK / 4]; /* of verbatim weights, in place of the lines */
 } block_codes;
 
-INLINE block_codes codes_at(const cpu_packing *p, kernel_shape shape, panel_lanes w, int64_t block,
-                            const part_scales *scales) {
-    if (shape.form.is_verbatim) {
-        block_codes codes = {0};
-        UNROLLED (unsigned i = 0; i < BLOCK / 8; i++)
-            codes.octets[i] = read_octet(shape, verbatim_at(p, shape, w, block), i);
-        return codes;
-    }
-    const uint8_t *lines = w.panel + p->codes_offset + block * row_of(shape)->bits * LINE;
-    return (block_codes){lines + w.lane * (shape.form.format == NIB_F16 ? 2 : 4),
-                         shape.form.has_offsets ? scales->zero : splat_int(shape.form.zero)};
+INLINE block_codes codes_at(const cpu_packing *p, kernel_shape shape, panel_lanes w,
+                            int64_t block) {
+    block_codes codes = {.zero = splat_int(shape.form.zero)};
+    if (shape.form.is_verbatim)
+        read_verbatim(shape, verbatim_at(p, shape, w, block), codes.quads);
+    else
+        codes.lines = w.panel + p->codes_offset + block * row_of(shape)->bits * LINE +
+                      w.lane * (shape.form.format == NIB_F16 ? 2 : 4);
+    return codes;
+}
+
+INLINE void enter_part(kernel_shape shape, const part_scales *scales, block_codes *codes) {
+    if (shape.form.has_offsets)
+        codes->zero = scales->zero;
 }
 
 /* Not yet masked. */
@@ -204,7 +207,7 @@ INLINE vbits read_pair(kernel_shape shape, block_codes block, unsigned pair) {
 /* What meets word `index` of a block of X. */
 INLINE vbits read_word(kernel_shape shape, block_codes block, unsigned index) {
     if (shape.form.is_verbatim)
-        return through_table(shape, block.octets[index / 2] >> index % 2 * 4 & 0x0F0F0F0F);
+        return through_table(shape, block.quads[index]);
     if (shape.route == ROUTE_INT8)
         return has_common_zero(shape) ? read_levelled_quad(shape, block, index, COMMON_ZERO)
                                       : read_quad(shape, block.lines, index);
@@ -283,9 +286,10 @@ INLINE void decode(kernel_shape shape, const weight_strip *w, cpu_route route, i
         vbits *to = decoded_at(chunk, stored, vector, 0);
         for (int64_t block = first; block < first + blocks; block++) {
             prefetch_share(&ahead, 1);
+            block_codes codes = codes_at(&p, shape, lanes, block);
             UNROLLED (int part = 0; part < shape.form.parts; part++) {
                 part_scales scales = read_scales(&p, shape, lanes, block, part);
-                block_codes codes = codes_at(&p, shape, lanes, block, &scales);
+                enter_part(shape, &scales, &codes);
                 *to++ = (vbits)scales.scale;
                 if (shape.form.has_offsets) {
                     *to++ = (vbits)scales.offset;

@@ -87,10 +87,11 @@ INLINE void stream_panel(kernel_shape shape, const weight_strip *w, const uint8_
                     __builtin_prefetch(ahead + line * LINE);
                 const input_block *input =
                     (const input_block *)(x + block * input_block_bytes(shape.route));
+                block_codes codes = codes_at(&p, shape, lanes, block);
                 UNROLLED (int half = 0; half < shape.form.parts; half++) {
                     part_scales scales = is_early ? early[block - first][half]
                                                   : read_scales(&p, shape, lanes, block, half);
-                    block_codes codes = codes_at(&p, shape, lanes, block, &scales);
+                    enter_part(shape, &scales, &codes);
                     sum = add_part(shape, sum, stream_part(shape, &scales, codes, input, half),
                                    &scales, input, half);
                 }

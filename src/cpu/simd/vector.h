@@ -62,7 +62,8 @@ INLINE bool any_bits(vint value);
 /* Of bytes below 16. */
 INLINE vbits look_up_bytes(byte_table table, vbits indices);
 
-INLINE vbits gather(const uint32_t *table, vbits indices);
+/* The high half of each lane is anything. The table has a spare entry at its end. */
+INLINE vbits gather(const uint16_t *table, vbits indices);
 
 /* Only some levels have the rest. */
 INLINE vbits absent(vbits arguments) {
@@ -85,7 +86,11 @@ INLINE vint multiply_short(vint a, int32_t b);
 #if LANES == 16
 /* By the low 4 bits of each lane. */
 INLINE vfloat look_up_floats(vfloat table, vbits indices);
+
+/* Replaces each half of each lane of 2 or 4 vectors by its entry in a table of 2^bits, from 256. */
+INLINE void walk_table(const uint16_t *table, int bits, vbits *indices, int count);
 #else
+#define walk_table(table, bits, indices, count) absent(*(indices))
 #define look_up_floats(table, indices) ((vfloat)absent((vbits)(table) + (indices)))
 #endif
 

@@ -1,10 +1,18 @@
-/* The GGUF types that stay verbatim, decoded to octets: 8 codes of 4 bits in each lane, in the
- * order of a grid's entries (tables/grids.h). */
+/* The GGUF types that stay verbatim, decoded to quads of codes. A grid's come by way of octets,
+ * which have one quad in their low nibbles and the next in their high ones. */
 #ifndef NIB_SIMD_VERBATIM_H
 #define NIB_SIMD_VERBATIM_H
 
 #include "cpu/simd/shapes.h"
 #include "tables/grids.h"
+
+enum { OCTETS = BLOCK / 8 };
+
+/* GCC would multiply by a constant in several shifts and additions, which is slower. */
+INLINE uint32_t hidden(uint32_t factor) {
+    __asm__("" : "+r"(factor));
+    return factor;
+}
 
 /* A vector's view of a GGUF block, and the column at which one of its blocks of 32 starts. */
 typedef struct verbatim_block {
@@ -50,7 +58,16 @@ INLINE vfloat read_grid_scale(kernel_shape shape, verbatim_block block, const ui
            to_float(2 * field + 1);
 }
 
-INLINE vbits read_entry(kernel_shape shape, verbatim_block block, unsigned col) {
+/* The fields for `col` and for the columns after it, one in each half of a lane. */
+INLINE vbits read_two_fields(kernel_shape shape, verbatim_block block, bit_fields fields,
+                             unsigned col, int place) {
+    uint32_t mask = ((1U << fields.width) - 1) << place;
+    int apart = (int)field_at(fields, fields.cols) - fields.at;
+    vbits both = shifted_field(shape, block, fields, col);
+    return (both << place & mask) | (both << (16 - apart + place) & mask << 16);
+}
+
+INLINE vbits gather_entry(kernel_shape shape, verbatim_block block, unsigned col) {
     const grid_layout *grid = &row_of(shape)->gguf.grid;
     vbits index = read_bit_field(shape, block, grid->low, col);
     if (grid->high.width)
@@ -58,35 +75,83 @@ INLINE vbits read_entry(kernel_shape shape, verbatim_block block, unsigned col) 
     return gather(GRIDS[grid->kind].entries, index);
 }
 
+/* A block's entries, two to a lane. Where permutations can walk the whole grid, that is faster than
+ * gathering, up to 1,024 entries. */
+INLINE void read_entries(kernel_shape shape, verbatim_block block, int count, vbits *pairs) {
+    const grid_layout *grid = &row_of(shape)->gguf.grid;
+    int cols = grid->low.cols, bits = grid->low.width + grid->high.width;
+    if (LANES < 16 || bits > 10) {
+        UNROLLED (int i = 0; i < count; i++)
+            pairs[i] = (gather_entry(shape, block, 2 * i * cols) & 0xFFFF) |
+                       gather_entry(shape, block, (2 * i + 1) * cols) << 16;
+        return;
+    }
+    UNROLLED (int i = 0; i < count; i++) {
+        pairs[i] = read_two_fields(shape, block, grid->low, 2 * i * cols, 0);
+        if (grid->high.width)
+            pairs[i] |= read_two_fields(shape, block, grid->high, 2 * i * cols, grid->low.width);
+    }
+    walk_table(GRIDS[grid->kind].entries, bits, pairs, count);
+}
+
+/* The ranks of a block's columns, as octets. */
+INLINE void read_ranks(kernel_shape shape, verbatim_block block, vbits octets[OCTETS]) {
+    int cols = row_of(shape)->gguf.grid.low.cols, count = BLOCK / cols / 2;
+    vbits pairs[OCTETS];
+    read_entries(shape, block, count, pairs);
+    UNROLLED (int i = 0; i < count; i++) {
+        vbits pair = pairs[i];
+        if (cols == 4) {
+            vbits swapped = (pair >> 12 ^ pair) & 0xF0F0;
+            octets[i] = pair ^ swapped ^ swapped << 12;
+        } else {
+            octets[2 * i] = (pair & 0x3333) | (pair << 14 & 0x33330000);
+            octets[2 * i + 1] = (pair >> 16 & 0x3333) | (pair >> 2 & 0x33330000);
+        }
+    }
+}
+
 /* In the top bit of each nibble. Copies of seven bits, 7 apart, bring each bit to its nibble with
  * no carries. A second multiplication sums the nibbles into the last, whose low bit is the parity.
  */
-INLINE vbits read_signs(kernel_shape shape, verbatim_block block, unsigned col) {
-    const uint32_t tops = 0x88888888, last = 0x80000000;
+INLINE vbits read_signs(kernel_shape shape, verbatim_block block, unsigned octet) {
+    const uint32_t tops = 0x88888888;
     bit_fields signs = row_of(shape)->gguf.grid.signs;
-    vbits field = shifted_field(shape, block, signs, col);
+    if (signs.width == 8) /* see interleave_signs */
+        return shifted_field(shape, block, signs, 0) << (3 - octet) & tops;
+    vbits field = shifted_field(shape, block, signs, 8 * octet);
     if (signs.width == 1)
         return (vbits)((vint)(field << 31) >> 31) & tops;
-    vbits seven = (field & 127) * (0x00204081 << 3) & tops;
-    return seven | ((signs.width == 8 ? field << 24 : seven * 0x11111111) & last);
+    vbits seven = (field & 127) * hidden(0x00204081 << 3) & tops;
+    return seven | (seven * hidden(0x11111111) & 0x80000000);
 }
 
-/* Four columns' codes, one in each byte. Each byte is multiplied in the top of a 16-bit half. */
+/* Four columns' codes, one in each byte. Each byte is multiplied in the top of a 16-bit half. Along
+ * 16 columns only the byte changes, or in the last 16 only the power, so one place is found. */
 INLINE vbits read_trit_quad(verbatim_block block, unsigned col) {
-    trit_place place = trit_of(block.col + col);
-    vhalves bytes = (vhalves)load(block.lines + place.byte / 4 * LINE);
-    vhalves even = (bytes << 8) * (uint16_t)place.power >> 8;
-    vhalves odd = (bytes & 0xFF00) * (uint16_t)place.power >> 8;
-    return (vbits)(even * 3 >> 8 | (odd * 3 & 0xFF00));
+    const unsigned last = 240, first = block.col + col / 16 * 16;
+    trit_place place = trit_of(first), further = trit_of(last + col % 16);
+    bool is_last = col >= 16 && first == last;
+    uint16_t power = is_last ? further.power : place.power, three = hidden(3);
+    vhalves bytes =
+        (vhalves)load(block.lines + (place.byte / 4 + (is_last ? 0 : col % 16 / 4)) * LINE);
+    vhalves even = bytes * power & 0xFF, odd = (bytes & 0xFF00) * power >> 8;
+    return (vbits)(even * three >> 8 | (odd * three & 0xFF00));
 }
 
-INLINE vbits read_octet(kernel_shape shape, verbatim_block block, unsigned octet) {
-    unsigned col = 8 * octet;
-    if (row_of(shape)->gguf.has_trits)
-        return read_trit_quad(block, col) | read_trit_quad(block, col + 4) << 4;
-    vbits codes = read_entry(shape, block, col) | read_signs(shape, block, col);
-    return row_of(shape)->gguf.grid.low.cols == 8 ? codes
-                                                  : codes | read_entry(shape, block, col + 4) << 4;
+INLINE void read_verbatim(kernel_shape shape, verbatim_block block, vbits quads[BLOCK / 4]) {
+    if (row_of(shape)->gguf.has_trits) {
+        UNROLLED (unsigned i = 0; i < BLOCK / 4; i++)
+            quads[i] = read_trit_quad(block, 4 * i);
+        return;
+    }
+    vbits octets[OCTETS];
+    read_ranks(shape, block, octets);
+    UNROLLED (unsigned i = 0; i < OCTETS; i++) {
+        vbits codes = octets[i] | read_signs(shape, block, i);
+        quads[2 * i] = codes & 0x0F0F0F0F;
+        quads[2 * i + 1] = codes >> 4 & 0x0F0F0F0F;
+    }
 }
 
 #endif
