@@ -216,7 +216,7 @@ static void the_last_expert_lies_past_four_gigabytes(void **state) {
     SUCCEEDS(cpu_backend.prepare(&desc, &(nib_options){.out_type = NIB_F32, .layout = NIB_INDEXED},
                                  packed, &op, &range));
     float y[SIZE];
-    nib_run_args args = {sizeof args, 1, .y = y, .routing = &expert, .top_k = 1};
+    nib_run_args args = {sizeof args, 1, .y = y, .routing = &expert, .top_k = 1, .routing_cols = 1};
     cpu_multiply(op, &x, &args, map(cpu_scratch_bytes(op, 1)));
     for (int n = 0; n < SIZE; n++)
         assert_true(y[n] == SIZE);
