@@ -59,6 +59,7 @@ CHANGES = {
     "deepseek_v2": _TOP_2,
     "deepseek_v4": {"num_key_value_heads": 1, "num_hidden_layers": 4},
     "dots1": _TOP_2 | {"n_routed_experts": 4, "n_shared_experts": 1},
+    "dots3_note_text": {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2},
     "dots3_note_vision_encoder": {"mlp_layer_types": ["dense"] * 2},
     "falcon_h1": {"mamba_d_ssm": 128},
     "gemma4_text": {
@@ -71,8 +72,11 @@ CHANGES = {
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
     "hunyuan_v1_dense": _HEAD,
     "hunyuan_v1_moe": _HEAD,
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"index_num_heads": 1},
+    "lara_mini": {"num_hidden_layers": 3},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "lfm3": {"num_hidden_layers": 3},
     "llava": {"image_token_index": 95},
     "longcat_flash": {"head_dim": 16},
     "mamba2": {"num_heads": 4},
@@ -80,6 +84,14 @@ CHANGES = {
     "ministral": _HEAD,
     "nemotron": {"num_key_value_heads": 2},
     "nemotron_h": {"layers_block_type": ["mamba", "moe", "attention", "mlp"]},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 32,
+        "indexer_budget": 16,
+        "indexer_compress_ratio": 4,
+    },
+    "recurrent_gemma": {"num_hidden_layers": 3},
     "reformer": {"is_decoder": True, "axial_pos_embds": False},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 8, "attn_layer_period": 2, "attn_layer_offset": 1},
@@ -103,7 +115,13 @@ def small_config(default, **changes):
             arguments[name] = small_config(value)
         elif size is not None and _is_size(value) and (value or name.startswith("first")):
             arguments[name] = size
-    return type(default)(**arguments | CHANGES.get(default.model_type, {}) | changes)
+    arguments |= CHANGES.get(default.model_type, {}) | changes
+    config = type(default)(**arguments)
+    for name in {"layer_types", "mlp_layer_types"} & vars(default).keys() - arguments.keys():
+        kinds, own = list(dict.fromkeys(vars(default)[name] or ())), vars(config)[name] or ()
+        if len(set(own)) < len(kinds) == len(own):  # so that a hybrid has each kind of block
+            config = type(default)(**(arguments := arguments | {name: kinds}))
+    return config
 
 
 def kept_parameters(model):
