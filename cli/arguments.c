@@ -34,6 +34,8 @@ static const struct {
     [OPT_LAYOUT] = {"--layout", "dense|indexed|contiguous|masked", "of the rows (dense)"},
     [OPT_EXPERTS] = {"--experts", "E", "how many experts (1)"},
     [OPT_TOP_K] = {"--top-k", "T", "experts per token, in a whole layer of width N (4)"},
+    [OPT_ACTIVATION] = {"--activation", "swiglu|geglu|geglu_tanh", "of the experts (swiglu)"},
+    [OPT_RANKS] = {"--ranks", "R", "GPUs that share each layer, or its experts (1)"},
     [OPT_RANGE] = {"--range", "R", "spread of block exponents in a weight row (ordinary)"},
     [OPT_OUT_TYPE] = {"--out-type", "bf16|f16|f32", "of the result (bf16; f16 for f16 input)"},
     [OPT_DEVICE] = {"--device", "cpu|cuda", "where to run (the GPU, if it is usable)"},
@@ -188,6 +190,12 @@ nib_encoding weights_option(const arguments *args, nib_format absent) {
 nib_encoding acts_option(const arguments *args, nib_format absent) {
     return (nib_encoding){.format = format_option(args, OPT_ACTS, absent),
                           .group = number_option(args, OPT_ACTS_GROUP, 0, 0)};
+}
+
+nib_target target_option(const arguments *args) {
+    nib_target target;
+    check_name(OPT_ARCH, nib_target_parse(args->values[OPT_ARCH], &target));
+    return target;
 }
 
 nib_options plan_options(const arguments *args) {

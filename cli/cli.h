@@ -87,6 +87,8 @@ typedef enum option_id {
     OPT_LAYOUT,
     OPT_EXPERTS,
     OPT_TOP_K,
+    OPT_ACTIVATION,
+    OPT_RANKS,
     OPT_RANGE,
     OPT_OUT_TYPE,
     OPT_DEVICE,
@@ -144,6 +146,7 @@ void refuse_options(const arguments *args, uint64_t options, const char *reason)
 
 nib_encoding weights_option(const arguments *args, nib_format absent);
 nib_encoding acts_option(const arguments *args, nib_format absent);
+nib_target target_option(const arguments *args);
 nib_options plan_options(const arguments *args);
 
 /* --device, or else the best one present. */
@@ -200,6 +203,7 @@ void dequantize_command(const arguments *args);
 void matmul_command(const arguments *args);
 void plan_command(const arguments *args);
 void compile_command(const arguments *args);
+void bundle_command(const arguments *args);
 void bench_command(const arguments *args);
 void selftest_command(const arguments *args);
 

@@ -8,8 +8,7 @@ static nib_weights_desc describe_weights(const arguments *args) {
                              .experts = number_option(args, OPT_EXPERTS, 1, 1),
                              .n = number_option(args, OPT_N, 1, 0),
                              .k = number_option(args, OPT_K, 1, 0)};
-    if (nib_target_parse(args->values[OPT_ARCH], &desc.target) != NIB_OK)
-        die(EXIT_BAD_USAGE, "--arch: %s", nib_last_error());
+    desc.target = target_option(args);
     return desc;
 }
 
