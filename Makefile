@@ -5,6 +5,7 @@ JOBS ?= $(shell nproc)
 SANITIZE_SKIP ?= kernels
 FUZZ_TARGETS ?= safetensors config gguf
 FUZZ_SECONDS ?= 600
+VLLM ?= 0.26.0
 
 # uv compiles nothing ahead, so each process that a test starts would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -36,7 +37,7 @@ BUILD_WITH = cmake -S . -B $(1) -DCMAKE_BUILD_TYPE=None \
 	MAKEFLAGS=--no-print-directory cmake --build $(1) --parallel $(JOBS) --target $(3)
 
 .PHONY: all run test test-full test-tiles test-model test-producers test-architectures \
-	test-tools budgets sanitize sanitize-heap fuzz lint lint-c lint-python format install clean
+	test-tools test-vllm budgets sanitize sanitize-heap fuzz lint lint-c lint-python format install clean
 .NOTPARALLEL:
 
 all:
@@ -85,6 +86,15 @@ build/tools/installed: tests/python/models/requirements.txt | $(PYTHON)
 	$(PYTHON) -c 'import site; print(site.getsitepackages()[0])' \
 		> $$(echo $(@D)/lib/*/site-packages)/shared.pth
 	$(@D)/bin/python -m pip install --quiet --no-compile --requirement $<
+	touch $@
+
+# Real vLLM, which needs no GPU; see docs/vllm.md.
+test-vllm: all $(PYTHON) build/vllm/$(VLLM)/installed
+	@$(WITH_NVRTC) PYTHONPATH=$(abspath build/vllm/$(VLLM)) $(PYTHON) -m pytest -q tests/vllm $(TESTS)
+
+build/vllm/%/installed: tests/vllm/requirements.txt | $(PYTHON)
+	UV_HTTP_TIMEOUT=300 $(VENV)/bin/uv pip install --quiet --python $(PYTHON) --no-deps \
+		--target $(@D) vllm==$* --requirement $<
 	touch $@
 
 # Each fails if a time is over its budget, so the machine must be idle.

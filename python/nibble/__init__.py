@@ -1,7 +1,7 @@
 """Low-bit matrix multiplication for language-model inference: pack, prepare, run.
 
 The package has three parts, and each imports only those before it: _binding, _pytorch and
-_transformers.
+_transformers. A fourth, _vllm, stands on the first two, and only vLLM imports it.
 """
 
 from typing import TYPE_CHECKING

@@ -60,6 +60,13 @@ def test_a_part_imports_only_those_below_it(part):
     assert own and own <= allowed
 
 
+def test_the_vllm_plug_in_stands_beside_the_transformers_part():
+    used = {name for module in modules_of("_vllm") for name in IMPORTS[module]}
+    assert "nibble._binding.op" in used and used.isdisjoint(modules_of("_transformers"))
+    users = {module for module in FILES if any(name.startswith("vllm") for name in IMPORTS[module])}
+    assert users <= set(modules_of("_vllm"))
+
+
 def test_other_libraries_stay_in_their_parts():
     def users(library, *parts):
         modules = (module for part in parts for module in modules_of(part))

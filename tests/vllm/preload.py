@@ -1,0 +1,9 @@
+"""What every engine imports, for the process that they are forked from."""
+
+import vllm.model_executor.layers.quantization as quantization
+import vllm.model_executor.models.llama
+import vllm.v1.engine.llm_engine
+import vllm.v1.worker.gpu_worker  # noqa: F401
+from vllm import LLM  # noqa: F401
+
+quantization.get_quantization_config("fp8")  # which imports them all
