@@ -12,6 +12,7 @@ from typing import Any
 
 import _checkout  # noqa: F401
 import peers
+import serve
 import targets
 from cases import Layer, common_arguments, describe_device, save
 from nibble import Encoding
@@ -33,8 +34,8 @@ from workers import CORES, Failure, in_new_process, run_isolated
 def parse_arguments() -> argparse.Namespace:
     parser = common_arguments(__doc__)
     add = parser.add_argument
-    all_peers = sorted({peer for suite in SUITES.values() for peer in suite.peers})
-    add("--suite", nargs="+", action="extend", choices=SUITES, required=True)
+    all_peers = sorted({peer for suite in SUITES.values() for peer in suite.peers} | {serve.PEER})
+    add("--suite", nargs="+", action="extend", choices=[*SUITES, "serve"], required=True)
     add("--weights", nargs="+", metavar="FORMAT", help="only these")
     add("--acts", nargs="+", metavar="FORMAT", help="only these")
     add("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS, help="of the pairs suite")
@@ -43,6 +44,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--no-warm", action="store_true", help="skip compiling in parallel: the caches are full")
     add("--commit", help="for the report, where git cannot say")
     arguments = parser.parse_args()
+    if "serve" in arguments.suite and set(arguments.suite) != {"serve"}:
+        parser.error("the serve suite needs the whole GPU: run it on its own")
     if "cpu" in arguments.suite:
         if set(arguments.suite) != {"cpu"} and arguments.device != "cpu":
             parser.error("a report is of one device: run the cpu suite on its own")
@@ -146,6 +149,8 @@ def main() -> int:
     device["versions"] |= peers.versions()
     print(device["device"], device["versions"], "times in microseconds", flush=True)
     report: dict[str, Any] = {"commit": commit, **device, "rows": [], "failures": []}
+    if "serve" in arguments.suite:
+        return serve.run_suite(arguments, report)
     heading = ""
     reported: set[tuple[str, str]] = set()
     for case, result in results_of(arguments):

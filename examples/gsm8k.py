@@ -2,6 +2,7 @@
 
     python examples/gsm8k.py openai/gpt-oss-20b test.jsonl --acts mxfp8
     torchrun --standalone --nproc-per-node 2 examples/gsm8k.py openai/gpt-oss-20b test.jsonl
+    python examples/gsm8k.py openai/gpt-oss-20b test.jsonl --vllm --tensor-parallel-size 2
 
 Each line of the file is a JSON object with a "question", and an "answer" that ends "#### NUMBER".
 """
@@ -12,7 +13,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +26,9 @@ import nibble
 
 INSTRUCTION = 'Work it out, and end with "#### " and the number alone.'
 NUMBER = r"(?<![\d)])-?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?"
+
+# From prompts and their tokeniser to the tokens of each reply.
+Generate = Callable[[list[list[int]], Any], Iterator[list[int]]]
 
 
 class Problem(NamedTuple):
@@ -62,10 +66,10 @@ def read_problems(path: Path) -> list[Problem]:
     return problems
 
 
-def replies(model: Any, problems: list[Problem], arguments: argparse.Namespace) -> Iterator[str]:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model, padding_side="left")
+def replies(generate: Generate, problems: list[Problem], model: str) -> Iterator[str]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    is_chat, batch = bool(tokenizer.chat_template), arguments.batch
+    is_chat = bool(tokenizer.chat_template)
 
     def prompt(problem: Problem) -> Any:
         text = f"{problem.question}\n{INSTRUCTION}"
@@ -74,21 +78,55 @@ def replies(model: Any, problems: list[Problem], arguments: argparse.Namespace) 
         chat = [{"role": "user", "content": text}]
         return tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
 
-    for start in range(0, len(problems), batch):
-        prompts = list(map(prompt, problems[start : start + batch]))
-        inputs = tokenizer(
-            prompts, padding=True, add_special_tokens=not is_chat, return_tensors="pt"
-        )
-        tokens = model.generate(
-            **inputs.to(model.device),
-            do_sample=False,
-            max_new_tokens=arguments.max_new_tokens,
-            pad_token_id=tokenizer.pad_token_id,
-        )
-        for text in tokenizer.decode(
-            tokens[:, inputs.input_ids.shape[1] :], skip_special_tokens=True
-        ):
-            yield text if is_chat else text.partition("\nQuestion:")[0]
+    prompts = tokenizer(list(map(prompt, problems)), add_special_tokens=not is_chat).input_ids
+    for tokens in generate(prompts, tokenizer):
+        text = str(tokenizer.decode(tokens, skip_special_tokens=True))
+        yield text if is_chat else text.partition("\nQuestion:")[0]
+
+
+def with_transformers(arguments: argparse.Namespace, has_ranks: bool) -> Generate:
+    model = nibble.from_pretrained(
+        arguments.model,
+        join_ranks(arguments.device) if has_ranks else arguments.device,
+        weights=arguments.weights,
+        acts=arguments.acts,
+        parallel=arguments.parallel if has_ranks else None,
+    )
+
+    def generate(prompts: list[list[int]], tokenizer: Any) -> Iterator[list[int]]:
+        for start in range(0, len(prompts), arguments.batch):
+            batch = {"input_ids": prompts[start : start + arguments.batch]}
+            inputs = tokenizer.pad(batch, return_tensors="pt")
+            tokens = model.generate(
+                **inputs.to(model.device),
+                do_sample=False,
+                max_new_tokens=arguments.max_new_tokens,
+                pad_token_id=tokenizer.pad_token_id,
+            )
+            yield from tokens[:, inputs.input_ids.shape[1] :].tolist()
+
+    return generate
+
+
+def with_vllm(arguments: argparse.Namespace) -> Generate:
+    """vLLM starts its own ranks, and makes its own batches."""
+    import vllm
+
+    options = {
+        "quantization": "nibble",
+        "additional_config": {"nibble": {"weights": arguments.weights, "acts": arguments.acts}},
+        "tensor_parallel_size": arguments.tensor_parallel_size or 1,
+        "enable_expert_parallel": arguments.parallel == "expert",
+    }
+    engine = vllm.LLM(arguments.model, **options | arguments.vllm_options)
+    greedy = vllm.SamplingParams(temperature=0, max_tokens=arguments.max_new_tokens)
+
+    def generate(prompts: list[list[int]], _: Any) -> Iterator[list[int]]:
+        requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+        for result in engine.generate(requests, greedy, use_tqdm=sys.stderr.isatty()):
+            yield list(result.outputs[0].token_ids)
+
+    return generate
 
 
 def join_ranks(device: str) -> str:
@@ -104,15 +142,12 @@ def join_ranks(device: str) -> str:
 def evaluate(arguments: argparse.Namespace) -> None:
     problems = read_problems(arguments.problems)[: arguments.limit]
     has_ranks = int(os.environ.get("WORLD_SIZE", 1)) > 1
-    device = join_ranks(arguments.device) if has_ranks else arguments.device
+    if arguments.vllm and has_ranks:
+        raise ValueError("--vllm does not go with torchrun; give --tensor-parallel-size")
+    if not arguments.vllm and (arguments.tensor_parallel_size or arguments.vllm_options):
+        raise ValueError("--tensor-parallel-size and --vllm-options need --vllm")
+    generate = with_vllm(arguments) if arguments.vllm else with_transformers(arguments, has_ranks)
     reports = not has_ranks or dist.get_rank() == 0
-    model = nibble.from_pretrained(
-        arguments.model,
-        device,
-        weights=arguments.weights,
-        acts=arguments.acts,
-        parallel=arguments.parallel if has_ranks else None,
-    )
     correct = 0
     with contextlib.ExitStack() as stack:
         log = (
@@ -120,7 +155,7 @@ def evaluate(arguments: argparse.Namespace) -> None:
             if reports and arguments.output
             else None
         )
-        texts = replies(model, problems, arguments)
+        texts = replies(generate, problems, arguments.model)
         for done, (problem, text) in enumerate(zip(problems, texts, strict=True), 1):
             is_right = final_number(text) == problem.answer
             correct += is_right
@@ -155,6 +190,11 @@ def main(words: list[str] | None = None) -> None:
     parser.add_argument("--batch", type=positive, default=16)
     parser.add_argument("--max-new-tokens", type=positive, default=1024)
     parser.add_argument("--output", type=Path, help="a new file for every reply, as JSON Lines")
+    parser.add_argument("--vllm", action="store_true", help="run in vLLM, not in transformers")
+    parser.add_argument("--tensor-parallel-size", type=positive, help="vLLM's ranks")
+    parser.add_argument(
+        "--vllm-options", type=json.loads, default={}, help="more for LLM(), as JSON"
+    )
     try:
         evaluate(parser.parse_args(words))
     except (nibble.Error, OSError, ValueError) as error:
