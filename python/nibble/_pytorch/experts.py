@@ -97,10 +97,13 @@ def activation_of(experts: torch.nn.Module, layout: Layout) -> Options | None:
     exponents = torch.tensor([half / 2 for half in range(-8, 12)] + [8, 12, 16, 40], device="cpu")
     points = torch.cat([2**exponents, -(2**exponents)]).bfloat16()
     x = torch.cartesian_prod(points, points) if layout.halves else points[:, None]
-    gate, up = x.float().split(1, 1) if layout.halves else (None, x.float())
-    want = _activated(experts, gate, up)
+    # On a GPU, transformers may have given the activation a kernel that runs only there.
+    stack = experts.get_parameter("down_proj")
+    given = x.to("cpu" if stack.is_meta else stack.device, torch.float32)
+    gate, up = given.T.contiguous()[..., None] if layout.halves else (None, given)
+    want = _activated(experts, gate, up).cpu()
     # Where the curve is near zero, the error is measured against its value at one.
-    at_one = 1 if gate is None else _activated(experts, torch.ones_like(gate), up).abs()
+    at_one = 1 if gate is None else _activated(experts, torch.ones_like(gate), up).abs().cpu()
     identity = torch.eye(x.shape[1], dtype=x.dtype, device="cpu")
     weights = pack(identity, halves=layout.halves and "split")
     for options in _candidates(experts, gate is not None):

@@ -53,9 +53,9 @@ def test_a_failure_changes_nothing():
     assert not small.packed_modules(layers)
 
 
-def test_a_transformers_model_in_memory_is_saved_and_loaded(tmp_path):
+def test_a_transformers_model_in_memory_is_saved_and_loaded(device, tmp_path):
     references = small.saved(small.build("mixtral"), tmp_path / "plain")
-    model = nibble.quantize_module(copy.deepcopy(references[1]), "mxfp4")
+    model = nibble.quantize_module(copy.deepcopy(references[1]).to(device), "mxfp4", max_m=32)
     assert len(small.packed_modules(model)) == 10
     assert model.num_parameters() == references[0].num_parameters()
     model.save_pretrained(tmp_path / "saved")

@@ -19,12 +19,13 @@ from writers import WRITERS
 import nibble
 from layers import assert_same_bits
 
+NO_HUB = {"use_kernels": False}  # on a GPU, transformers would download kernels of its own
 FORMATS = ["mxfp4", "nvfp4", "mxfp8", "fp8", "int2", "int3", "int4", "int8", "bf16", "f16"]
 
 
 def load(factory, folder, *settings, **arguments):
     config = nibble.NibbleConfig(*settings, max_m=32)
-    return factory.from_pretrained(folder, quantization_config=config, **arguments)
+    return factory.from_pretrained(folder, quantization_config=config, **NO_HUB, **arguments)
 
 
 def saved(tiny, folder):
@@ -110,6 +111,7 @@ def test_other_arguments_reach_transformers(device, tmp_path):
     tiny = gpt_oss()
     tiny.save(tmp_path / "inner")
     arguments = {"subfolder": "inner", "attn_implementation": "eager", "use_cache": False}
+    arguments |= NO_HUB
     for device_map in ("auto", {"model": device, "lm_head": device}):
         model = nibble.from_pretrained(tmp_path, device_map=device_map, max_m=32, **arguments)
         assert (model.config._attn_implementation, model.config.use_cache) == ("eager", False)
