@@ -12,6 +12,7 @@ from engines import ON_GPU
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
+VERSION = importlib.metadata.version("vllm")
 
 
 def write_entry_points(folder):
@@ -40,13 +41,13 @@ def environment(tmp_path_factory):
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
-        "VLLM_CACHE_ROOT": str(ROOT / "build/vllm/cache"),
+        "VLLM_CACHE_ROOT": str(ROOT / "build/vllm/cache" / VERSION),
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     }
     if not ON_GPU:
         os.environ |= {"OMP_NUM_THREADS": "1", "TORCH_COMPILE_DISABLE": "1"}
-        if importlib.metadata.version("vllm") != "0.26.0":  # later runners have Triton kernels
+        if VERSION != "0.26.0":  # later runners have Triton kernels
             os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 

@@ -5,7 +5,7 @@ import subprocess
 import checkpoints
 import pytest
 import torch
-from engines import run, score
+from engines import run, score, start
 from program import BUILD
 
 WEIGHT_ONLY = {"acts": "bf16"}
@@ -90,6 +90,30 @@ def test_layers_that_vllm_reorders_as_it_loads(tmp_path):
     checkpoints.quantise(model, lambda name: "compressed_fp8_channel" if "layers" in name else None)
     model.tensors["embed_out.weight"] = model.tensors.pop("lm_head.weight")
     assert "query_key_value (2)" in check(model, tmp_path).layers("On Nibble, fp8 x bf16")
+
+
+def begin_and_find_cache_scales(folder):
+    scales = start(folder, kv_cache_dtype="fp8").apply_model(
+        lambda model: [m._k_scale_float for m in model.modules() if hasattr(m, "_k_scale_float")]
+    )
+    return scales[0]
+
+
+def with_cache_scales(model):
+    for layer in range(2):
+        for name in ("k_proj.k_scale", "v_proj.v_scale"):
+            model.tensors[f"model.layers.{layer}.self_attn.{name}"] = torch.tensor(0.25)
+    return model
+
+
+def test_a_16_bit_cache_passes_over_the_checkpoints_scales(tmp_path):
+    check(with_cache_scales(checkpoints.llama("modelopt_fp8")), tmp_path, nibble=WEIGHT_ONLY)
+
+
+@pytest.mark.gpu
+def test_an_fp8_cache_takes_the_checkpoints_scales(tmp_path):
+    folder = with_cache_scales(checkpoints.llama("modelopt_fp8")).save(tmp_path)
+    assert run(begin_and_find_cache_scales, folder).result == [0.25, 0.25]
 
 
 # ---- Quantised activations, whose own error the reference does not have ----

@@ -4,10 +4,14 @@ It is vLLM's own CPU platform, with the few compiled operations that it needs wr
 It keeps the piecewise compilation that GPUs use.
 """
 
+import importlib.metadata
 import os
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
+
+IS_OLDEST = importlib.metadata.version("vllm") == "0.26.0"
+BATCH_INVARIANCE = "vllm.model_executor.layers.batch_invariant" if IS_OLDEST else "vllm.model_executor.determinism.batch_invariant"
 
 libraries = {name: torch.library.Library(name, "FRAGMENT") for name in ("_C", "_moe_C")}
 
@@ -138,9 +142,8 @@ class TorchPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, config):
-        from vllm.model_executor.layers import batch_invariant
-
-        batch_invariant.enable_batch_invariant_mode = lambda: None  # it installs Triton kernels
+        if os.environ.get("VLLM_BATCH_INVARIANT"):  # the mode would install Triton kernels
+            importlib.import_module(BATCH_INVARIANCE).enable_batch_invariant_mode = lambda: None
         mode = config.compilation_config.mode
         super().check_and_update_config(config)
         config.compilation_config.mode, config.compilation_config.compile_sizes = mode, []

@@ -16,6 +16,7 @@ from .._binding.library import Error, Status
 from .._binding.planning import Options, Problem, plan
 from .._binding.tensors import FLOAT_TYPES, float_format, resolve, target_of
 from .catalog import Catalog, is_plain
+from .readers import Readers
 from .report import Report
 from .settings import Settings
 
@@ -33,7 +34,7 @@ class Context:
         self.settings = settings = Settings.of(engine.additional_config)
         _check_engine(engine)
         self.catalog = Catalog(Model(_folder_of(engine, model)), mappers)
-        self.report = Report()
+        self.report, self.readers = Report(), Readers()
         self.device = resolve(torch.get_default_device())
         self.target = target_of(self.device)
         self.dtype = engine.model_config.dtype

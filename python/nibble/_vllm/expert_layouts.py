@@ -1,5 +1,6 @@
 """The two ways in which vLLM's loaders deliver experts. "w13" is gate and up, and "w2" is down."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -73,8 +74,7 @@ class SeparateExperts(ExpertsMethod):
                 return False
             key = expert, shard_id
             if sign(param) and (tensors := inbox.add(key, suffix, owned(loaded_weight))):
-                with about(f"{self._prefix}.{expert_id}"):
-                    self._take(expert, shard_id, tensors)
+                self._take(expert, shard_id, tensors)
             return True
 
         vars(load)["supports_moe_loading"] = True
@@ -82,14 +82,23 @@ class SeparateExperts(ExpertsMethod):
 
     def _take(self, expert: int, shard: str, tensors: dict[str, Tensor]) -> None:
         if "bias" in tensors and tensors.pop("bias").any():  # GPTQ's tools write zeros
-            raise Error("it has a bias, which the model's experts do not", Status.UNSUPPORTED)
-        width, hidden = self._shape
+            reason = "an expert has a bias, which the model's do not"
+            raise Error(f"{self._prefix}: {reason}", Status.UNSUPPORTED)
         if shard == "w2":
-            [down] = _of_shape(self.down.read([tensors]), hidden, width)
-            self.down.put([(down, slice(0, hidden))], self._share, expert)
+            self.down.read([tensors], functools.partial(self._put_down, expert))
         elif halves := self._halves.add(expert, shard, tensors):
-            layers = _of_shape(self.gate_up.read([halves["w1"], halves["w3"]]), width, hidden)
-            self.gate_up.put([(layer, self._share) for layer in layers], slice(0, hidden), expert)
+            parts = [halves["w1"], halves["w3"]]
+            self.gate_up.read(parts, functools.partial(self._put_gate_up, expert))
+
+    def _put_gate_up(self, expert: int, layers: list[Layer]) -> None:
+        width, hidden = self._shape
+        runs = [(layer, self._share) for layer in _of_shape(layers, width, hidden)]
+        self.gate_up.put(runs, slice(0, hidden), expert)
+
+    def _put_down(self, expert: int, layers: list[Layer]) -> None:
+        width, hidden = self._shape
+        [down] = _of_shape(layers, hidden, width)
+        self.down.put([(down, slice(0, hidden))], self._share, expert)
 
     def require_all_loaded(self) -> None:
         for inbox in self._inboxes.values():

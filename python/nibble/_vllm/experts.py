@@ -67,6 +67,7 @@ class ExpertsMethod(FusedMoEMethodBase):
         return FusedMoEQuantConfig.make()
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        self._context.readers.finish()
         with about(self._prefix):
             self.require_all_loaded()
             for name, packer in (("gate_up", self.gate_up), ("down", self.down)):
@@ -133,12 +134,13 @@ class ExpertsMethod(FusedMoEMethodBase):
 
 def _scoring_of(context: Context, layer: Any) -> str | None:
     """None unless vLLM's router is a plain softmax, whose choices nothing else needs."""
+    outputs = getattr(context.engine, "aux_output_config", context.engine.model_config)  # it moved
     is_special = (
         layer.use_grouped_topk
         or layer.custom_routing_function is not None
         or layer.e_score_correction_bias is not None
         or layer.routed_scaling_factor != 1
         or layer.moe_config.moe_parallel_config.use_all2all_kernels
-        or context.engine.model_config.enable_return_routed_experts
+        or outputs.enable_return_routed_experts
     )
     return None if is_special else _SCORINGS.get(layer.moe_config.routing_method.name)

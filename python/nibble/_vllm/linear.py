@@ -1,5 +1,6 @@
 """Dense layers and the output head."""
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -87,18 +88,17 @@ class LinearMethod(LinearMethodBase):
             if tensors := self._inbox.add(shard, suffix, owned(loaded_weight)):
                 self._parts[shard] = tensors
             if sum(map(self._partitions_in, self._parts)) >= self._partitions:
-                with about(self._prefix):
-                    self._pack()
+                parts, self._parts = self._parts, {}
+                self._packer.read(list(parts.values()), functools.partial(self._pack, list(parts)))
 
         return load
 
     def _partitions_in(self, shard: Any) -> int:
         return self._partitions if shard is None else len(shard) if type(shard) is tuple else 1
 
-    def _pack(self) -> None:
-        parts, self._parts = self._parts, {}
+    def _pack(self, shards: Sequence[Any], layers: Sequence[Layer]) -> None:
         runs: list[tuple[int, Layer, slice]] = []
-        for shard, layer in zip(parts, self._packer.read(list(parts.values())), strict=True):
+        for shard, layer in zip(shards, layers, strict=True):
             if layer.weights.cols != self._whole_k:
                 raise Error(f"K is {layer.weights.cols}; the config needs {self._whole_k}")
             found = self._runs("output_dim", layer.weights.rows, self._n, shard)
@@ -136,6 +136,7 @@ class LinearMethod(LinearMethodBase):
         return [(int(at[0]), slice(int(rows[0]), int(rows[-1]) + 1)) for at, rows in pieces]
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        self._context.readers.finish()
         with about(self._prefix):
             self._inbox.require_empty()
             if self._parts:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from .._binding.weights import Weights
 from .._pytorch.saved import largest_magnitude, quantize_weights
 from .catalog import is_plain
 from .context import Context
+from .readers import Reading
 from .shares import share_of
 
 # Experts wait on the device to be packed together, until they take this much.
@@ -65,11 +66,28 @@ class Packer:
         self._waiting: dict[int, Matrix] = {}
         self._input_scales: dict[int, float] = {}  # of each expert that has come; 0 for none
 
-    def read(self, parts: Sequence[Mapping[str, Tensor]]) -> list[Layer]:
-        """Whole layers, so that every rank has the scales that a single one would."""
-        if not is_plain(self._stored):
-            return list(map(self._read_quantised, parts))
-        weights = [part["weight"] for part in parts]
+    def read(
+        self, parts: Sequence[Mapping[str, Tensor]], then: Callable[[list[Layer]], None]
+    ) -> None:
+        """Gives `then` the stored layers in standard form, by the time that the readers finish.
+
+        They are whole, so that every rank has the scales that a single one would.
+        """
+        if is_plain(self._stored):
+            with about(self._name):
+                then(self._quantised([part["weight"] for part in parts]))
+            return
+
+        def take(reading: Reading) -> None:
+            with about(self._name):
+                then(reading.result())
+
+        on_host = [{suffix: tensor.cpu() for suffix, tensor in part.items()} for part in parts]
+        self._context.readers.add(lambda: list(map(self._standard, on_host)), take)
+        if self._is_in_use:  # whoever reloads it may run the model next
+            self._context.readers.finish()
+
+    def _quantised(self, weights: Sequence[Tensor]) -> list[Layer]:
         for weight in weights:
             if not weight.is_floating_point() or weight.itemsize == 1 or weight.ndim != 2:
                 kind = f"{weight.dtype} {tuple(weight.shape)}"
@@ -81,9 +99,9 @@ class Packer:
         )
         return [Layer(matrix, None, None, None) for matrix in matrices]
 
-    def _read_quantised(self, tensors: Mapping[str, Tensor]) -> Layer:
-        on_host = {suffix: tensor.cpu().contiguous() for suffix, tensor in tensors.items()}
-        layer = read_like(self._context.catalog.model, self._stored.name, on_host)
+    def _standard(self, tensors: Mapping[str, Tensor]) -> Layer:
+        contiguous = {suffix: tensor.contiguous() for suffix, tensor in tensors.items()}
+        layer = read_like(self._context.catalog.model, self._stored.name, contiguous)
         matrix = layer.weights
         if self._is_ordered and matrix.column_order is None:
             matrix = matrix.replace(
