@@ -6,6 +6,7 @@ SANITIZE_SKIP ?= kernels
 FUZZ_TARGETS ?= safetensors config gguf
 FUZZ_SECONDS ?= 600
 VLLM ?= 0.26.0
+VLLM_TESTS ?= tests/vllm
 
 # uv compiles nothing ahead, so each process that a test starts would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -90,7 +91,7 @@ build/tools/installed: tests/python/models/requirements.txt | $(PYTHON)
 
 # Real vLLM, which needs no GPU; see docs/vllm.md.
 test-vllm: all $(PYTHON) build/vllm/$(VLLM)/installed
-	@$(WITH_NVRTC) PYTHONPATH=$(abspath build/vllm/$(VLLM)) $(PYTHON) -m pytest -q tests/vllm $(TESTS)
+	@$(WITH_NVRTC) PYTHONPATH=$(abspath build/vllm/$(VLLM)) $(PYTHON) -m pytest -q $(VLLM_TESTS)
 
 build/vllm/%/installed: tests/vllm/requirements.txt | $(PYTHON)
 	UV_HTTP_TIMEOUT=300 $(VENV)/bin/uv pip install --quiet --python $(PYTHON) --no-deps \

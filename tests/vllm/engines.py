@@ -76,6 +76,15 @@ def score(folder, prompts, **options):
     return log_probs(start(folder, **options), prompts)
 
 
+def score_known_model(folder, prompts):
+    """For Qwen3-MoE. Given the class, vLLM starts no second process to inspect it."""
+    from vllm import ModelRegistry
+    from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
+
+    ModelRegistry.register_model("Qwen3MoeForCausalLM", Qwen3MoeForCausalLM)
+    return score(folder, prompts)
+
+
 def _child(pipe, log, environment, function, arguments, options):
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)

@@ -11,7 +11,11 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 
 IS_OLDEST = importlib.metadata.version("vllm") == "0.26.0"
-BATCH_INVARIANCE = "vllm.model_executor.layers.batch_invariant" if IS_OLDEST else "vllm.model_executor.determinism.batch_invariant"
+BATCH_INVARIANCE = (
+    "vllm.model_executor.layers.batch_invariant"
+    if IS_OLDEST
+    else "vllm.model_executor.determinism.batch_invariant"
+)
 
 libraries = {name: torch.library.Library(name, "FRAGMENT") for name in ("_C", "_moe_C")}
 
