@@ -63,7 +63,7 @@ test-full:
 
 # Checks the planner's count of registers against every tile that it offers.
 test-tiles: all $(PYTHON)
-	@$(WITH_NVRTC) for set in '' _of_experts _of_gguf _of_blackwell; do \
+	@$(WITH_NVRTC) for set in '' _of_experts _of_gguf _of_ampere _of_blackwell; do \
 		build/test_kernels every_tile$$set || exit; done
 	NIBBLE_NVRTC=$(NVRTC_12) build/test_kernels every_tile_of_pascal
 

@@ -4,6 +4,7 @@ import argparse
 import ctypes
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -51,8 +52,8 @@ class Timings:
 
     def _keep(self, case: Row, plan: str, kept: object) -> None:
         halves, activation = (HALVES, GATE) if case["gated"] else (None, None)
-        sizes = (case[name] for name in ("n", "k", "experts"))
-        problem = nibble.Problem("sm90", case["weights"], case["acts"], *sizes, halves)
+        n, k, experts = (case[name] for name in ("n", "k", "experts"))
+        problem = nibble.Problem("sm90", case["weights"], case["acts"], n, k, experts, halves)
         options = nibble.Options(activation=activation, layout=case["layout"], pdl=case["pdl"])
         structs = problem.struct, options_struct(options | kept_timings.constraints_of(plan))
         if self._model.keep_plan(*map(ctypes.byref, structs), ctypes.c_int64(case["m"]), kept):
@@ -71,7 +72,7 @@ class Timings:
         cases = np.split(self.estimates(constants), self._starts[1:])
         return self._starts + [case.argmin() for case in cases]
 
-    def gradient(self, constants: Vector) -> Vector:
+    def gradient(self, constants: Vector, free: list[int]) -> Vector:
         """Of the likely choice's loss, in which large losses count for more, and of the errors.
 
         An error that a case's plans share changes no choice, and so counts for little.
@@ -84,8 +85,11 @@ class Timings:
         errors = estimates - self.times
         level = self._over_case(np.add, self._weights * errors)
         slopes += 2 * self._weights * (ERROR_WEIGHT * (errors - level) + LEVEL_WEIGHT * level)
-        nudged = (self.estimates(constants + nudge) for nudge in 1e-4 * np.eye(len(constants)))
-        return np.array([slopes @ (each - estimates) for each in nudged]) * 1e4 / len(self._sizes)
+        gradient = np.zeros_like(constants)
+        for i in free:
+            nudged = self.estimates(constants + 1e-4 * np.eye(len(constants))[i])
+            gradient[i] = slopes @ (nudged - estimates) * 1e4 / len(self._sizes)
+        return gradient
 
     def summary(self, constants: Vector) -> str:
         ratios = np.exp(self.losses[self.choices(constants)])
@@ -101,11 +105,12 @@ def with_constants(source: str, constants: Vector) -> str:
     return CONSTANT.sub(lambda found: f"COST({found[1]}, {next(values):.3g})", source)
 
 
-def fit(timings: Timings, start: Vector, steps: int) -> Vector:
+def fit(timings: Timings, start: Vector, steps: int, free: Iterable[int] = ()) -> Vector:
     """By Adam. A constant that the timings say nothing about stays where it was."""
+    free = list(free) or list(range(len(start)))
     constants, mean, square = start.copy(), np.zeros_like(start), np.zeros_like(start)
     for step in range(steps):
-        gradient = timings.gradient(constants) + 2 * MOVE_WEIGHT * (constants - start)
+        gradient = timings.gradient(constants, free) + 2 * MOVE_WEIGHT * (constants - start)
         mean += 0.1 * (gradient - mean)
         square += max(0.02, 1 / (step + 1)) * (gradient**2 - square)
         constants -= 0.05 * (1 - step / steps) * mean / (np.sqrt(square) + 1e-7)
@@ -117,6 +122,7 @@ def main() -> None:
     add = parser.add_argument
     add("sweeps", nargs="*", type=Path, help="from sweep.py --json, to add to the kept timings")
     add("--steps", type=int, default=300, help="of the fit; 0 only judges the constants (300)")
+    add("--constants", default="", metavar="PATTERN", help="fits only those that it matches")
     arguments = parser.parse_args()
     for path in arguments.sweeps:
         kept_timings.add(kept_timings.cases_of_sweep(json.loads(path.read_text())["rows"]))
@@ -124,7 +130,11 @@ def main() -> None:
     seen = Timings([case for case in cases if not is_unseen(case)])
     unseen = Timings([case for case in cases if is_unseen(case)])
     before = constants_in(source)
-    source = with_constants(source, fit(seen, before, arguments.steps))
+    names = [name for name, _ in CONSTANT.findall(source)]
+    free = [i for i, name in enumerate(names) if re.search(arguments.constants, name)]
+    if not free:
+        parser.error(f"no constant's name matches {arguments.constants}")
+    source = with_constants(source, fit(seen, before, arguments.steps, free))
     for when, constants in ("before", before), ("after", constants_in(source)):
         print(f"{when}: {seen.summary(constants)}; unseen, {unseen.summary(constants)}")
     SOURCE.write_text(source)

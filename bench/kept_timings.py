@@ -8,21 +8,23 @@ import itertools
 import json
 import statistics
 from pathlib import Path
+from typing import cast
 
+from nibble import Options
 from suites import Row
 from sweep import CONSTRAINTS
 
 FILE = Path(__file__).parent / "timings/h100.jsonl"
-PROBLEM = ("weights", "acts", "n", "k", "experts", "gated", "layout", "pdl", "m")
+PROBLEM = ("weights", "acts", "n", "k", "experts", "gated", "layout", "pdl", "only", "m")
 
 
 def problem_of(row: Row) -> tuple[object, ...]:
     return tuple(row[name] for name in PROBLEM)
 
 
-def constraints_of(plan: str) -> Row:
+def constraints_of(plan: str) -> Options:
     kernel, *sizes = plan.split()
-    return dict(zip(CONSTRAINTS, [kernel, *map(int, sizes)], strict=True))
+    return cast(Options, dict(zip(CONSTRAINTS, [kernel, *map(int, sizes)], strict=True)))
 
 
 def _case_of(rows: list[Row]) -> Row:

@@ -77,11 +77,18 @@ def _unrotated(layer: Layer) -> Data:
     return data_of(dataclasses.replace(layer, rotation_bytes=0))
 
 
+def only_kernel(arguments: argparse.Namespace) -> str:
+    """A family that is named alone is timed even where the planner would not offer it."""
+    return arguments.kernel[0] if len(arguments.kernel or []) == 1 else ""
+
+
 def list_cases(arguments: argparse.Namespace) -> list[Case]:
     cases = []
     wanted = {name: values for name in CONSTRAINTS if (values := getattr(arguments, name))}
     activation = GATE if arguments.gated else None
     options = nibble.Options(layout=arguments.layout, activation=activation, pdl=arguments.pdl)
+    if only_kernel(arguments):
+        options["kernel"] = only_kernel(arguments)
     traits = arguments.rotate_mb << 20, arguments.experts, arguments.gated
     for (weights, acts), (n, k) in itertools.product(arguments.pairs, arguments.shapes or SHAPES):
         layer = Layer(
@@ -170,7 +177,7 @@ def main() -> int:
         layer = case.layer
         names: Row = {"weights": str(layer.weights), "acts": str(layer.acts), "m": case.m}
         names |= {"n": layer.n, "k": layer.k, "experts": layer.experts, "gated": layer.gated}
-        names |= {"layout": arguments.layout, "pdl": arguments.pdl}
+        names |= {"layout": arguments.layout, "pdl": arguments.pdl, "only": only_kernel(arguments)}
         if isinstance(result, Failure):
             print(f"FAILED {layer} m={case.m}: {result.reason}", flush=True)
             report["rows"].append(names | {"failure": result.reason})

@@ -56,6 +56,8 @@ typedef struct gemm_args {
     const unsigned char *x_scales; /* block-scaled operands */
     long long x_scale_stride;
     int x_scales_tiled, x_scales_aligned; /* 128 x 4; every row, to four bytes */
+
+    void *partials; /* see mma/partials.cuh */
 } gemm_args;
 
 typedef struct __attribute__((aligned(128))) tensor_map {

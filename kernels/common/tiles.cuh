@@ -4,6 +4,7 @@
 //   OPERAND            OPERAND_* that it multiplies     OUT_TYPE      FORMAT_* of Y
 //   ACTIVATION         the row of ACTIVATIONS           RESIDUAL      a run may add one
 //   GROUPED            its tiles come from the table that the routing kernel wrote
+//   X_GROUP            columns to a token's scale where the tensor cores apply it, and else 0
 //   THREADS            of a block                       CTAS_PER_SM   that registers must allow
 //   HEADER_BYTES       of shared memory before the ring STAGE_BYTES   of each stage, with padding
 //   STAGES             of the ring; or MAX_STAGES, where their number is a run-time value

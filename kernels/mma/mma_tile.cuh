@@ -1,10 +1,21 @@
-// Multiplies one shared-memory stage of 16-bit operands with mma.sync, a unit at a time.
+// Multiplies one shared-memory stage of 16-bit or INT8 operands with mma.sync, a unit at a time.
 #pragma once
 
 #include "mma/warp_tile.cuh"
 
+// A batch is the two steps whose tokens one ldmatrix loads: 64 bytes of each.
+constexpr int BATCH_K = 2 * STEP_K, UNIT_BATCHES = 64 / BATCH_K;
+
+// INT8's sums are integers, kept in the bits of the floats.
 DEVICE void mma(float4 &c, const u32 a[4], const u32 b[2]) {
-#if __CUDA_ARCH__ < 800
+#if OPERAND == OPERAND_S8
+    u32 sums[4] = {as_bits(c.x), as_bits(c.y), as_bits(c.z), as_bits(c.w)};
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3},"
+        "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+    c = make_float4(as_float(sums[0]), as_float(sums[1]), as_float(sums[2]), as_float(sums[3]));
+#elif __CUDA_ARCH__ < 800
     UNROLL for (int half = 0; half < 2; half++) asm(
         "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6},"
         "{%0, %1, %2, %3};" : "+f"(c.x),
@@ -32,7 +43,7 @@ struct stage_reader {
 
 DEVICE stage_reader reader_of(const u8 *stages, u32 warp, u32 lane) {
     u32 unit = warp / WARPS_N % WARPS_K;
-    u32 tokens = X_OFFSET + lane % 8 * X_ROW_BYTES + lane / 8 * 16 + unit * 128;
+    u32 tokens = X_OFFSET + lane % 8 * X_ROW_BYTES + lane / 8 * 16 + unit * UNIT_BATCHES * 64;
     return {stages, kept(offsets_of(unit, lane, warp % WARPS_N * WARP_TILES * TILE_BYTES)),
             kept(shared_address(stages) + tokens), 64 * (int)unit};
 }
@@ -51,16 +62,22 @@ DEVICE void multiply_units(warp_sums &sums, const stage_reader &reader, int stag
         UNROLL for (int i = 0; i < WARP_TILES; i++) {
             w[i] = load_weights(weights + i * TILE_BYTES, unit, reader.weights);
         }
-        UNROLL for (int half = 0; half < 2; half++) {
-            if (!WHOLE && 64 * unit + 32 * half >= columns)
+        UNROLL for (int batch = 0; batch < UNIT_BATCHES; batch++) {
+            int left = columns - 64 * unit - BATCH_K * batch;
+            if (!WHOLE && left <= 0)
                 return;
             u32 a[WARP_TILES][2][4];
             UNROLL for (int i = 0; i < 2 * WARP_TILES; i++)
-                decode_step(w[i / 2], 2 * half + i % 2, a[i / 2][i % 2]);
+                decode_step(w[i / 2], 2 * batch + i % 2, a[i / 2][i % 2]);
+            if (BLOCK_M >= 64 && unit + batch > 0)
+                __syncwarp(); // or ptxas would load every batch's tokens at once, and spill
             UNROLL for (int group = 0; group < TOKEN_GROUPS; group++) {
                 u32 b[4];
-                load_matrices(b, tokens + group * 8 * X_ROW_BYTES + unit * 128 + half * 64);
+                load_matrices(b, tokens + group * 8 * X_ROW_BYTES +
+                                     (unit * UNIT_BATCHES + batch) * 64);
                 UNROLL for (int step = 0; step < 2; step++) {
+                    if (!WHOLE && STEP_K == 32 && step * STEP_K >= left)
+                        break;
                     UNROLL for (int i = 0; i < WARP_TILES; i++)
                         mma(sums.of[i][group], a[i][step], b + 2 * step);
                 }

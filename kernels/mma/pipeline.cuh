@@ -1,8 +1,20 @@
-// One tile, over a pipeline of STAGES stages that every thread helps to fill. The file that
-// includes this defines stage_reader, reader_of and multiply_units for its operands.
+// One tile, or one part of its K, over a ring of STAGES stages that every thread helps to fill. The
+// file that includes this defines stage_reader, reader_of and multiply_units for its operands.
+//
+// The block meets once for each stage. After that meeting the stage has landed, and every warp has
+// left the one before it, which is refilled next:
+//
+//     short tiles   | meet | refill 0 | multiply 1 | meet | refill 1 | multiply 2 | ...
+//     tall tiles    | meet | multiply 1 | refill 0 | meet | multiply 2 | refill 1 | ...
+//
+// A short tile waits for memory, and so asks early. A tall one waits for the tensor cores, which
+// would stand idle while every warp made its copies; asked for late, those run under the products.
 #pragma once
 
-#include "common/copies.cuh"
+#include "mma/partials.cuh"
+#include "mma/stage_loader.cuh"
+
+constexpr bool REFILLS_LATE = BLOCK_M >= 64 && STAGES > 2;
 
 struct pipeline_header {
     epilogue_table table;
@@ -11,95 +23,120 @@ struct pipeline_header {
 static_assert(sizeof(pipeline_header) <= HEADER_BYTES, "the planner's header is too small");
 static_assert(THREADS == 32 * MMA_WARPS, "every warp multiplies");
 
-template <typename Int> DEVICE Int bytes_of(Int columns) {
-    return OPERAND == OPERAND_FP4 ? columns / 2 : OPERAND_BYTES(OPERAND) * columns;
+extern __shared__ __align__(128) u8 shared[];
+
+DEVICE pipeline_header &header() { return *(pipeline_header *)shared; }
+DEVICE u8 *stage_at(int stage) { return shared + HEADER_BYTES + stage * STAGE_BYTES; }
+
+DEVICE void meet() {
+    wait_for_copies<STAGES - 2>();
+    __syncthreads();
 }
 
-// Commits even past the end of K, so that the number of groups in flight never changes.
-DEVICE void load_stage(u8 *stage, const gemm_args &args, const tile &at, const int *x_row,
-                       int index) {
-    constexpr u32 PIECE_K = 128 / OPERAND_BITS(OPERAND);
-    constexpr u32 TILE_PIECES = TILE_BYTES / 16, ROW_PIECES = BLOCK_K / PIECE_K;
-    i64 first_column = (i64)index * BLOCK_K;
-    if (first_column < args.x_cols) {
-        int columns = min((i64)BLOCK_K, args.x_cols - first_column);
-        u32 pieces = divide_up(columns, CHUNK_K) * (CHUNK_BYTES / 16);
-        const u8 *weights = chunks_of(args, at, 0) + (i64)index * TILE_BYTES;
-        i64 tile_stride = (i64)args.chunks * CHUNK_BYTES;
-        u32 end = live_weight_tiles(args, at) * TILE_PIECES;
-        _Pragma("unroll 2") for (u32 i = threadIdx.x; i < end; i += THREADS) {
-            if (i % TILE_PIECES < pieces)
-                copy_16_bytes(stage + 16 * i,
-                              weights + i / TILE_PIECES * tile_stride + i % TILE_PIECES * 16);
-        }
-        _Pragma("unroll 2") for (u32 i = threadIdx.x; i < at.count * ROW_PIECES; i += THREADS) {
-            u32 token = i / ROW_PIECES, column = i % ROW_PIECES * PIECE_K;
-            u8 *to = stage + X_OFFSET + token * X_ROW_BYTES + bytes_of(column);
-            if (column < columns)
-                copy_16_bytes(to, args.x + x_row[token] * args.x_stride +
-                                      bytes_of(first_column + column));
-            else if (OPERAND == OPERAND_FP4) // K may end inside an instruction
-                *(uint4 *)to = {};
-        }
+// `end` is that of the block's part of K, and `columns` are left of it. It commits even if none
+// are, so that the number of groups in flight never changes.
+template <bool WEIGHTS>
+DEVICE void load_stage(int stage, stage_loader &from, const gemm_args &args, const tile &at,
+                       u32 end, int columns) {
+    if (WEIGHTS)
+        load_stage_weights(stage_at(stage), from, columns);
+    load_stage_tokens(stage_at(stage), from, args, header().x_row, columns);
 #if OPERAND_IS_SCALED(OPERAND)
-        load_token_scales(stage + SCALES_IN_STAGE, args, x_row, at.count, index);
+    if (columns > 0)
+        load_token_scales(stage_at(stage) + SCALES_IN_STAGE, args, header().x_row, at.count,
+                          end - columns);
 #endif
-    }
     commit_copies();
 }
 
-DEVICE void main_loop(const gemm_args &args) {
-    extern __shared__ __align__(128) u8 shared[];
-    pipeline_header &header = *(pipeline_header *)shared;
-    u8 *stages = shared + HEADER_BYTES;
-    int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-
-    wait_for_tiles(args);
-    wait_for_previous_kernel();
-    int row_tiles = row_tile_count(args);
-    if (blockIdx.x >= row_tiles * args.column_tiles)
-        return;
-    int2 position = banded_position(args, blockIdx.x, row_tiles);
-    tile at = tile_at(args, position.x, position.y);
-    for (int token = threadIdx.x; token < at.count; token += THREADS)
-        header.x_row[token] = x_row_of(args, at.first + token);
-    __syncthreads();
-
-    NO_UNROLL for (int index = 0; index < STAGES - 1; index++)
-        load_stage(stages + index * STAGE_BYTES, args, at, header.x_row, index);
-    fill_epilogue_table<THREADS>(header.table, args, at, true, DECODE_SHIFT, threadIdx.x);
-
-    warp_sums sums = {};
-    stage_reader reader = reader_of(stages, warp, lane);
-    u32 index = 0;
-    NO_UNROLL for (; index < (u32)args.x_cols / BLOCK_K; index++) {
-        // After the barrier this stage is whole, and the one before it is free to refill.
-        wait_for_copies<STAGES - 2>();
-        __syncthreads();
-        u32 ahead = index + STAGES - 1;
-        load_stage(stages + ahead % STAGES * STAGE_BYTES, args, at, header.x_row, ahead);
-        multiply_units<true>(sums, reader, index % STAGES, BLOCK_K);
+DEVICE void multiply_stages(warp_sums &sums, stage_loader &from, const gemm_args &args,
+                            const tile &at, u32 end, int columns) {
+    stage_reader reader = reader_of(stage_at(0), threadIdx.x / 32, threadIdx.x % 32);
+    int stage = 0, before = STAGES - 1;
+    NO_UNROLL for (; columns >= BLOCK_K; columns -= BLOCK_K) {
+        meet();
+        if (!REFILLS_LATE)
+            load_stage<true>(before, from, args, at, end, columns - (STAGES - 1) * BLOCK_K);
+        multiply_units<true>(sums, reader, stage, BLOCK_K);
+        if (REFILLS_LATE)
+            load_stage<true>(before, from, args, at, end, columns - (STAGES - 1) * BLOCK_K);
+        before = stage;
+        stage = stage + 1 < STAGES ? stage + 1 : 0;
     }
-    if (int columns = (u32)args.x_cols % BLOCK_K) {
-        wait_for_copies<STAGES - 2>();
-        __syncthreads();
-        multiply_units<false>(sums, reader, index % STAGES, columns);
+    if (columns > 0) {
+        meet();
+        multiply_units<false>(sums, reader, stage, columns);
     }
+    UNROLL for (int i = 0; OPERAND == OPERAND_S8 && i < WARP_TILES * TOKEN_GROUPS; i++) {
+        float4 &sum = sums.of[i % WARP_TILES][i / WARP_TILES];
+        sum = make_float4((int)as_bits(sum.x), (int)as_bits(sum.y), (int)as_bits(sum.z),
+                          (int)as_bits(sum.w));
+    }
+}
 
+// Calls take(group of tokens, weight tile, sums) for the warp's share of the live fragments.
+template <typename Take>
+DEVICE void for_each_fragment(const warp_sums &sums, const tile &at, Take take) {
+    u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     if constexpr (WARPS_K == 1) {
         UNROLL for (int group = 0; group < TOKEN_GROUPS; group++) {
             if (8 * group >= at.count)
                 break;
-            UNROLL for (int i = 0; i < WARP_TILES; i++) {
-                store_fragment(args, header.table,
-                               channels_of(header.table, at, warp * WARP_TILES + i, lane), group,
-                               lane, sums.of[i][group]);
-            }
+            UNROLL for (int i = 0; i < WARP_TILES; i++)
+                take(group, warp * WARP_TILES + i, sums.of[i][group]);
         }
     } else {
         __syncthreads();
-        write_partials((float4 *)stages, sums, warp, lane);
+        write_partials((float4 *)stage_at(0), sums, warp, lane);
         __syncthreads();
-        store_partials(args, header.table, at, (float4 *)stages, warp, lane);
+        NO_UNROLL for (u32 f = warp; f < live_fragments(at); f += MMA_WARPS) {
+            take(f / WEIGHT_TILES, f % WEIGHT_TILES, add_partials((float4 *)stage_at(0), f, lane));
+        }
     }
+}
+
+DEVICE void store_tile(const gemm_args &args, const tile &at, const warp_sums &sums) {
+    u32 lane = threadIdx.x % 32;
+    if (!GROUPED && args.split_k > 1) {
+        for_each_fragment(sums, at, [&](int group, int weight_tile, float4 sum) {
+            if (weight_tile < live_weight_tiles(args, at))
+                *partial_at(args, at, blockIdx.y, group, weight_tile, lane) = sum;
+        });
+        return;
+    }
+    const epilogue_table &table = header().table;
+    for_each_fragment(sums, at, [&](int group, int weight_tile, float4 sum) {
+        store_fragment(args, table, channels_of(table, at, weight_tile, lane), group, lane, sum);
+    });
+}
+
+// The first weights are on their way while the previous kernel finishes.
+DEVICE void main_loop(const gemm_args &args) {
+    wait_for_tiles(args);
+    int row_tiles = row_tile_count(args);
+    bool has_tile = !GROUPED || blockIdx.x < row_tiles * args.column_tiles;
+    int2 position = has_tile ? banded_position(args, blockIdx.x, row_tiles) : make_int2(0, 0);
+    tile at = has_tile ? tile_at(args, position.x, position.y) : tile{};
+    u32 first = GROUPED ? 0 : blockIdx.y * args.k_per_split;
+    u32 end = min(first + args.k_per_split, min((u32)args.x_cols, (u32)args.chunks * CHUNK_K));
+    int columns = has_tile ? end - first : 0;
+    stage_loader from = loader_of(args, at, first);
+    NO_UNROLL for (int stage = 0; stage < STAGES - 1 && stage * BLOCK_K < columns; stage++) {
+        load_stage_weights(stage_at(stage), from, columns - stage * BLOCK_K);
+    }
+    wait_for_previous_kernel();
+    if (!has_tile)
+        return;
+    for (int token = threadIdx.x; token < at.count; token += THREADS)
+        header().x_row[token] = x_row_of(args, at.first + token);
+    __syncthreads();
+    NO_UNROLL for (int stage = 0; stage < STAGES - 1; stage++) {
+        load_stage<false>(stage, from, args, at, end, columns - stage * BLOCK_K);
+    }
+    if (GROUPED || args.split_k == 1)
+        fill_epilogue_table<THREADS>(header().table, args, at, true, DECODE_SHIFT, threadIdx.x);
+
+    warp_sums sums = {};
+    multiply_stages(sums, from, args, at, end, columns);
+    store_tile(args, at, sums);
 }

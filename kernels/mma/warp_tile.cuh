@@ -2,7 +2,6 @@
 // parts of a stage in turn.
 //
 // A stage is [weight tile][chunks], then [token][BLOCK_K] with rows padded against bank conflicts.
-// For block-scaled operands the host also defines X_GROUP, the columns of a token's scale.
 #pragma once
 
 #include "common/decode.cuh"
@@ -39,11 +38,4 @@ DEVICE float4 add_partials(const float4 *partials, int fragment, int lane) {
         add_to(sum, partials[part * FRAGMENTS * 32]);
     }
     return sum;
-}
-
-DEVICE void store_partials(const gemm_args &args, const epilogue_table &table, const tile &at,
-                           const float4 *partials, int warp, int lane) {
-    NO_UNROLL for (u32 f = warp; f < live_fragments(at); f += MMA_WARPS) {
-        store_fragment(args, table, at, f, lane, add_partials(partials, f, lane));
-    }
 }

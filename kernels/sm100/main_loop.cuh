@@ -23,8 +23,7 @@
 //
 // With one accumulator, the next tile waits until the store has read it.
 //
-// The host defines the numbers of BUFFERS and ACCUMULATORS, the TMEM_COLUMNS that hold them, and
-// X_GROUP, the columns of a token's block scale.
+// The host defines the numbers of BUFFERS and ACCUMULATORS, and the TMEM_COLUMNS that hold them.
 #pragma once
 
 #include "common/decode.cuh"

@@ -14,11 +14,11 @@ static_assert(SCALES_IN_STAGE + TOKEN_SCALE_BYTES <= STAGE_BYTES,
 static_assert(BLOCK_K % (SPAN_K * WARPS_K) == 0, "the warps must divide the stage");
 
 DEVICE void load_token_scales(u8 *to, const gemm_args &args, const int *x_row, int tokens,
-                              int index) {
+                              u32 column) {
     NO_UNROLL for (u32 i = threadIdx.x; i < tokens * SCALE_WORDS; i += THREADS) {
         u32 token = i / SCALE_WORDS, word = i % SCALE_WORDS;
         copy_scale_word(to + token_scale_place(token, word), args,
-                        scales_of_row(args, x_row[token]), index * SCALE_WORDS + word);
+                        scales_of_row(args, x_row[token]), column / (4 * X_GROUP) + word);
     }
 }
 

@@ -1,4 +1,5 @@
-// Any tensor-core GPU: 16-bit mma.sync, over cp.async from sm80 on and ordinary loads on sm75.
+// Any tensor-core GPU: 16-bit and INT8 mma.sync, over cp.async from sm80 on and ordinary loads on
+// sm75.
 #include "mma/mma_tile.cuh"
 #include "mma/pipeline.cuh"
 

@@ -117,9 +117,10 @@ DEVICE void consume(const gemm_args &args, const tile &at, int columns, int warp
     write_partials(partials, sums, warp, lane);
     sync_threads(PARTIALS_WRITTEN, 32 * MMA_WARPS);
     if (args.split_k > 1)
-        store_split(args, at, partials, warp, lane);
-    else
-        store_partials(args, header().table, at, partials, warp, lane);
+        return store_split(args, at, partials, warp, lane);
+    NO_UNROLL for (u32 f = warp; f < live_fragments(at); f += MMA_WARPS) {
+        store_fragment(args, header().table, at, f, lane, add_partials(partials, f, lane));
+    }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM)

@@ -6,7 +6,7 @@
 
 /* Byte offsets. The prepared form comes first. */
 typedef struct workspace_layout {
-    int64_t tile_count, tiles, order, gathered, bytes;
+    int64_t partials, tile_count, tiles, order, gathered, bytes;
 } workspace_layout;
 
 typedef struct run {
@@ -39,12 +39,23 @@ static int64_t prepared_bytes(const cuda_op *op, const gemm_tiling *t, int64_t m
     return bytes;
 }
 
+/* Enough for every smaller M too, which may be split further. */
+static int64_t partials_bytes(const cuda_op *op, int64_t m) {
+    const plan_schedule *s = &op->schedule;
+    int64_t rows = min_i64(s->most_partial_rows, MAX_SPLIT * round_up(m, 8));
+    rows = max_i64(rows, partial_rows(&s->plans[op_bucket(op, m, m)], m));
+    return rows * round_up(op->desc.n, 16) * (int64_t)sizeof(float);
+}
+
 static workspace_layout workspace_of(const cuda_op *op, int variant, int64_t m) {
     const kernel *const *kernels = op->kernels[variant];
     const gemm_tiling *t = &op->schedule.variants[variant].tiling;
     workspace_layout w = {0};
     if (kernels[ROLE_FROM_STANDARD] || kernels[ROLE_FROM_FLOAT])
         w.bytes = prepared_bytes(op, t, m);
+    w.partials = w.bytes;
+    if (kernels[ROLE_FINISH])
+        w.bytes += partials_bytes(op, m);
     if (!kernels[ROLE_ROUTE])
         return w;
     w.tile_count = w.bytes;
@@ -300,7 +311,7 @@ static nib_status multiply(run *r) {
         .grid = {r->row_tiles * p->split_k, min_i64(column_tiles, MAX_GRID_Y)},
         .threads = p->tiling.threads,
         .smem_bytes = p->smem_bytes,
-        .cluster = p->split_k * p->cluster_n,
+        .cluster = cluster_k(p) * p->cluster_n,
     };
     if (uses_tma(&p->tiling)) {
         how.grid[1] = 1;
@@ -308,9 +319,19 @@ static nib_status multiply(run *r) {
     }
     if (p->tiling.family->grid == GRID_BANDED) {
         how.grid[0] = (unsigned)(r->row_tiles * column_tiles);
-        how.grid[1] = 1;
+        how.grid[1] = (unsigned)p->split_k;
     }
+    if (splits_in_memory(p))
+        r->gemm.partials = in_workspace(r, r->workspace.partials);
     return launch_role(r, ROLE_MULTIPLY, how, &r->gemm);
+}
+
+static nib_status finish_split(run *r) {
+    gemm_tiling t = wide_rows_tiling(&r->op->problem);
+    int64_t rows = min_i64(ceil_div(r->args->m, t.block_m), MAX_GRID_Y);
+    return launch_role(r, ROLE_FINISH,
+                       (launch){{ceil_div(r->gemm.n, t.block_n), rows}, .threads = t.threads},
+                       &r->gemm);
 }
 
 static gemm_args gemm_args_of(const cuda_op *op, const gemm_plan *p, const nib_run_args *args) {
@@ -379,6 +400,8 @@ nib_status op_launch(const cuda_op *op, const nib_run_args *args, routing_state 
     if (r.kernels[ROLE_ROUTE])
         NIB_TRY(route(&r, routing));
     NIB_TRY(multiply(&r));
+    if (splits_in_memory(p))
+        NIB_TRY(finish_split(&r));
     return r.kernels[ROLE_WIDE_ROWS] ? redo_wide_rows(&r) : NIB_OK;
 }
 

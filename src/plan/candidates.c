@@ -102,7 +102,7 @@ static int smem_for_ctas(const profile *gpu, int ctas) {
 
 /* Output staging, or else the inbox for the other blocks' partial sums. */
 static int spare_bytes(const gemm_plan *c) {
-    return c->split_k == 1 ? c->tiling.staging_bytes : (c->split_k - 1) * c->split_share * 512;
+    return c->split_k == 1 ? c->tiling.staging_bytes : (cluster_k(c) - 1) * c->split_share * 512;
 }
 
 static int useful_stages(const gemm_problem *p, const gemm_plan *c, int ctas) {

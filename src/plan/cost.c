@@ -63,7 +63,7 @@ static double mean_height(const gemm_problem *p, const gemm_tiling *t, int64_t m
 }
 
 static double split_time(const fitted_costs *f, const gemm_plan *plan) {
-    return plan->split_k > 1 ? f->split_start + f->split_per_block * plan->split_k : 0;
+    return cluster_k(plan) > 1 ? f->split_start + f->split_per_block * plan->split_k : 0;
 }
 
 loop_costs usual_costs(const gemm_problem *p, const gemm_plan *plan, loop_rates rates) {
@@ -119,7 +119,7 @@ static share share_of(const gemm_problem *p, const gemm_plan *plan, double row_t
                       double blocks) {
     /* A cluster lies within one group of multiprocessors, so a large one cannot use them all. */
     static const double usable[] = {1, 1, 0.88, 0.91, 0.78, 0.78, 0.78, 0.85};
-    double load = blocks / (p->profile->multiprocessors * usable[plan->split_k - 1]);
+    double load = blocks / (p->profile->multiprocessors * usable[cluster_k(plan) - 1]);
     double ctas = plan->ctas_per_sm, experts = p->desc->experts;
     share s = {ceil(load)};
     s.waves = ceil(s.tiles / ctas);
@@ -140,6 +140,10 @@ double setup_time(const gemm_problem *p, const gemm_plan *plan, int64_t m) {
     double time = split_time(f, plan) + (plan->cluster_n > 1 ? f->multicast_start : 0);
     if (p->options->layout != NIB_DENSE)
         time += f->routing_kernel;
+    if (splits_in_memory(plan)) /* each part's sums are written and read */
+        time += f->finish_start + (plan->split_k + f->finish_parts) * (double)round_up(m, 8) *
+                                      (double)p->desc->n /
+                                      (f->finish_rate * 1e-6 * p->profile->bytes_per_second);
     if (needs_input_pass(p, &plan->tiling))
         time += f->input_pass_start + (double)m * (double)p->desc->k / elements_per_us;
     return time;

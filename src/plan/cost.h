@@ -72,7 +72,7 @@ typedef struct workload {
 
 workload workload_of(const gemm_problem *problem, int block_m, int64_t m);
 
-/* Of routing, the input pass and a cluster's start. */
+/* Of the run's other kernels, and a cluster's start. */
 double setup_time(const gemm_problem *problem, const gemm_plan *plan, int64_t m);
 
 #endif

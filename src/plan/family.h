@@ -24,11 +24,12 @@ typedef struct kernel_family {
     bool fallback;  /* it serves only where no family before it does */
     multiplier_kind multiplier;
     grid_kind grid;
-    bool compiles_stages; /* their number, which is otherwise a run-time value */
-    bool claims_sm;       /* a deep ring keeps other blocks off its multiprocessor */
-    bool trims;           /* it loads neither rows past a short tile nor columns past K */
-    bool bare_weights;    /* a stage holds their codes alone, a unit after another */
-    bool paces;           /* it can space out its first loads of weights */
+    bool compiles_stages;  /* their number, which is otherwise a run-time value */
+    bool claims_sm;        /* a deep ring keeps other blocks off its multiprocessor */
+    bool trims;            /* it loads neither rows past a short tile nor columns past K */
+    bool bare_weights;     /* a stage holds their codes alone, a unit after another */
+    bool splits_in_memory; /* a K split goes through the workspace, and not through a cluster */
+    bool paces;            /* it can space out its first loads of weights */
 
     /* The values to try where there is no constraint. Each list ends with 0, and an empty one
      * stands for 1, as does a `most` of 0. */

@@ -29,10 +29,17 @@ static int blackwell_operand(const nib_weights_desc *desc) {
                : wide_operand(desc);
 }
 
+bool sums_in_integers(const nib_weights_desc *desc) {
+    const nib_encoding *w = &desc->weights, *x = &desc->acts;
+    return target_has(desc->target, HAS_INT8_MMA) &&
+           format_get(x->format)->element == ELEMENT_INT && !x->group && !w->group && !w->flags &&
+           desc->k <= INT32_MAX / (128 * 128);
+}
+
 static int main_operand(const nib_weights_desc *desc) {
     const nib_encoding *w = &desc->weights;
     nib_format acts = desc->acts.format;
-    if (acts == NIB_Q8_1)
+    if (acts == NIB_Q8_1 || sums_in_integers(desc))
         return OPERAND_S8;
     if (target_has(desc->target, HAS_TENSOR_MEMORY | HAS_SCALED_MMA) && !w->flags)
         return blackwell_operand(desc);

@@ -22,6 +22,9 @@ typedef struct packed_layout {
 
 packed_layout packing_of(const nib_weights_desc *desc);
 
+/* Whether mma.sync can add a whole row's products in 32-bit integers. */
+bool sums_in_integers(const nib_weights_desc *desc);
+
 /* The operand type of the pair's 16-bit route. */
 int wide_operand(const nib_weights_desc *desc);
 

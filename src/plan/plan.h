@@ -35,7 +35,7 @@ typedef struct gemm_plan {
     double microseconds;
 } gemm_plan;
 
-enum { MAX_STAGES = 16, NO_SPLIT = -1, MAX_GRID_Y = 65535 };
+enum { MAX_STAGES = 16, MAX_SPLIT = 8, NO_SPLIT = -1, MAX_GRID_Y = 65535 };
 
 typedef struct fitted_costs fitted_costs;
 extern const fitted_costs h100_costs;
@@ -68,6 +68,15 @@ static inline int staged_row_bytes(const gemm_problem *problem, const gemm_tilin
 }
 
 static inline bool uses_tma(const gemm_tiling *t) { return t->family->grid == GRID_PERSISTENT; }
+
+static inline bool splits_in_memory(const gemm_plan *plan) {
+    return plan->split_k > 1 && plan->tiling.family->splits_in_memory;
+}
+
+/* The blocks of a cluster that split K. */
+static inline int cluster_k(const gemm_plan *plan) {
+    return splits_in_memory(plan) ? 1 : plan->split_k;
+}
 
 /* Whether TMA loads just the last tile's rows. With experts, the host does not know how many. */
 static inline bool trims_last_tile(const gemm_problem *problem, const gemm_tiling *tiling) {

@@ -19,6 +19,7 @@ enum {
     HAS_UNPROVEN_KERNELS = 1 << 10,
     /* Its GeForce cards add 16-bit products into FP32 at half the rate of its other cards. */
     HAS_SLOWER_GEFORCE = 1 << 11,
+    HAS_INT8_MMA = 1 << 12, /* of 32 columns */
 };
 
 /* Of CUDA, as 1000 * major + 10 * minor. Both ends are included. */

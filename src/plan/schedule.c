@@ -143,5 +143,10 @@ nib_status schedule_make(const gemm_problem *problem, const plan_list *list,
         adopt(schedule, best);
     }
     free(contenders);
+    schedule->most_partial_rows = 0;
+    for (int bucket = 0; bucket < schedule->bucket_count; bucket++)
+        schedule->most_partial_rows =
+            max_i64(schedule->most_partial_rows,
+                    partial_rows(&schedule->plans[bucket], bucket_rows(bucket)));
     return NIB_OK;
 }

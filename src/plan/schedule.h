@@ -12,12 +12,18 @@ typedef struct plan_schedule {
     gemm_plan plans[BUCKETS];
     int variant_of[BUCKETS];
     bool tuned[BUCKETS];
-    int bucket_count; /* as options->max_m needs */
+    int bucket_count;          /* as options->max_m needs */
+    int64_t most_partial_rows; /* of any bucket */
 } plan_schedule;
 
 /* Row counts are planned in buckets, each for its largest. */
 int bucket_of(int64_t m);
 int64_t bucket_rows(int bucket);
+
+/* The rows of partial sums that a plan keeps in the workspace. */
+static inline int64_t partial_rows(const gemm_plan *plan, int64_t m) {
+    return splits_in_memory(plan) ? plan->split_k * round_up(m, 8) : 0;
+}
 
 bool same_kernel(const gemm_plan *a, const gemm_plan *b);
 

@@ -50,6 +50,7 @@ static kernel_spec multiply_spec(const gemm_problem *problem, const gemm_tiling 
     const kernel_family *family = t->family;
     kernel_spec spec = weights_spec(problem->desc, family->source, family->entry);
     kernel_define(&spec, "OPERAND", t->operand);
+    kernel_define(&spec, "X_GROUP", OPERAND_IS_SCALED(t->operand) ? problem->desc->acts.group : 0);
     kernel_define(&spec, "OUT_TYPE", (int)problem->options->out_type);
     kernel_define(&spec, "ACTIVATION", (int)problem->options->activation);
     kernel_define(&spec, "RESIDUAL", problem->options->adds_residual);
@@ -104,6 +105,9 @@ static bool has_role(const gemm_problem *problem, const gemm_tiling *t, kernel_r
         return problem->options->layout != NIB_DENSE;
     case ROLE_GATHER:
         return problem->options->layout == NIB_INDEXED && uses_tma(t);
+    case ROLE_FINISH:
+        return t->family->splits_in_memory && t->split_fragments != NO_SPLIT &&
+               problem->options->split_k != 1;
     case ROLE_WIDE_ROWS:
         return has_wide_rows(problem, t);
     default:
@@ -121,6 +125,12 @@ bool role_spec(const gemm_problem *problem, const gemm_plan *plan, kernel_role r
     } else if (role == ROLE_WIDE_ROWS) {
         gemm_tiling general = wide_rows_tiling(problem);
         *spec = multiply_spec(problem, &general, 1);
+    } else if (role == ROLE_FINISH) {
+        gemm_tiling small = wide_rows_tiling(problem);
+        small.operand = plan->tiling.operand;
+        *spec = multiply_spec(problem, &small, 1);
+        spec->source = "mma/finish.cu";
+        spec->entry = "nibble_finish";
     } else if (role == ROLE_ROUTE) {
         *spec = (kernel_spec){"routing/route.cu", "nibble_route", target, ""};
     } else if (role == ROLE_GATHER) {

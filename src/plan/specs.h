@@ -15,6 +15,7 @@ typedef enum kernel_role {
     ROLE_ROUTE,
     ROLE_GATHER,
     ROLE_MULTIPLY,
+    ROLE_FINISH, /* only under plans that split K in memory */
     ROLE_WIDE_ROWS,
     ROLES,
 } kernel_role;
@@ -26,7 +27,7 @@ bool role_spec(const gemm_problem *problem, const gemm_plan *plan, kernel_role r
 input_config input_config_of(const gemm_problem *problem, const gemm_tiling *tiling,
                              bool from_float);
 
-/* The general kernel, as it redoes the rows that came as BF16. */
+/* The general kernel, as it redoes the rows that came as BF16. ROLE_FINISH has the same tiles. */
 gemm_tiling wide_rows_tiling(const gemm_problem *problem);
 
 #endif

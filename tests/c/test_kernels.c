@@ -205,6 +205,8 @@ static void other_targets(void) {
         add_spec(pack_spec(&desc));
         add_plans(&desc, (nib_options){0}, 1);
         add_plans(&desc, (nib_options){0}, 2048);
+        desc = layer(targets[i], plain(NIB_INT8), plain(NIB_INT8));
+        add_plans(&desc, (nib_options){0}, 2048);
     }
 }
 
@@ -295,6 +297,21 @@ static void every_tile_of_gguf(void) {
     }
 }
 
+static void every_tile_of_ampere(void) {
+    const nib_encoding cases[][2] = {
+        {plain(NIB_NVFP4), plain(NIB_F16)},
+        {{NIB_INT4, 128, 1, NIB_F16, NIB_HAS_ZERO_POINTS}, plain(NIB_F16)},
+        {plain(NIB_Q5_K), plain(NIB_F16)},
+        {plain(NIB_INT8), plain(NIB_INT8)},
+    };
+    for (int i = 0; i < NIB_COUNT(cases); i++) {
+        nib_weights_desc desc = layer(NIB_SM80, cases[i][0], cases[i][1]);
+        add_every_tile(&desc, (nib_options){0});
+        desc.target = i % 2 ? NIB_SM75 : NIB_SM89;
+        add_every_tile(&desc, (nib_options){.layout = i < 2 ? NIB_INDEXED : NIB_DENSE});
+    }
+}
+
 static void every_tile_of_pascal(void) {
     const nib_format types[] = {NIB_Q5_K, NIB_Q6_K, NIB_Q8_0, NIB_NVFP4};
     for (int i = 0; i < 2 * NIB_COUNT(types); i++) {
@@ -337,6 +354,7 @@ static named_set sets[] = {
     {"usual", usual},
     {"pascal", pascal},
     {"every_tile", every_tile, true},
+    {"every_tile_of_ampere", every_tile_of_ampere, true},
     {"every_tile_of_blackwell", every_tile_of_blackwell, true},
     {"every_tile_of_experts", every_tile_of_experts, true},
     {"every_tile_of_gguf", every_tile_of_gguf, true},

@@ -116,12 +116,39 @@ static void a_known_shape_follows_a_new_record(void **state) {
     scratch_clear();
 }
 
+/* Fewer rows may split K further, and a caller sizes one workspace for its largest run. */
+static void the_workspace_never_shrinks_as_rows_are_added(void **state) {
+    (void)state;
+    fake_cuda_start(NIB_SM80);
+    layer l = {{sizeof l.desc, NIB_SM80, {NIB_INT4}, {NIB_BF16}, 1, 512, 7168}};
+    size_t bytes, before = 1;
+    nib_op *op;
+    assert_int_equal(nib_packed_size(&l.desc, &bytes), NIB_OK);
+    assert_int_equal(nib_alloc(NIB_SM80, bytes, &l.memory), NIB_OK);
+    assert_int_equal(nib_weights_create(&l.desc, l.memory, bytes, &l.weights), NIB_OK);
+    static _Alignas(16) uint8_t zeros[512][7168 / 2];
+    nib_matrix matrix = {sizeof matrix, {NIB_INT4}, .rows = 512, .cols = 7168, .data = zeros};
+    assert_int_equal(nib_pack(l.weights, 0, &matrix, NULL, NULL), NIB_OK);
+    assert_int_equal(nib_prepare(l.weights, NULL, &op), NIB_OK);
+    for (int64_t m = 1; m < 1 << 20; m += 1 + m / 256, before = bytes) {
+        nib_plan plan = {sizeof plan};
+        assert_int_equal(nib_workspace_size(op, m, &bytes), NIB_OK);
+        assert_int_equal(nib_op_plan(op, m, 0, &plan), NIB_OK);
+        assert_true(bytes >= before);
+        assert_true(plan.split_k == 1 || (int64_t)bytes >= plan.split_k * m * 512 * 4);
+    }
+    assert_true(bytes < 64 << 20);
+    nib_op_destroy(op);
+    destroy(l);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(many_experts_are_packed_with_two_waits),
         cmocka_unit_test(packing_many_experts_reports_every_fault),
         cmocka_unit_test(a_known_shape_is_not_planned_again),
         cmocka_unit_test(a_known_shape_follows_a_new_record),
+        cmocka_unit_test(the_workspace_never_shrinks_as_rows_are_added),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

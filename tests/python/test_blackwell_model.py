@@ -76,7 +76,8 @@ SOURCES = {
 }
 TILES = {
     "sm100": ["--block-n", 128, "--block-k", 128, "--stages", 3],
-    "sm120": ["--block-n", 32, "--block-k", 256, "--stages", 2],  # K ends in the first stage
+    # K ends in the first stage.
+    "sm120": ["--block-n", 32, "--block-k", 256, "--stages", 2, "--split-k", 1],
 }
 GUARD = re.compile(
     r"\s+(barrier_wait|wait_for_\w+|fence_\w+|commit_\w+|sync_threads|__syncthreads|"

@@ -19,7 +19,7 @@ def swept(m, n=4096, k=4096, acts="bf16", experts=1):
     gated, layout = experts > 1, "contiguous" if experts > 1 else "dense"
     halves, activation = (fit.HALVES, fit.GATE) if gated else (None, None)
     problem = nibble.Problem("sm90", "mxfp4", acts, n, k, experts, halves)
-    values = "mxfp4", acts, n, k, experts, gated, layout, False, m
+    values = "mxfp4", acts, n, k, experts, gated, layout, False, "", m
     case = dict(zip(kept_timings.PROBLEM, values, strict=True))
     return [
         case | dataclasses.asdict(plan) | dict.fromkeys(("us", "screened_us"), plan.estimated_us)

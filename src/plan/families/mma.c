@@ -51,10 +51,9 @@ static nib_status share_tile(const gemm_problem *p, gemm_tiling *t, warp_rules r
 }
 
 static void define_warps(const gemm_problem *p, const gemm_tiling *t, kernel_spec *spec) {
+    (void)p;
     kernel_define(spec, "WARPS_N", t->warps_n);
     kernel_define(spec, "WARPS_K", t->warps_k);
-    if (OPERAND_IS_SCALED(t->operand))
-        kernel_define(spec, "X_GROUP", p->desc->acts.group);
 }
 
 /* ---- stream: few rows, through a ring of bulk copies ---- */
@@ -108,7 +107,7 @@ const kernel_family stream_family = {
     .block_n = {16, 32, 64, 96, 128, 192, 224},
     .block_k = {256, 512},
     .split_k = {1, 2, 3, 4},
-    .most_split_k = MAX_CLUSTER,
+    .most_split_k = MAX_SPLIT,
     .least_stages = 2,
     .most_stages = MAX_STAGES,
     .route = take_wide_route,
@@ -119,8 +118,7 @@ const kernel_family stream_family = {
     .microseconds = stream_microseconds,
 };
 
-/* ---- portable and scaled: every thread helps to fill a pipeline. Their costs are not fitted. ----
- */
+/* ---- portable and scaled: every thread helps to fill a pipeline. ---- */
 
 static warp_rules pipeline_rules(const gemm_tiling *t, int most_m, int least_k, int registers) {
     return (warp_rules){most_m, least_k, .most_warps = t->block_m > 32 ? 4 : 8,
@@ -132,21 +130,53 @@ static int pipeline_stages(const gemm_problem *p, const gemm_plan *plan, int cta
     return p->profile->has & HAS_CP_ASYNC ? 4 : 2;
 }
 
-static nib_status complete_portable(const gemm_problem *p, gemm_tiling *t) {
-    warp_rules rules = pipeline_rules(t, 96, 64, 48);
-    rules.warp_tiles = t->block_m == 64 && t->block_n == 256 ? 4 : 0;
+/* Partial sums for every row that an expert might have would take too much memory. */
+static nib_status share_pipeline(const gemm_problem *p, gemm_tiling *t, warp_rules rules) {
+    t->split_fragments = p->options->layout == NIB_DENSE ? 0 : NO_SPLIT;
     return share_tile(p, t, rules);
 }
 
-static double portable_microseconds(const gemm_problem *p, const gemm_plan *plan, int64_t m) {
-    loop_costs c = usual_costs(p, plan,
-                               (loop_rates){.start = 2.7,
-                                            .tensor = 1.5,
-                                            .decode = 13,
-                                            .stage = 0.048,
-                                            .lone_tensor = 0.61,
-                                            .lone_decode = 0.59});
+static nib_status route_portable(const gemm_problem *p, gemm_tiling *t) {
+    return sums_in_integers(p->desc) ? take_main_route(p, t) : take_wide_route(p, t);
+}
+
+/* A tile of 64 or 96 tokens has the registers for wider warps, of which there are then four. */
+static nib_status complete_portable(const gemm_problem *p, gemm_tiling *t) {
+    /* Fitted to ptxas's count. It keeps more loads in flight for a tall tile, and most of all on
+     * GPUs with tensor memory. */
+    int registers = t->block_m > 96 ? 82 : t->block_m > 64 ? 56 : 52;
+    if (t->block_m >= 64 && p->profile->has & HAS_TENSOR_MEMORY)
+        registers += 56;
+    if (t->block_m > 96 && t->block_n * t->block_k < 128 * 64)
+        return refuse_tile(t, "above 96 rows, a stage has at least 8192 weights");
+    warp_rules rules = pipeline_rules(t, 128, 64, registers);
+    if (t->block_m == 64 ? t->block_n == 192 || t->block_n == 256
+                         : t->block_m == 96 && t->block_n == 192)
+        rules.warp_tiles = t->block_n / 64;
+    return share_pipeline(p, t, rules);
+}
+
+/* `tensor` is the time of its products, over that of 16-bit ones. */
+static double pipeline_microseconds(const gemm_problem *p, const gemm_plan *plan, int64_t m,
+                                    double tensor) {
+    const gemm_tiling *t = &plan->tiling;
+    const fitted_costs *f = p->costs;
+    loop_costs c = usual_costs(p, plan, FITTED_RATES(f, portable));
+    c.rates.tensor *= tensor;
+    c.rates.fixed += f->portable_per_load * t->stage_bytes + f->portable_per_tile_token *
+                                                                 t->warps_n * t->block_m *
+                                                                 stage_row_bytes(t) / 128;
+    c.stages_held = f->portable_stages_held;
+    c.output = f->portable_per_partial_sum * t->block_m * (t->warps_k - 1) * t->block_n;
+    c.output_per_row = f->portable_per_output * t->block_n;
+    c.restart = f->portable_next_block;
+    c.crowding = f->portable_crowding;
     return loop_microseconds(p, plan, m, &c);
+}
+
+static double portable_microseconds(const gemm_problem *p, const gemm_plan *plan, int64_t m) {
+    return pipeline_microseconds(p, plan, m,
+                                 plan->tiling.operand == OPERAND_S8 ? p->costs->portable_int8 : 1);
 }
 
 const kernel_family portable_family = {
@@ -158,12 +188,15 @@ const kernel_family portable_family = {
     .fallback = true,
     .grid = GRID_BANDED,
     .compiles_stages = true,
-    .block_m = {8, 16, 32, 64, 96},
-    .block_n = {32, 64, 128, 256},
-    .block_k = {64, 128, 512},
+    .splits_in_memory = true,
+    .block_m = {8, 16, 32, 64, 96, 128},
+    .block_n = {32, 64, 128, 192, 256},
+    .block_k = {64, 128, 256, 512},
+    .split_k = {1, 2, 4, 8},
+    .most_split_k = MAX_SPLIT,
     .least_stages = 2,
     .most_stages = MAX_STAGES,
-    .route = take_wide_route,
+    .route = route_portable,
     .complete = complete_portable,
     .useful_stages = pipeline_stages,
     .define = define_warps,
@@ -182,20 +215,12 @@ static nib_status route_scaled(const gemm_problem *p, gemm_tiling *t) {
 /* With 8-bit operands a span is four steps; the registers are fitted to ptxas's count. */
 static nib_status complete_scaled(const gemm_problem *p, gemm_tiling *t) {
     int registers = 72 + (OPERAND_BITS(t->operand) == 8 ? t->block_m / 4 : 0);
-    return share_tile(p, t, pipeline_rules(t, 128, 128, registers));
+    return share_pipeline(p, t, pipeline_rules(t, 128, 128, registers));
 }
 
-/* These GPUs add 16-bit products at half rate. */
+/* GeForce cards add 16-bit products at half rate, and block-scaled ones at the full rate. */
 static double scaled_microseconds(const gemm_problem *p, const gemm_plan *plan, int64_t m) {
-    double tensor = OPERAND_BITS(plan->tiling.operand) / 24.0;
-    loop_costs c = usual_costs(p, plan,
-                               (loop_rates){.start = 2.7,
-                                            .tensor = tensor,
-                                            .decode = 6,
-                                            .stage = 0.048,
-                                            .lone_tensor = 1,
-                                            .lone_decode = 0.6});
-    return loop_microseconds(p, plan, m, &c);
+    return pipeline_microseconds(p, plan, m, OPERAND_BITS(plan->tiling.operand) / 32.0);
 }
 
 const kernel_family scaled_family = {
@@ -206,9 +231,12 @@ const kernel_family scaled_family = {
     .needs = HAS_SCALED_MMA,
     .grid = GRID_BANDED,
     .compiles_stages = true,
+    .splits_in_memory = true,
     .block_m = {8, 16, 32, 64, 128},
     .block_n = {32, 64, 128, 256},
     .block_k = {128, 256, 1024},
+    .split_k = {1, 2, 4, 8},
+    .most_split_k = MAX_SPLIT,
     .least_stages = 2,
     .most_stages = MAX_STAGES,
     .route = route_scaled,

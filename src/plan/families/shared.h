@@ -6,7 +6,7 @@
 
 #define UNSUPPORTED(...) nib_set_error(NIB_ERROR_UNSUPPORTED, __VA_ARGS__)
 
-enum { SM_REGISTERS = 65536, RING_BYTES = 16 * MAX_STAGES + 32, MAX_CLUSTER = 8 };
+enum { SM_REGISTERS = 65536, RING_BYTES = 16 * MAX_STAGES + 32 };
 
 /* For tensor cores: the pair's main route where the options allow it, or its 16-bit route. */
 nib_status take_main_route(const gemm_problem *problem, gemm_tiling *tiling);

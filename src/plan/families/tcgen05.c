@@ -46,7 +46,7 @@ static nib_status complete(const gemm_problem *p, gemm_tiling *t) {
 }
 
 static void define(const gemm_problem *p, const gemm_tiling *t, kernel_spec *spec) {
-    kernel_define(spec, "X_GROUP", OPERAND_IS_SCALED(t->operand) ? p->desc->acts.group : 0);
+    (void)p;
     kernel_define(spec, "TMEM_COLUMNS", t->tmem_columns);
     kernel_define(spec, "ACCUMULATORS", t->accumulators);
     kernel_define(spec, "BUFFERS", t->buffers);

@@ -77,6 +77,8 @@ static double microseconds(const gemm_problem *p, const gemm_plan *plan, int64_t
             t->block_n;
     if (t->block_m == 192)
         c.stage_factor = f->wgmma_ss_three_warpgroups;
+    if (p->options->layout == NIB_INDEXED && has_x_group_scales(p, t))
+        c.busy_factor = f->wgmma_ss_indexed_scales;
     c.restart_per_row = f->wgmma_ss_per_staged_output * t->block_n;
     if (plan->split_k > 1)
         c.output = f->wgmma_ss_per_partial_sum * t->block_m * t->block_n;
@@ -99,7 +101,7 @@ const kernel_family wgmma_ss_family = {
     .block_k = {128},
     .split_k = {1, 2, 4},
     .cluster_n = {1, 2},
-    .most_split_k = MAX_CLUSTER,
+    .most_split_k = MAX_SPLIT,
     .most_cluster_n = 2,
     .least_stages = 2,
     .most_stages = MAX_STAGES,

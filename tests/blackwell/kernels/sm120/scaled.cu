@@ -29,8 +29,10 @@ __device__ slot_state slot_states[SLOTS];
 DEVICE slot_state &slot() { return slot_states[blockIdx.x % SLOTS]; }
 DEVICE thread_state &own() { return slot().threads[threadIdx.x]; }
 
+DEVICE bool holds_weights(const u8 *place);
+
 MODEL void copy_late(u8 *to, const u8 *from, u8 size, u8 bytes) {
-    REQUIRE(own().after_tiles && own().after_previous_kernel,
+    REQUIRE(own().after_tiles && (own().after_previous_kernel || holds_weights(to)),
             "the input is read before the previous kernel has ended");
     REQUIRE(((u64)to | (u64)from) % size == 0, "a copy is not aligned");
     REQUIRE(own().issued - own().landed < MOST_COPIES, "the model's queue is full");
@@ -82,9 +84,12 @@ DEVICE void end_turn() {
 
 #undef __syncthreads
 
+DEVICE bool holds_weights(const u8 *place) {
+    return (place - stage_at(0)) % STAGE_BYTES < X_OFFSET;
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     nibble_scaled(const __grid_constant__ gemm_args args) {
-    extern __shared__ __align__(128) u8 shared[];
     while (threadIdx.x == 0 && atomicCAS(&slot().taken, 0, 1))
         __nanosleep(1000);
     __threadfence();
