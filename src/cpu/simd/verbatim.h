@@ -80,7 +80,7 @@ INLINE vbits gather_entry(kernel_shape shape, verbatim_block block, unsigned col
 INLINE void read_entries(kernel_shape shape, verbatim_block block, int count, vbits *pairs) {
     const grid_layout *grid = &row_of(shape)->gguf.grid;
     int cols = grid->low.cols, bits = grid->low.width + grid->high.width;
-    if (LANES < 16 || bits > 10) {
+    if (bits > 10 || LANES < 16) {
         UNROLLED (int i = 0; i < count; i++)
             pairs[i] = (gather_entry(shape, block, 2 * i * cols) & 0xFFFF) |
                        gather_entry(shape, block, (2 * i + 1) * cols) << 16;
