@@ -39,15 +39,15 @@ COST(wgmma_ss_lone_decode, 0.484)
 COST(wgmma_ss_warp, 0.00102)
 COST(wgmma_ss_fixed, 0.00415)
 COST(wgmma_ss_clash, 0.298)
-COST(portable_start, 1.47)
-COST(portable_tensor, 1.01)
-COST(portable_decode, 5.33)
-COST(portable_stage, 0.0999)
-COST(portable_lone_tensor, 1.55)
-COST(portable_lone_decode, 0.955)
-COST(portable_warp, 0.00853)
-COST(portable_fixed, 0.00491)
-COST(portable_clash, 0.364)
+COST(portable_start, 0.897)
+COST(portable_tensor, 1.09)
+COST(portable_decode, 10.1)
+COST(portable_stage, 0.144)
+COST(portable_lone_tensor, 1.06)
+COST(portable_lone_decode, 0.828)
+COST(portable_warp, 0.00605)
+COST(portable_fixed, 0.00288)
+COST(portable_clash, 0.0235)
 
 COST(decode_misplaced, 1.35) /* where the bits were placed for another route */
 COST(decode_gguf, 1.7)
@@ -98,17 +98,17 @@ COST(stream_next_block, 2.11)
 COST(stream_crowding, 0.446)
 COST(stream_drain, 1.86)
 
-COST(portable_int8, 0.287) /* of the 16-bit time */
-COST(portable_per_load, 7.55e-06) /* for each byte of a stage */
-COST(portable_per_tile_token, 0.000263) /* in a stage, for each warp and 64 columns */
-COST(portable_per_output, 0.000217)
-COST(portable_per_partial_sum, 0.000193)
-COST(portable_next_block, 2.71)
-COST(portable_stages_held, 1.86)
-COST(portable_crowding, 0.122)
-COST(finish_start, 0.979)
-COST(finish_parts, 0.641) /* whose time the epilogue takes */
-COST(finish_rate, 0.594) /* sums, for each byte of memory bandwidth */
+COST(portable_int8, 0.28) /* of the 16-bit time */
+COST(portable_per_load, 7.24e-06) /* for each byte of a stage */
+COST(portable_per_tile_token, 0.000239) /* in a stage, for each warp and 64 columns */
+COST(portable_per_output, 0.000181)
+COST(portable_per_partial_sum, 0.000276)
+COST(portable_next_block, 2.66)
+COST(portable_stages_held, 1.57)
+COST(portable_crowding, 0.0461)
+COST(finish_start, 1.07)
+COST(finish_parts, 0.159) /* whose time the epilogue takes */
+COST(finish_rate, 0.3) /* sums, for each byte of memory bandwidth */
 
 COST(wgmma_issue, 0.124)
 COST(wgmma_split_per_output, 6.07e-05)

@@ -36,17 +36,22 @@ bool same_kernel(const gemm_plan *a, const gemm_plan *b) {
 /* So short that a measured plan beats any estimate. */
 static const double TUNED_MICROSECONDS = 1e-9;
 
+/* For a plan that is to be taken only if the options leave no other. */
+static const double LAST_RESORT = 1e3;
+
 /* One kernel's best plan in each bucket. */
 typedef struct contender {
     const gemm_plan *best[BUCKETS];
     double microseconds[BUCKETS];
 } contender;
 
-/* Most plans split K, so leaving these out saves much of the time to plan. */
+/* Most plans split K, so leaving these out saves much of the time to plan. A split in
+ * memory is kept for tiles that do not fill the GPU once, which bounds its workspace. */
 static bool splits_in_vain(const gemm_problem *problem, const gemm_plan *plan, int64_t rows) {
     const gemm_tiling *t = &plan->tiling;
     int64_t whole_area = rows * problem->desc->n, tile_area = (int64_t)t->block_m * t->block_n;
-    return plan->split_k > 1 && whole_area > 3 * tile_area * problem->profile->multiprocessors;
+    int waves = splits_in_memory(plan) ? 1 : 3;
+    return plan->split_k > 1 && whole_area > waves * tile_area * problem->profile->multiprocessors;
 }
 
 static int find_contenders(const gemm_problem *problem, const plan_list *list,
@@ -62,10 +67,13 @@ static int find_contenders(const gemm_problem *problem, const plan_list *list,
         contender *c = &contenders[count - 1];
         for (int bucket = 0; bucket < buckets; bucket++) {
             bool is_tuned = tuned[bucket] == &list->plans[i];
-            if (!first && !is_tuned && splits_in_vain(problem, &list->plans[i], rows[bucket]))
+            bool in_vain = !is_tuned && splits_in_vain(problem, &list->plans[i], rows[bucket]);
+            if (in_vain && !first)
                 continue;
             double time = is_tuned ? TUNED_MICROSECONDS
                                    : estimate_microseconds(problem, &list->plans[i], rows[bucket]);
+            if (in_vain && splits_in_memory(&list->plans[i]))
+                time *= LAST_RESORT;
             if (first || time < c->microseconds[bucket]) {
                 c->best[bucket] = &list->plans[i];
                 c->microseconds[bucket] = time;

@@ -166,6 +166,8 @@ static double pipeline_microseconds(const gemm_problem *p, const gemm_plan *plan
     c.rates.fixed += f->portable_per_load * t->stage_bytes + f->portable_per_tile_token *
                                                                  t->warps_n * t->block_m *
                                                                  stage_row_bytes(t) / 128;
+    if (c.warps > 4) /* each of the four schedulers has tensor cores of its own */
+        c.stage_factor = (double)round_up(c.warps, 4) / c.warps;
     c.stages_held = f->portable_stages_held;
     c.output = f->portable_per_partial_sum * t->block_m * (t->warps_k - 1) * t->block_n;
     c.output_per_row = f->portable_per_output * t->block_n;
