@@ -179,11 +179,14 @@ FOLDED void move_panel(transfer t, row_range rows, uint8_t *panel) {
 /* ---- Strips ---- */
 
 static bool is_nonzero(const nib_matrix *matrix, int64_t row, int64_t col, int64_t count) {
-    for (int64_t end = min_i64(col + count, matrix->cols); col < end; col++) {
-        double value;
-        matrix_read(matrix, row, col, 1, &value);
-        if (value != 0)
-            return true;
+    /* The codec decodes a GGUF type's columns a run at a time. */
+    int step = format_is_gguf(matrix->encoding.format) ? BLOCK : 1;
+    for (int64_t end = min_i64(col + count, matrix->cols); col < end; col += step) {
+        double values[BLOCK];
+        matrix_read(matrix, row, col, step, values);
+        for (int i = 0; i < step; i++)
+            if (values[i] != 0)
+                return true;
     }
     return false;
 }
