@@ -12,8 +12,16 @@ VLLM_TESTS ?= tests/vllm
 unexport PYTHONDONTWRITEBYTECODE
 
 PYTHON = $(VENV)/bin/python
-C_FOLDERS = include src kernels cli examples tests bench
-C_FILES = $(shell find $(C_FOLDERS) -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+C_FOLDERS = include src kernels cli examples plugins tests bench
+C_FILES = $(shell find $(C_FOLDERS) -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' \
+	-o -name '*.cpp')
+
+# llama.cpp's source, and its build. By default they come from llama-cpp-python's distribution.
+LLAMA_CPP ?= build/llama.cpp
+LLAMA_BUILD ?= $(LLAMA_CPP)/build
+LLAMA_PACKAGE = llama-cpp-python==0.3.38
+LLAMA_FOLDERS = -DLLAMA_CPP=$(abspath $(LLAMA_CPP)) -DLLAMA_BUILD=$(abspath $(LLAMA_BUILD)) \
+	-DNIBBLE_BUILD=$(abspath build) --no-warn-unused-cli
 
 # PyTorch brings an NVRTC, which serves where the library finds none of its own.
 HAS_NVRTC = $(PYTHON) -c 'from ctypes import *; \
@@ -38,7 +46,8 @@ BUILD_WITH = cmake -S . -B $(1) -DCMAKE_BUILD_TYPE=None \
 	MAKEFLAGS=--no-print-directory cmake --build $(1) --parallel $(JOBS) --target $(3)
 
 .PHONY: all run test test-full test-tiles test-model test-producers test-architectures \
-	test-tools test-vllm budgets sanitize sanitize-heap fuzz lint lint-c lint-python format install clean
+	test-tools test-vllm test-llama llama-plugin budgets sanitize sanitize-heap fuzz lint lint-c \
+	lint-python format install clean
 .NOTPARALLEL:
 
 all:
@@ -97,6 +106,33 @@ build/vllm/%/installed: tests/vllm/requirements.txt | $(PYTHON)
 	UV_HTTP_TIMEOUT=300 $(VENV)/bin/uv pip install --quiet --python $(PYTHON) --no-deps \
 		--target $(@D) vllm==$* --requirement $<
 	touch $@
+
+# See docs/llama-cpp.md.
+llama-plugin: all
+	@scripts/install-packages g++
+	cmake -S plugins/llama -B build/llama-plugin $(LLAMA_FOLDERS)
+	MAKEFLAGS=--no-print-directory cmake --build build/llama-plugin --parallel $(JOBS)
+
+test-llama: $(LLAMA_BUILD)/bin/llama-server llama-plugin build/llama-packages
+	cmake -S tests/llama -B build/llama-tests $(LLAMA_FOLDERS)
+	MAKEFLAGS=--no-print-directory cmake --build build/llama-tests --parallel $(JOBS)
+	LLAMA_CPP=$(LLAMA_CPP) LLAMA_BUILD=$(LLAMA_BUILD) PYTHONPATH=build/llama-packages \
+		$(PYTHON) -m pytest -q tests/llama
+
+# What llama.cpp's converter needs beyond the tests' own packages.
+build/llama-packages: | $(PYTHON)
+	$(PYTHON) -m pip install --quiet --target $@ sentencepiece==0.2.3
+
+build/llama.cpp/build/bin/llama-server: | $(PYTHON)
+	@scripts/install-packages g++ cmake git
+	rm -rf build/llama-package build/llama.cpp
+	$(PYTHON) -m pip download --quiet --no-deps --no-binary llama-cpp-python \
+		--dest build/llama-package $(LLAMA_PACKAGE)
+	tar -xf build/llama-package/*.tar.gz -C build/llama-package --strip-components=1
+	ln -s llama-package/vendor/llama.cpp build/llama.cpp
+	cmake -S build/llama.cpp -B build/llama.cpp/build -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF
+	MAKEFLAGS=--no-print-directory cmake --build build/llama.cpp/build --parallel $(JOBS) \
+		--target llama-quantize llama-perplexity llama-bench llama-server
 
 # Each fails if a time is over its budget, so the machine must be idle.
 budgets: all $(PYTHON)

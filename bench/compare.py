@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import _checkout  # noqa: F401
+import llama_suite
 import peers
 import serve
 import targets
@@ -35,7 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = common_arguments(__doc__)
     add = parser.add_argument
     all_peers = sorted({peer for suite in SUITES.values() for peer in suite.peers} | {serve.PEER})
-    add("--suite", nargs="+", action="extend", choices=[*SUITES, "serve"], required=True)
+    add("--suite", nargs="+", action="extend", choices=[*SUITES, "serve", "llama"], required=True)
     add("--weights", nargs="+", metavar="FORMAT", help="only these")
     add("--acts", nargs="+", metavar="FORMAT", help="only these")
     add("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS, help="of the pairs suite")
@@ -46,6 +47,10 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if "serve" in arguments.suite and set(arguments.suite) != {"serve"}:
         parser.error("the serve suite needs the whole GPU: run it on its own")
+    if "llama" in arguments.suite:
+        if set(arguments.suite) != {"llama"}:
+            parser.error("the llama suite needs the whole processor: run it on its own")
+        arguments.device = "cpu"
     if "cpu" in arguments.suite:
         if set(arguments.suite) != {"cpu"} and arguments.device != "cpu":
             parser.error("a report is of one device: run the cpu suite on its own")
@@ -151,6 +156,8 @@ def main() -> int:
     report: dict[str, Any] = {"commit": commit, **device, "rows": [], "failures": []}
     if "serve" in arguments.suite:
         return serve.run_suite(arguments, report)
+    if "llama" in arguments.suite:
+        return llama_suite.run_suite(arguments, report)
     heading = ""
     reported: set[tuple[str, str]] = set()
     for case, result in results_of(arguments):
