@@ -78,7 +78,7 @@ def test_ggmls_own_cases():
     quantised = r"type_a=(q|iq|tq|mxfp4|nvfp4)"
     last = run(TESTS / "backend_ops", quantised, plugin=True).stdout.splitlines()[-1]
     print(last)
-    assert set(last.split()) >= {*ALL_GGUF_WEIGHTS, "mxfp4", "nvfp4"}
+    assert set(last.lower().split()) >= {*ALL_GGUF_WEIGHTS, "mxfp4", "nvfp4"}
 
 
 def test_shared_weights_and_those_that_ggml_needs():
