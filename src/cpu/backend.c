@@ -71,12 +71,26 @@ static nib_status pack(const nib_weights_desc *desc, const pack_job *jobs, int32
     return NIB_OK;
 }
 
+static nib_status check_ggml_scales(const nib_matrix *to) {
+    for (int64_t row = 0; row < to->rows; row++) {
+        scale_row scales = matrix_scale_row(to, row);
+        for (int64_t block = 0; block < matrix_scale_cols(to); block++)
+            if (*scale_in(scales, block) >= 0x7F)
+                return nib_set_error(NIB_ERROR_UNSUPPORTED,
+                                     "row %lld has a negative or NaN scale, which "
+                                     "to->scale_layout gguf cannot hold",
+                                     (long long)row);
+    }
+    return NIB_OK;
+}
+
 static nib_status unpack(const nib_weights_desc *desc, const void *slice, const nib_matrix *to,
                          void *stream) {
     (void)stream;
     cpu_packing packing = cpu_packing_of(desc);
     cpu_unpack(&packing, slice, to);
-    return NIB_OK;
+    bool to_ggml = to->scale_layout == NIB_SCALES_GGUF && to->encoding.format == NIB_NVFP4;
+    return to_ggml ? check_ggml_scales(to) : NIB_OK;
 }
 
 /* The tiles are the same in every plan. */

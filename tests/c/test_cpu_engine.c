@@ -107,6 +107,12 @@ static void check_blocks_of(nib_format format) {
     SUCCEEDS(nib_dequantize(&p.gguf, values[1]));
     assert_memory_equal(values[0], values[1], sizeof values[0]);
 
+    if (format == NIB_NVFP4) {
+        p.scales[3 * K / 16] |= 0x80;
+        SUCCEEDS(nib_pack(ordinary.weights, 1, &p.standard, NULL, NULL));
+        FAILS(nib_unpack(ordinary.weights, 1, &p.gguf, NULL), "row 3 has a negative or NaN scale");
+    }
+
     p.gguf.scales = p.scales;
     FAILS(nib_dequantize(&p.gguf, values[1]), "matrix->scales is given");
     p.gguf.encoding.format = NIB_MXFP8;
