@@ -1,5 +1,6 @@
 """Each kind of checkpoint on one rank, against the FP32 model that holds the same values."""
 
+import importlib.metadata
 import subprocess
 
 import checkpoints
@@ -84,6 +85,15 @@ def test_layers_that_are_stored_fused_in_float16(tmp_path):
     assert "qkv_proj (2)" in outcome.layers("x f16")
 
 
+def test_a_model_in_vllms_transformers_back_end(tmp_path):
+    outcome = check(checkpoints.llama("awq"), tmp_path, model_impl="transformers")
+    assert "down_proj (2)" in outcome.layers("x bf16")
+
+
+@pytest.mark.skipif(
+    importlib.metadata.version("vllm") != "0.26.0",
+    reason="later versions do not reorder it, and get this model wrong with no plug-in too",
+)
 def test_layers_that_vllm_reorders_as_it_loads(tmp_path):
     """GPT-NeoX stores q, k and v head by head."""
     model = checkpoints.build("gpt_neox", hidden_act="relu")
