@@ -177,7 +177,7 @@ static void as_multiplied(const moe_bench *self, double *values, int64_t cols) {
         bool has_scales = next.scales || steps[i].format == NIB_Q8_1;
         if (steps[i].format == NIB_NVFP4 || (!has_scales && steps[i].format != input_type(self)))
             next.row_scales = arena_alloc(&host, sizeof(float));
-        quantize_on_host(&row, &next, NIB_ROUND_CEIL);
+        quantize_on_host(&row, &next);
         row = next;
     }
     reference_row(&row, 0, values);

@@ -91,7 +91,7 @@ static void quantize_fp8(const nib_matrix *chunk, const nib_matrix *to) {
     nib_matrix scaled = float_matrix(NIB_F32, chunk->rows, chunk->cols, values), codes = *to;
     codes.row_scales = NULL;
     codes.tensor_scales = &(const float){1};
-    quantize_on_host(&scaled, &codes, NIB_ROUND_CEIL);
+    quantize_on_host(&scaled, &codes);
     free(values);
 }
 

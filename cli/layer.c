@@ -71,7 +71,7 @@ static nib_matrix convert_input(arena *host, const nib_tensor *tensor, int64_t r
         return x;
     nib_matrix narrow = {.encoding = acts, .rows = x.rows, .cols = x.cols};
     allocate_matrix(host, &narrow);
-    quantize_on_host(&x, &narrow, NIB_ROUND_CEIL);
+    quantize_on_host(&x, &narrow);
     return narrow;
 }
 

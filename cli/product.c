@@ -71,8 +71,8 @@ void quantize_by(nib_quantizer_desc desc, const nib_matrix *x, const nib_matrix 
     nib_quantizer_destroy(quantizer);
 }
 
-void quantize_on_host(const nib_matrix *x, const nib_matrix *to, nib_rounding rounding) {
-    quantize_by((nib_quantizer_desc){.rounding = rounding}, x, to);
+void quantize_on_host(const nib_matrix *x, const nib_matrix *to) {
+    quantize_by((nib_quantizer_desc){.rounding = NIB_ROUND_CEIL}, x, to);
 }
 
 nib_weights_desc describe_product(nib_target target, const nib_matrix *weights, nib_encoding acts) {

@@ -25,7 +25,7 @@ nib_matrix float_matrix(nib_format format, int64_t rows, int64_t cols, const voi
 /* Allocates the elements and block scales for a matrix's encoding and shape; fills in strides. */
 void allocate_matrix(arena *memory, nib_matrix *matrix);
 
-void quantize_on_host(const nib_matrix *x, const nib_matrix *to, nib_rounding rounding);
+void quantize_on_host(const nib_matrix *x, const nib_matrix *to);
 
 /* Likewise, with any other settings. The size and encoding of `desc` are filled in. */
 void quantize_by(nib_quantizer_desc desc, const nib_matrix *x, const nib_matrix *to);

@@ -55,9 +55,8 @@ static int64_t weight_of(const job *self, const nib_layer_info *layer) {
     return tensor;
 }
 
-static bool is_fp32(const job *self, const nib_layer_info *layer) {
-    return !layer->unsupported &&
-           !strcmp(tensor_at(self->model, weight_of(self, layer)).dtype, "F32");
+static bool is_fp32(const nib_layer_info *layer) {
+    return !layer->unsupported && layer->encoding.format == NIB_F32;
 }
 
 /* transformers saves a 16-bit model with the modules that it keeps in FP32 as they are. */
@@ -65,11 +64,11 @@ static void ignore_fp32_layers(job *self) {
     int64_t fp32_lead = 0;
     for (int64_t i = 0; i < nib_layer_count(self->model); i++) {
         nib_layer_info layer = layer_at(self->model, i);
-        fp32_lead += layer.n * layer.k * (is_fp32(self, &layer) ? 1 : -1);
+        fp32_lead += layer.n * layer.k * (is_fp32(&layer) ? 1 : -1);
     }
     for (int64_t i = 0; fp32_lead < 0 && i < nib_layer_count(self->model); i++) {
         nib_layer_info layer = layer_at(self->model, i);
-        if (is_chosen(self, i) && is_fp32(self, &layer)) {
+        if (is_chosen(self, i) && is_fp32(&layer)) {
             note("leaving %s as it is: the model keeps it in FP32", layer.name);
             self->is_ignored[i] = true;
         }

@@ -175,7 +175,7 @@ static void demo(const nib_device *device) {
     nib_matrix original = demo_weights(&host, N, K);
     nib_matrix weights = {.encoding.format = NIB_MXFP4, .rows = N, .cols = K};
     allocate_matrix(&host, &weights);
-    quantize_on_host(&original, &weights, NIB_ROUND_CEIL);
+    quantize_on_host(&original, &weights);
     nib_matrix x = random_matrix(&host, (nib_encoding){.format = NIB_BF16}, M, K);
 
     nib_layer layer = {.weights = &weights};

@@ -86,8 +86,7 @@ void use_weights(memory_use *use, const char *name, const nib_weights *weights);
 int64_t y_row_bytes(const nib_op *op);
 int64_t bias_bytes(const nib_op *op, nib_format type);
 
-/* Checks of the fields that nib_run_args and nib_moe_args share. */
-/* `threads` may be NULL. */
+/* Checks of the fields that nib_run_args and nib_moe_args share. `threads` may be NULL. */
 nib_status check_threads(const char *owner, const nib_threads *threads);
 
 /* Of `rows` of `cols` ids, which a GPU needs adjacent. */

@@ -98,9 +98,13 @@ static const nvrtc_library *find_library(version_range wanted, int flags, char r
     return found;
 }
 
+static version_range versions_for(nib_target target) {
+    return target == NIB_CPU ? ANY_VERSION : profile_of(target)->compilers;
+}
+
 /* A driver loads cubins from any NVRTC of its own major version or an earlier one. */
 version_range nvrtc_wanted(nib_target target) {
-    version_range wanted = target == NIB_CPU ? ANY_VERSION : profile_of(target)->compilers;
+    version_range wanted = versions_for(target);
     int major = driver_version / 1000;
     if (major)
         wanted.most = (int)min_i64(wanted.most, 1000 * major + 999);
@@ -108,13 +112,14 @@ version_range nvrtc_wanted(nib_target target) {
 }
 
 nib_status nvrtc_load(nib_target target, const nvrtc_library **library) {
-    const version_range ranges[] = {nvrtc_wanted(target),
-                                    target == NIB_CPU ? ANY_VERSION : profile_of(target)->compilers,
-                                    ANY_VERSION};
+    const version_range ranges[] = {nvrtc_wanted(target), versions_for(target), ANY_VERSION};
     char reason[PATH_MAX];
     *library = NULL;
-    for (int i = 0; i < 2 * NIB_COUNT(ranges) && !*library; i++)
-        *library = find_library(ranges[i / 2], i % 2 ? RTLD_LAZY : RTLD_LAZY | RTLD_NOLOAD, reason);
+    for (int i = 0; i < NIB_COUNT(ranges) && !*library; i++) {
+        *library = find_library(ranges[i], RTLD_LAZY | RTLD_NOLOAD, reason);
+        if (!*library)
+            *library = find_library(ranges[i], RTLD_LAZY, reason);
+    }
     if (*library)
         return NIB_OK;
     if (*environment("NIBBLE_NVRTC"))

@@ -1,6 +1,7 @@
 /* The layers of a GGUF model. A tensor is [N, K], or [experts, N, K], in whole blocks along K. */
 #include <string.h>
 
+#include "format/matrix.h"
 #include "layer.h"
 
 /* A bias or a scale of several experts has two dimensions too. */
@@ -62,9 +63,8 @@ void gguf_split_fp4(const layer *l, const uint8_t *blocks, uint8_t *codes, uint8
     bool is_mx = type->format == NIB_MXFP4;
     int runs = is_mx ? 1 : 4, run_bytes = is_mx ? 16 : 8;
     for (int64_t left = l->n * l->k / type->block; left > 0; left--) {
-        /* ggml's E4M3 has no sign, and reads the code of NaN as zero. */
         for (int i = 0; i < runs; i++, blocks++)
-            *scales++ = is_mx ? *blocks : *blocks == 0x7F ? 0 : *blocks & 0x7F;
+            *scales++ = is_mx ? *blocks : e4m3_from_ggml(*blocks);
         for (int i = 0; i < runs; i++, blocks += run_bytes, codes += run_bytes)
             make_nibbles_adjacent(blocks, run_bytes, codes);
     }

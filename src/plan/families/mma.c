@@ -150,8 +150,8 @@ static nib_status complete_portable(const gemm_problem *p, gemm_tiling *t) {
     if (t->block_m > 96 && t->block_n * t->block_k < 128 * 64)
         return refuse_tile(t, "above 96 rows, a stage has at least 8192 weights");
     warp_rules rules = pipeline_rules(t, 128, 64, registers);
-    if (t->block_m == 64 ? t->block_n == 192 || t->block_n == 256
-                         : t->block_m == 96 && t->block_n == 192)
+    if ((t->block_n == 192 && (t->block_m == 64 || t->block_m == 96)) ||
+        (t->block_n == 256 && t->block_m == 64))
         rules.warp_tiles = t->block_n / 64;
     return share_pipeline(p, t, rules);
 }

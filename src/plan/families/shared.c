@@ -46,6 +46,18 @@ nib_status check_registers(const gemm_tiling *t, int need, int limit) {
                        t->family->name, t->block_m, t->block_n, need, limit);
 }
 
+/* The warpgroups that multiply take the registers that the one that copies gives up. */
+void divide_registers(gemm_tiling *t, int warpgroups) {
+    t->threads = 128 * (warpgroups + 1);
+    t->producer_registers = warpgroups == 3 ? 32 : 40;
+    t->consumer_registers = warpgroups == 1 ? 216 : warpgroups == 2 ? 232 : 160;
+}
+
+void define_registers(const gemm_tiling *t, kernel_spec *spec) {
+    kernel_define(spec, "CONSUMER_REGISTERS", t->consumer_registers);
+    kernel_define(spec, "PRODUCER_REGISTERS", t->producer_registers);
+}
+
 int packed_registers(const gemm_problem *p) {
     const packed_layout *w = &p->packing;
     return w->bits + (w->scale_type ? 6 : 3) + 3 * w->zero_points + (w->small_bits ? 4 : 0);

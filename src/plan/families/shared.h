@@ -15,6 +15,11 @@ nib_status take_wide_route(const gemm_problem *problem, gemm_tiling *tiling);
 nib_status refuse_tile(const gemm_tiling *tiling, const char *rule);
 nib_status check_registers(const gemm_tiling *tiling, int need, int limit);
 
+/* For a block of `warpgroups` that multiply and one that copies: its threads, and the registers
+ * that each kind keeps after setmaxnreg. */
+void divide_registers(gemm_tiling *tiling, int warpgroups);
+void define_registers(const gemm_tiling *tiling, kernel_spec *spec);
+
 /* Of the epilogue's table. */
 static inline int table_bytes(const gemm_problem *p, const gemm_tiling *t) {
     return (p->options->adds_residual ? 24 : 16) * t->block_m + 12 * t->block_n;

@@ -17,7 +17,6 @@ static nib_status complete_wgmma(const gemm_problem *p, gemm_tiling *t) {
                               : bytes ? "block_k is 128 or 256"
                                       : "block_k is 64, 128 or 256");
 
-    /* The warpgroups that multiply take the registers that the one that copies gives up. */
     int warpgroups = t->block_n == 256 ? 2 : t->block_n / 64, tiles = t->block_n / 64 / warpgroups;
     bool widens_int4 = bytes && p->desc->weights.format == NIB_INT4;
     int operands = tiles == 1 && (bytes || t->block_k == 64) ? 16 : 32;
@@ -27,13 +26,11 @@ static nib_status complete_wgmma(const gemm_problem *p, gemm_tiling *t) {
                               : 0);
     need += 2 * (p->options->layout != NIB_DENSE) + 12 * (!bytes && tiles == 2 && t->block_k > 64);
     need -= bytes && p->packing.lane_blocks ? 4 : 0; /* it has half as many tables */
-    t->threads = 128 * (warpgroups + 1);
+    divide_registers(t, warpgroups);
     t->split_fragments = t->block_n / 16;    /* a block owns whole groups of tokens */
     if (warpgroups == 1 && t->block_m > 192) /* one wgmma must fit the registers at launch */
         return refuse_tile(t, "block_m is at most 192 with this block_n");
     t->most_ctas_per_sm = warpgroups == 1 ? 2 : 1;
-    t->producer_registers = warpgroups == 3 ? 32 : 40;
-    t->consumer_registers = warpgroups == 1 ? 216 : warpgroups == 2 ? 232 : 160;
     NIB_TRY(check_registers(t, need, t->consumer_registers));
 
     int scale_barriers = has_x_group_scales(p, t) ? 8 * MAX_STAGES : 0;
@@ -69,8 +66,7 @@ static void fix_order(const gemm_problem *p, nib_options *o) {
 static void define(const gemm_problem *p, const gemm_tiling *t, kernel_spec *spec) {
     kernel_define(spec, "X_GROUP_SCALES", has_x_group_scales(p, t));
     kernel_define(spec, "HEIGHTS", t->heights);
-    kernel_define(spec, "CONSUMER_REGISTERS", t->consumer_registers);
-    kernel_define(spec, "PRODUCER_REGISTERS", t->producer_registers);
+    define_registers(t, spec);
 }
 
 static double microseconds(const gemm_problem *p, const gemm_plan *plan, int64_t m) {

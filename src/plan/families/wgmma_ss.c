@@ -31,11 +31,9 @@ static nib_status complete(const gemm_problem *p, gemm_tiling *t) {
         return refuse_tile(t, "block_k is 128");
     int warpgroups = t->block_m == 192 ? 3 : 2;
     int pieces = t->block_m / 64 * (t->block_n / piece_n(t)) / warpgroups;
-    t->threads = 128 * (warpgroups + 1);
+    divide_registers(t, warpgroups);
     t->most_ctas_per_sm = 1;
     t->piece_rows = p->desc->experts > 1 ? 64 : 0;
-    t->producer_registers = warpgroups == 3 ? 32 : 40;
-    t->consumer_registers = warpgroups == 3 ? 160 : 232;
     NIB_TRY(check_registers(t, (pieces + 1) * piece_n(t) / 2 + 32, t->consumer_registers));
     t->split_fragments = pieces == 1 ? 8 * warpgroups : NO_SPLIT;
     t->header_bytes = (int)round_up(table_bytes(p, t) + RING_BYTES + 16 +
@@ -55,8 +53,7 @@ static void define(const gemm_problem *p, const gemm_tiling *t, kernel_spec *spe
     kernel_define(spec, "SCALE_BUFFERS", scale_buffers(t));
     kernel_define(spec, "X_SCALED", has_x_group_scales(p, t));
     kernel_define(spec, "X_GROUP_SCALES", false); /* they do not pass through the ring */
-    kernel_define(spec, "CONSUMER_REGISTERS", t->consumer_registers);
-    kernel_define(spec, "PRODUCER_REGISTERS", t->producer_registers);
+    define_registers(t, spec);
 }
 
 static int useful_stages(const gemm_problem *p, const gemm_plan *plan, int ctas) {
