@@ -12,6 +12,7 @@ from .handles import Handle, Owner
 from .library import Error, check, lib
 from .matrix import Matrix
 from .planning import Problem, packed_size
+from .shards import outer_scales
 from .tensors import (
     BYTES,
     Device,
@@ -66,6 +67,7 @@ class Weights(Owner):
             else:
                 check(lib.nib_weights_create(problem.struct, pointer, memory.nbytes, self.handle))
         self._ranges: dict[int, int] = dict(_original._ranges if _original else {})
+        self._unscaled: set[int] = set(_original._unscaled if _original else ())
         orders = _original._column_orders if _original else {}
         self._column_orders: dict[int, Tensor | None] = {
             expert: None if order is None else moved(order, self.device)
@@ -109,6 +111,11 @@ class Weights(Owner):
         """The widest spread of block-scale exponents within one row of any expert."""
         return max(self._ranges.values(), default=0)
 
+    def _outer_scales_are_one(self) -> bool:
+        """It unpacks only the experts that were given any."""
+        scaled = (e for e in range(self.problem.experts) if e not in self._unscaled)
+        return all((outer_scales(self.unpack(expert)) == 1).all() for expert in scaled)
+
     def _check_expert(self, expert: int) -> None:
         self._require_in_place()
         if not 0 <= expert < max(self.problem.experts, 1):
@@ -147,6 +154,10 @@ class Weights(Owner):
         mark_written(self._memory)
         self._column_orders[expert] = matrix.column_order
         self._ranges[expert] = range
+        if matrix.row_scales is None and matrix.tensor_scales is None:
+            self._unscaled.add(expert)
+        else:
+            self._unscaled.discard(expert)
 
     def unpack(self, expert: int = 0) -> Matrix:
         """The same values in standard form, with any tensor scales folded into `row_scales`."""

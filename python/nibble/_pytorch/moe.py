@@ -12,7 +12,7 @@ from .._binding.calls import traced
 from .._binding.encoding import Encoding
 from .._binding.library import Error
 from .._binding.planning import Options
-from .._binding.shards import outer_scales, stack, take
+from .._binding.shards import stack, take
 from .._binding.storage import from_gpt_oss, to_gpt_oss, to_tensors
 from .._binding.tensors import (
     is_traced,
@@ -162,8 +162,7 @@ class MoE(Packed):
         is_static = any(self.constants[part] is not None for part in self.weights)
         if is_static or not self._has_gpt_oss_format():
             return False
-        experts = (w.unpack(e) for w in self.weights.values() for e in range(w.problem.experts))
-        return all((outer_scales(matrix) == 1).all() for matrix in experts)
+        return all(weights._outer_scales_are_one() for weights in self.weights.values())
 
     def _entries(self) -> Entries:
         is_stacked = self.is_like_gpt_oss()

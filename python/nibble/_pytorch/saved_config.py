@@ -27,7 +27,7 @@ def quantization_config(model: torch.nn.Module) -> dict[str, Any] | None:
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear | nn.MoE) and (own := _targets(name, module)):
             targets += own
-            like_gpt_oss &= isinstance(module, nn.MoE) and module.is_like_gpt_oss()
+            like_gpt_oss = like_gpt_oss and isinstance(module, nn.MoE) and module.is_like_gpt_oss()
         elif isinstance(module, torch.nn.Linear | nn.Linear):
             targets.append(Target(name))
     plain = [target.name for target in targets if target.encoding is None]
