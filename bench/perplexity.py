@@ -24,6 +24,7 @@ PAIRS = [
 
 def load(name: str, device: str, weights: str, acts: str, scale_search: bool) -> Any:
     if weights not in GGUF_TYPES:
+        scale_search &= weights not in ("int8", "fp8", "f16", "bf16")  # which have no block scales
         return nibble.from_pretrained(
             name, device, weights=weights, acts=acts, scale_search=scale_search
         )

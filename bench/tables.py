@@ -1,7 +1,8 @@
 """Rewrites the tables of a page from compare.py's reports.
 
 A table lies between the lines `<!-- table NAME -->` and `<!-- end -->`. NAME is a suite's, or
-`means`. One that the reports have no rows for stays as it is.
+`means`. One that the reports have no rows for stays as it is. `means` lists only the
+suites in the reports, so give it all of them.
 """
 
 import argparse
@@ -32,6 +33,7 @@ LABELS = {
     "read": "plain read",
     "copy": "plain copy",
     "limit": "limit",
+    "ggml": "ggml",
 }
 
 
