@@ -6,20 +6,6 @@
 #include <math.h>
 #include <string.h>
 
-nib_status refuse_integer(const char *owner, const char *field, int64_t value, int64_t least,
-                          int64_t most) {
-    if (least == most)
-        return BAD_ARGUMENT("%s%s is %" PRId64 "; it must be %" PRId64, owner, field, value, least);
-    return BAD_ARGUMENT("%s%s is %" PRId64 "; it must be from %" PRId64 " to %" PRId64, owner,
-                        field, value, least, most);
-}
-
-nib_status refuse_alignment(const char *owner, const char *field, const void *pointer,
-                            int alignment) {
-    return BAD_ARGUMENT("%s%s is %p; it must be aligned to %d bytes", owner, field, pointer,
-                        alignment);
-}
-
 nib_status check_area(const char *what, int64_t rows, int64_t cols) {
     int64_t area;
     if (!__builtin_mul_overflow(rows, cols, &area) && area <= MAX_AREA)

@@ -2,15 +2,11 @@
 #ifndef NIB_CHECK_H
 #define NIB_CHECK_H
 
-#include "base/allocation.h"
+#include "base/base.h"
 #include "base/float_mode.h"
 #include "format/matrix.h"
 
 #include <inttypes.h>
-
-/* The status is spelled out so that static analysis can see it. */
-#define FAIL(status, ...) (nib_set_error(status, __VA_ARGS__), status)
-#define BAD_ARGUMENT(...) FAIL(NIB_ERROR_ARGUMENT, __VA_ARGS__)
 
 enum { MAX_EXPERTS = 1024, VECTOR_ALIGNMENT = 16 };
 #define MAX_EXTENT ((int64_t)INT32_MAX)
@@ -20,17 +16,14 @@ enum { MAX_EXPERTS = 1024, VECTOR_ALIGNMENT = 16 };
 
 /* Messages call an argument `owner` followed by `field`, such as "x->" and "rows". */
 
-nib_status refuse_integer(const char *owner, const char *field, int64_t value, int64_t least,
-                          int64_t most);
-nib_status refuse_alignment(const char *owner, const char *field, const void *pointer,
-                            int alignment);
-
 static inline nib_status check_integer(const char *owner, const char *field, int64_t value,
                                        int64_t least, int64_t most) {
     if (value >= least && value <= most)
         return NIB_OK;
-    refuse_integer(owner, field, value, least, most);
-    return NIB_ERROR_ARGUMENT;
+    if (least == most)
+        return BAD_ARGUMENT("%s%s is %" PRId64 "; it must be %" PRId64, owner, field, value, least);
+    return BAD_ARGUMENT("%s%s is %" PRId64 "; it must be from %" PRId64 " to %" PRId64, owner,
+                        field, value, least, most);
 }
 
 static inline nib_status check_given(const char *owner, const char *field, const void *pointer) {
@@ -42,7 +35,8 @@ static inline nib_status check_aligned(const char *owner, const char *field, con
                                        int alignment) {
     if (((uintptr_t)pointer & (alignment - 1)) == 0)
         return NIB_OK;
-    return refuse_alignment(owner, field, pointer, alignment);
+    return BAD_ARGUMENT("%s%s is %p; it must be aligned to %d bytes", owner, field, pointer,
+                        alignment);
 }
 
 #define REQUIRE(pointer) NIB_TRY(check_given("", #pointer, pointer))

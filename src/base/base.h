@@ -11,6 +11,14 @@
             return status_;                                                                        \
     } while (0)
 
+/* The status is spelled out so that static analysis can see it. */
+#define FAIL(status, ...) (nib_set_error(status, __VA_ARGS__), status)
+#define BAD_ARGUMENT(...) FAIL(NIB_ERROR_ARGUMENT, __VA_ARGS__)
+#define OUT_OF_MEMORY() FAIL(NIB_ERROR_MEMORY, "out of host memory in %s", __func__)
+
+/* As NIB_TRY, for what an allocator has given. */
+#define CHECK_ALLOCATED(pointer) NIB_TRY((pointer) ? NIB_OK : OUT_OF_MEMORY())
+
 /* A call that succeeds leaves nib_last_error() as it was, though on its way it may reject plans, or
  * find no compiler and use a bundle. The API layer makes such calls through this, never nested. */
 #define QUIETLY(call) (error_set_aside(), error_restore_unless(call))

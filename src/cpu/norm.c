@@ -3,7 +3,6 @@
  * cache. */
 #include "cpu/norm.h"
 
-#include "base/allocation.h"
 #include "format/codec.h"
 
 #include <stdlib.h>

@@ -90,8 +90,7 @@ nib_status cuda_device_get(int32_t index, nib_device *device) {
     int32_t count;
     NIB_TRY(cuda_device_count(&count));
     if (index < -1 || index >= count)
-        return nib_set_error(NIB_ERROR_ARGUMENT, "device index is %d; it must be from -1 to %d",
-                             index, count - 1);
+        return BAD_ARGUMENT("device index is %d; it must be from -1 to %d", index, count - 1);
     if (index == -1) {
         void *context;
         NIB_TRY(DRIVER_CALL(cuCtxGetCurrent, &context));
@@ -150,8 +149,7 @@ nib_status gpu_enter(const gpu *device) {
     int owner, caller;
     NIB_TRY(device_of(device->context, &owner));
     NIB_TRY(device_of(current, &caller));
-    return nib_set_error(NIB_ERROR_ARGUMENT,
-                         "the handle was made in a context of device %d, but this thread's current "
-                         "context is another one, of device %d",
-                         owner, caller);
+    return BAD_ARGUMENT("the handle was made in a context of device %d, but this thread's current "
+                        "context is another one, of device %d",
+                        owner, caller);
 }

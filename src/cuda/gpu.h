@@ -2,7 +2,7 @@
 #ifndef NIB_CUDA_GPU_H
 #define NIB_CUDA_GPU_H
 
-#include "base/allocation.h"
+#include "base/base.h"
 #include "plan/kernel_spec.h"
 #include "plan/profile.h"
 

@@ -44,10 +44,9 @@ nib_status gpu_check_pointer(const void *pointer, const char *name) {
     void *address = NULL;
     int result = driver.cuPointerGetAttribute((void *)&address, POINTER_DEVICE_ADDRESS, pointer);
     if (result == DRIVER_INVALID_VALUE || (result == 0 && address != pointer))
-        return nib_set_error(NIB_ERROR_ARGUMENT,
-                             "%s (%p) is host memory, freed, or on another GPU; it must be device "
-                             "memory of the current GPU",
-                             name, pointer);
+        return BAD_ARGUMENT("%s (%p) is host memory, freed, or on another GPU; it must be device "
+                            "memory of the current GPU",
+                            name, pointer);
     return driver_check(result, "checking %s", name);
 }
 
@@ -58,9 +57,8 @@ nib_status gpu_check_weights(const void *packed) {
     NIB_TRY(DRIVER_CALL(cuCtxGetDevice, &current));
     if (holder == current)
         return NIB_OK;
-    return nib_set_error(NIB_ERROR_ARGUMENT,
-                         "the packed weights lie on device %d, but the current device is %d",
-                         holder, current);
+    return BAD_ARGUMENT("the packed weights lie on device %d, but the current device is %d", holder,
+                        current);
 }
 
 /* ---- Mailboxes ---- */

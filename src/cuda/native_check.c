@@ -23,10 +23,6 @@ typedef struct trial {
     void *expected, *found; /* on the host */
 } trial;
 
-static nib_status out_of_memory(void) {
-    return nib_set_error(NIB_ERROR_MEMORY, "out of memory while checking a kernel");
-}
-
 static int64_t rows_for(const gemm_plan *plan) {
     return min_i64(2 * plan->tiling.block_m + SHORT_ROWS, MOST_ROWS);
 }
@@ -45,7 +41,7 @@ static void narrow(cuda_op *view, const cuda_op *op, int variant, const gemm_pla
 
 /* Frees `from`, which is NULL if there was no memory for it. */
 static nib_status upload(void **to, void *from, int64_t bytes) {
-    nib_status status = from ? gpu_alloc((size_t)bytes, to) : out_of_memory();
+    nib_status status = from ? gpu_alloc((size_t)bytes, to) : OUT_OF_MEMORY();
     if (status == NIB_OK)
         status = gpu_copy(*to, from, (size_t)bytes);
     free(from);
@@ -120,8 +116,7 @@ static nib_status start_trial(trial *t, const cuda_op *op) {
     size_t y_bytes = (size_t)(t->rows * t->args.y_stride);
     t->expected = malloc(y_bytes);
     t->found = malloc(y_bytes);
-    if (!t->expected || !t->found)
-        return out_of_memory();
+    CHECK_ALLOCATED(t->expected && t->found);
     NIB_TRY(make_input(t, &desc));
     NIB_TRY(gpu_alloc(MOST_ROWS * sizeof(int32_t), (void **)&t->args.routing));
     return gpu_alloc(y_bytes, &t->args.y);
@@ -219,8 +214,7 @@ static nib_status run_trials(trial *t, cuda_op *view, const cuda_op *op, const c
 
 nib_status native_check(const cuda_op *op, const cuda_op *portable) {
     cuda_op *view = malloc(sizeof *view);
-    if (!view)
-        return out_of_memory();
+    CHECK_ALLOCATED(view);
     trial t = {0};
     nib_status status = run_trials(&t, view, op, portable);
     end_trial(&t);

@@ -59,9 +59,9 @@ static nib_status finish(nib_status launched, void *stream) {
 static nib_status read_findings(const nib_weights_desc *desc, const int32_t *findings,
                                 int32_t *range) {
     if (findings[PACK_BAD_ZERO_POINT])
-        return nib_set_error(NIB_ERROR_ARGUMENT, "a zero point is %d; %s weights take %s",
-                             findings[PACK_BAD_ZERO_POINT], format_get(desc->weights.format)->name,
-                             desc->weights.format == NIB_INT8 ? "-128 to 128" : "0 to 127");
+        return BAD_ARGUMENT("a zero point is %d; %s weights take %s", findings[PACK_BAD_ZERO_POINT],
+                            format_get(desc->weights.format)->name,
+                            desc->weights.format == NIB_INT8 ? "-128 to 128" : "0 to 127");
     const uint8_t *seen = (const uint8_t *)(findings + PACK_RANGE_FLAGS);
     for (*range = NIB_RANGE_ANY; *range > 0 && !seen[*range];)
         --*range;
@@ -71,8 +71,7 @@ static nib_status read_findings(const nib_weights_desc *desc, const int32_t *fin
 static nib_status check_column_order(const nib_matrix *source) {
     size_t bytes = (size_t)source->cols * sizeof(int32_t);
     int32_t *order = malloc(bytes);
-    if (!order)
-        return nib_set_error(NIB_ERROR_MEMORY, "out of memory while checking column_order");
+    CHECK_ALLOCATED(order);
     nib_status status = gpu_copy(order, source->column_order, bytes);
     if (status == NIB_OK)
         status = matrix_check_order(&(nib_matrix){.cols = source->cols, .column_order = order});
@@ -102,8 +101,7 @@ nib_status cuda_survey(const nib_weights_desc *desc, pack_job *jobs, int32_t cou
     for (int32_t i = 0; i < count; i++)
         NIB_TRY(check_job(&jobs[i]));
     int32_t **findings = (int32_t **)calloc((uint32_t)count, sizeof *findings);
-    if (!findings)
-        return nib_set_error(NIB_ERROR_MEMORY, "out of memory while packing");
+    CHECK_ALLOCATED(findings);
     nib_status status = NIB_OK;
     for (int32_t i = 0; i < count && status == NIB_OK; i++)
         status = launch_survey(code, desc, &jobs[i], &findings[i], stream);
@@ -136,8 +134,7 @@ nib_status cuda_pack(const nib_weights_desc *desc, const pack_job *jobs, int32_t
 static nib_status clear_tiled_scales(const nib_matrix *to) {
     size_t bytes = (size_t)matrix_scales_size(to);
     void *zeros = calloc(bytes, 1);
-    if (!zeros)
-        return nib_set_error(NIB_ERROR_MEMORY, "out of memory while unpacking");
+    CHECK_ALLOCATED(zeros);
     nib_status status = gpu_copy(to->scales, zeros, bytes);
     free(zeros);
     return status;

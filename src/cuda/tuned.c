@@ -110,8 +110,7 @@ static nib_status check_listed(const nib_weights_desc *desc, const nib_options *
     bool listed = family_of(plan->kernel) && named_plan(&problem, &list, plan_phrase(plan).text);
     free(list.plans);
     return listed ? NIB_OK
-                  : nib_set_error(NIB_ERROR_ARGUMENT,
-                                  "plan is not one that nib_plan_list gives for these arguments");
+                  : BAD_ARGUMENT("plan is not one that nib_plan_list gives for these arguments");
 }
 
 nib_status cuda_plan_record(const nib_weights_desc *desc, const nib_options *options, int64_t m,

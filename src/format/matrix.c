@@ -248,18 +248,16 @@ nib_status matrix_check_order(const nib_matrix *matrix) {
     if (!order)
         return NIB_OK;
     bool *seen = calloc(matrix->cols, sizeof *seen);
-    if (!seen)
-        return nib_set_error(NIB_ERROR_MEMORY, "out of memory while checking column_order");
+    CHECK_ALLOCATED(seen);
     int64_t j = 0;
     for (; j < matrix->cols && order[j] >= 0 && order[j] < matrix->cols && !seen[order[j]]; j++)
         seen[order[j]] = true;
     free(seen);
     if (j == matrix->cols)
         return NIB_OK;
-    return nib_set_error(NIB_ERROR_ARGUMENT,
-                         "column_order[%" PRId64 "] is %d; column_order must be a permutation of 0 "
-                         "to %" PRId64,
-                         j, order[j], matrix->cols - 1);
+    return BAD_ARGUMENT("column_order[%" PRId64 "] is %d; column_order must be a permutation of 0 "
+                        "to %" PRId64,
+                        j, order[j], matrix->cols - 1);
 }
 
 void matrix_dequantize(const nib_matrix *matrix, float *values) {

@@ -230,8 +230,7 @@ nib_status experts_find(const nib_model *model, const char *block, nib_experts_i
         info->router = router ? router - model->layers : -1;
         return NIB_OK;
     }
-    return nib_set_error(NIB_ERROR_ARGUMENT,
-                         "%s has no gate, up and down experts under %s; a block's name is what "
-                         "comes before \".experts\", \".mlp1\" or \".ffn_down_exps\"",
-                         model->path, block);
+    return BAD_ARGUMENT("%s has no gate, up and down experts under %s; a block's name is what "
+                        "comes before \".experts\", \".mlp1\" or \".ffn_down_exps\"",
+                        model->path, block);
 }

@@ -9,7 +9,7 @@
 
 /* From a convention, this or a FILE_ERROR lists the layer with the reason, and the rest of the
  * model is read. */
-#define UNSUPPORTED(...) (nib_set_error(NIB_ERROR_UNSUPPORTED, __VA_ARGS__), NIB_ERROR_UNSUPPORTED)
+#define UNSUPPORTED(...) FAIL(NIB_ERROR_UNSUPPORTED, __VA_ARGS__)
 
 enum { MAX_EXPERTS = 1024, MAX_PARTS = 12 };
 

@@ -7,17 +7,13 @@
 #include "store.h"
 
 #define REQUIRE(pointer)                                                                           \
-    do {                                                                                           \
-        if (!(pointer))                                                                            \
-            return nib_set_error(NIB_ERROR_ARGUMENT, "%s: %s is NULL", __func__, #pointer);        \
-    } while (0)
+    NIB_TRY((pointer) ? NIB_OK : BAD_ARGUMENT("%s: %s is NULL", __func__, #pointer))
 
 static nib_status check_index(const char *what, int64_t index, int64_t count) {
     if (index >= 0 && index < count)
         return NIB_OK;
-    return nib_set_error(NIB_ERROR_ARGUMENT,
-                         "%s is %" PRId64 ", but must be from 0 and below %" PRId64, what, index,
-                         count);
+    return BAD_ARGUMENT("%s is %" PRId64 ", but must be from 0 and below %" PRId64, what, index,
+                        count);
 }
 
 /* The sizeof of each struct when it was first released. A new field starts at or after it, because
@@ -33,8 +29,8 @@ enum {
 static nib_status check_size(const char *type, size_t size, size_t first) {
     if (size >= first && size <= LARGEST_STRUCT)
         return NIB_OK;
-    return nib_set_error(NIB_ERROR_ARGUMENT, "%s.size is %zu, but must be its sizeof, %zu to %d",
-                         type, size, first, LARGEST_STRUCT);
+    return BAD_ARGUMENT("%s.size is %zu, but must be its sizeof, %zu to %d", type, size, first,
+                        LARGEST_STRUCT);
 }
 
 /* Copies the fields that both structs have, and zeroes those that only `to` has. Each starts with
@@ -78,9 +74,8 @@ nib_status nib_model_open(const char *path, nib_model **model) {
 
 static nib_status add_given_tensor(nib_model *model, const nib_tensor *given) {
     if (!given->name || !given->dtype || (!given->data && given->bytes))
-        return nib_set_error(NIB_ERROR_ARGUMENT,
-                             "tensors[%" PRId64 "] lacks its name, dtype or data",
-                             model->tensor_count);
+        return BAD_ARGUMENT("tensors[%" PRId64 "] lacks its name, dtype or data",
+                            model->tensor_count);
     tensor *t = &model->tensors[model->tensor_count++];
     *t = (tensor){.name = strdup(given->name),
                   .file = model->path,
@@ -205,7 +200,7 @@ nib_status nib_tensor_find(const nib_model *model, const char *name, int64_t *in
     REQUIRE(index);
     const tensor *t = model_tensor(model, name);
     if (!t)
-        return nib_set_error(NIB_ERROR_ARGUMENT, "%s has no tensor %s", model->path, name);
+        return BAD_ARGUMENT("%s has no tensor %s", model->path, name);
     *index = t - model->tensors;
     return NIB_OK;
 }
@@ -272,8 +267,8 @@ nib_status nib_layer_find(const nib_model *model, const char *name, int64_t *ind
         return NIB_OK;
     }
     l = similar_layer(model, name);
-    return nib_set_error(NIB_ERROR_ARGUMENT, "%s has no layer %s; it has %s%s", model->path, name,
-                         l ? "layers such as " : "none", l ? l->name : "");
+    return BAD_ARGUMENT("%s has no layer %s; it has %s%s", model->path, name,
+                        l ? "layers such as " : "none", l ? l->name : "");
 }
 
 nib_status nib_experts_find(const nib_model *model, const char *name, nib_experts_info *info) {
@@ -313,8 +308,7 @@ static nib_status check_stored(nib_matrix *m) {
          has_order = m->encoding.flags & NIB_HAS_COLUMN_ORDER;
     if ((m->data && scales && !m->scales) || has_zeros != !!m->zero_points ||
         has_order != !!m->column_order)
-        return nib_set_error(NIB_ERROR_ARGUMENT,
-                             "weights has other arrays than its encoding needs");
+        return BAD_ARGUMENT("weights has other arrays than its encoding needs");
     m->data_stride = (int64_t)data / m->rows;
     m->scale_stride = (int64_t)scales / ceil_div(m->rows, max_i64(m->encoding.group_rows, 1));
     return NIB_OK;

@@ -10,7 +10,7 @@
 #include <jansson.h>
 #include <string.h>
 
-#include "base/allocation.h"
+#include "base/base.h"
 #include "nibble_io.h"
 
 enum { MAX_NAME_BYTES = 1024 };
@@ -24,8 +24,7 @@ typedef struct json_limits {
 static const json_limits CONFIG_LIMITS = {64 << 20, 1 << 22};
 static const json_limits TABLE_LIMITS = {256 << 20, 1 << 24}; /* of a header or an index */
 
-#define FILE_ERROR(path, format, ...)                                                              \
-    (nib_set_error(NIB_ERROR_FILE, "%s: " format, path, ##__VA_ARGS__), NIB_ERROR_FILE)
+#define FILE_ERROR(path, format, ...) FAIL(NIB_ERROR_FILE, "%s: " format, path, ##__VA_ARGS__)
 #define TENSOR_ERROR(t, format, ...)                                                               \
     FILE_ERROR((t)->file, "tensor %s: " format, (t)->name, ##__VA_ARGS__)
 

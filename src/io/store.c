@@ -79,7 +79,7 @@ static nib_status add_group_index(nib_model *model, const nib_matrix *m) {
     for (int64_t j = 0; j < m->cols; j++) {
         int32_t column = m->column_order[j];
         if (column < 0 || column >= m->cols || groups[column] >= 0)
-            return nib_set_error(NIB_ERROR_ARGUMENT, "weights->column_order is no permutation");
+            return BAD_ARGUMENT("weights->column_order is no permutation");
         groups[column] = m->encoding.group ? (int32_t)(j / m->encoding.group) : 0;
     }
     return NIB_OK;
