@@ -189,18 +189,26 @@ static nib_status prepare(const nib_weights_desc *desc, const nib_options *optio
     return duplicate(&described, sizeof described, op);
 }
 
-static size_t prepared_size(const void *handle, int64_t m) {
-    const cpu_op *op = handle;
-    return cpu_stored_bytes(&op->desc.acts, output_rows(&op->desc, op->options.layout, m),
-                            op->desc.k);
+static nib_matrix prepared_shape(const cpu_op *op, int64_t m) {
+    return matrix_compact(&op->desc.acts, NIB_SCALES_ROW_MAJOR,
+                          output_rows(&op->desc, op->options.layout, m), op->desc.k);
+}
+
+/* Elements, block scales and row scales lie one after another, each aligned to 16 bytes. */
+static size_t prepared_size(const void *op, int64_t m) {
+    nib_matrix x = prepared_shape(op, m);
+    return round_up(x.rows * x.data_stride, 16) + round_up(matrix_scales_size(&x), 16) +
+           round_up(4 * x.rows, 16);
 }
 
 nib_matrix cpu_prepared_matrix(const cpu_op *op, int64_t m, const void *prepared) {
-    nib_matrix matrix = cpu_stored_matrix(
-        &op->desc.acts, output_rows(&op->desc, op->options.layout, m), op->desc.k, prepared);
-    if (!encoding_needs_outer_scale(&matrix.encoding))
-        matrix.row_scales = NULL;
-    return matrix;
+    nib_matrix x = prepared_shape(op, m);
+    char *scales = (char *)prepared + round_up(x.rows * x.data_stride, 16);
+    x.data = (void *)prepared;
+    x.scales = x.encoding.group ? scales : NULL;
+    if (encoding_needs_outer_scale(&x.encoding))
+        x.row_scales = (float *)(scales + round_up(matrix_scales_size(&x), 16));
+    return x;
 }
 
 static void write_prepared(const cpu_op *op, const nib_quantizer_desc *desc, const nib_matrix *x,

@@ -16,14 +16,6 @@ typedef struct cpu_op {
     const uint8_t *packed;
 } cpu_op;
 
-/* ---- Memory: a matrix's arrays, one after another, each aligned to 16 bytes ---- */
-
-size_t cpu_stored_bytes(const nib_encoding *encoding, int64_t rows, int64_t cols);
-
-/* It always has row scales. */
-nib_matrix cpu_stored_matrix(const nib_encoding *encoding, int64_t rows, int64_t cols,
-                             const void *memory);
-
 /* ---- Threads ---- */
 
 typedef void (*cpu_task)(void *argument, int64_t index);
