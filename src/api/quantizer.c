@@ -177,7 +177,8 @@ nib_status nib_quantize(const nib_quantizer *quantizer, const nib_matrix *x, con
     use_matrix(&use, WRITTEN, "to->", &result);
     use_matrix(&use, READ, "x->", &source);
     NIB_TRY(check_overlaps(&use));
-    return backend_of(quantizer->desc.target)->quantize(quantizer->impl, &source, &result, stream);
+    image_job job = {&source, &result, .stream = stream};
+    return backend_of(quantizer->desc.target)->quantize(quantizer->impl, &job);
 }
 
 nib_status prepared_image_intake(const nib_quantizer *quantizer, const char *rows_name,
@@ -213,7 +214,8 @@ nib_status nib_quantize_prepared(const nib_quantizer *quantizer, const nib_matri
     NIB_TRY(
         check_buffer("prepared", prepared, "bytes", bytes, prepared_size_query(quantizer), needed));
     NIB_TRY(check_apart_from("x->", &source, "prepared", prepared, needed));
-    return op->weights->backend->quantize_prepared(quantizer->impl, &source, m, prepared, stream);
+    image_job job = {&source, .image = prepared, .m = m, .stream = stream};
+    return op->weights->backend->quantize(quantizer->impl, &job);
 }
 
 nib_status nib_moe_prepared_size(const nib_moe *moe, int64_t tokens, size_t *bytes) {
@@ -250,5 +252,6 @@ nib_status nib_quantize_mmq(const nib_quantizer *quantizer, const nib_matrix *x,
     if (!needed)
         return NIB_OK;
     NIB_TRY(check_apart_from("x->", &source, "image", image, needed));
-    return backend_of(desc->target)->quantize_mmq(quantizer->impl, &source, banks, image, stream);
+    image_job job = {&source, .image = image, .banks = banks, .stream = stream};
+    return backend_of(desc->target)->quantize(quantizer->impl, &job);
 }

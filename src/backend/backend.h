@@ -38,6 +38,15 @@ typedef struct pack_job {
     const nib_threads *threads;
 } pack_job;
 
+/* A quantiser writes `x` to `to`, in standard form, or else to `image`: the prepared form for its
+ * consumer's run of `m` rows, or its MMQ image of `banks`. */
+typedef struct image_job {
+    const nib_matrix *x, *to;
+    void *image;
+    int64_t m, banks;
+    void *stream;
+} image_job;
+
 typedef struct backend {
     nib_status (*alloc)(size_t bytes, void **memory);
     void (*free)(void *memory);
@@ -75,12 +84,7 @@ typedef struct backend {
     /* `consumer` is this back end's `op`, or NULL. It outlives the quantiser. */
     nib_status (*quantizer_create)(const nib_quantizer_desc *desc, const void *consumer,
                                    void **quantizer);
-    nib_status (*quantize)(const void *quantizer, const nib_matrix *x, const nib_matrix *to,
-                           void *stream);
-    nib_status (*quantize_prepared)(const void *quantizer, const nib_matrix *x, int64_t m,
-                                    void *prepared, void *stream);
-    nib_status (*quantize_mmq)(const void *quantizer, const nib_matrix *x, int64_t banks,
-                               void *image, void *stream);
+    nib_status (*quantize)(const void *quantizer, const image_job *job);
 
     /* `quantizer` is this back end's, or NULL. It and `problem` outlive the norm. */
     nib_status (*norm_create)(const norm_problem *problem, const void *quantizer, void **norm);

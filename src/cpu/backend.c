@@ -211,17 +211,6 @@ nib_matrix cpu_prepared_matrix(const cpu_op *op, int64_t m, const void *prepared
     return x;
 }
 
-static void write_prepared(const cpu_op *op, const nib_quantizer_desc *desc, const nib_matrix *x,
-                           int64_t m, void *prepared) {
-    nib_matrix to = cpu_prepared_matrix(op, m, prepared);
-    to.rows = x->rows;
-    to.tensor_scales = x->tensor_scales;
-    cpu_quantize(desc, &op->options, x, &to);
-    if (to.tensor_scales)
-        for (int64_t row = 0; row < to.rows; row++)
-            to.row_scales[row] = *to.tensor_scales;
-}
-
 /* The workspace starts with room for quantised or rounded input. */
 static size_t scratch_offset(const cpu_op *op, int64_t m) {
     return format_is_float(op->desc.acts.format) && !op->options.takes_f32 ? 0
@@ -246,8 +235,8 @@ nib_status cpu_run(const void *handle, const nib_run_args *args) {
         return NIB_OK;
     }
     if (args->x)
-        write_prepared(op, &(nib_quantizer_desc){.rounding = op->options.rounding}, args->x,
-                       args->m, args->workspace);
+        cpu_quantize(&(cpu_quantizer){{.rounding = op->options.rounding}, op},
+                     &(image_job){args->x, .image = args->workspace, .m = args->m});
     nib_matrix x = cpu_prepared_matrix(op, args->m, args->x ? args->workspace : args->prepared);
     cpu_multiply(op, &x, args, scratch);
     return NIB_OK;
@@ -256,22 +245,6 @@ nib_status cpu_run(const void *handle, const nib_run_args *args) {
 static nib_status quantizer_create(const nib_quantizer_desc *desc, const void *consumer,
                                    void **quantizer) {
     return duplicate(&(cpu_quantizer){*desc, consumer}, sizeof(cpu_quantizer), quantizer);
-}
-
-static nib_status quantize(const void *handle, const nib_matrix *x, const nib_matrix *to,
-                           void *stream) {
-    (void)stream;
-    const cpu_quantizer *quantizer = handle;
-    cpu_quantize(&quantizer->desc, quantizer_threads(quantizer), x, to);
-    return NIB_OK;
-}
-
-static nib_status quantize_prepared(const void *handle, const nib_matrix *x, int64_t m,
-                                    void *prepared, void *stream) {
-    (void)stream;
-    const cpu_quantizer *quantizer = handle;
-    write_prepared(quantizer->consumer, &quantizer->desc, x, m, prepared);
-    return NIB_OK;
 }
 
 const backend cpu_backend = {
@@ -292,9 +265,7 @@ const backend cpu_backend = {
     .prepared_size = prepared_size,
     .run = cpu_run,
     .quantizer_create = quantizer_create,
-    .quantize = quantize,
-    .quantize_prepared = quantize_prepared,
-    .quantize_mmq = cpu_quantize_mmq,
+    .quantize = cpu_quantize,
     .norm_create = cpu_norm_create,
     .norm_plan = cpu_norm_plan,
     .norm_run = cpu_norm_run,

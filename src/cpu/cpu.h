@@ -47,9 +47,6 @@ static inline int64_t half_index(nib_halves halves, int64_t outputs, int64_t out
     return halves == NIB_HALVES_INTERLEAVED ? 2 * output + half : output + half * outputs;
 }
 
-void cpu_quantize(const nib_quantizer_desc *desc, const nib_options *threads, const nib_matrix *x,
-                  const nib_matrix *to);
-
 /* `scratch` has that many bytes, and is aligned to 16. */
 size_t cpu_scratch_bytes(const cpu_op *op, int64_t m);
 void cpu_multiply(const cpu_op *op, const nib_matrix *x, const nib_run_args *args, void *scratch);

@@ -1,4 +1,4 @@
-/* Quantising after a Hadamard rotation, or into an MMQ image. */
+/* Where a quantiser writes, and the Hadamard rotation on the way there. */
 #include "cpu/norm.h"
 
 #include <math.h>
@@ -44,6 +44,24 @@ static void read_rotated(const void *context, int64_t row, int64_t col, int coun
         }
         values[i] = run->values[col + i - first];
     }
+}
+
+cpu_image cpu_start_image(const cpu_quantizer *quantizer, const image_job *job) {
+    const nib_quantizer_desc *desc = &quantizer->desc;
+    const nib_matrix *x = job->x;
+    if (desc->mmq) {
+        int64_t cols = desc->halves ? x->cols / 2 : x->cols;
+        return (cpu_image){desc, .mmq = {desc->mmq, job->image, x->rows / job->banks, cols}};
+    }
+    if (job->to) {
+        matrix_clear_padding(job->to);
+        return (cpu_image){desc, *job->to};
+    }
+    nib_matrix prepared = cpu_prepared_matrix(quantizer->consumer, job->m, job->image);
+    prepared.tensor_scales = x->tensor_scales;
+    for (int64_t row = 0; row < x->rows && x->tensor_scales; row++)
+        prepared.row_scales[row] = *x->tensor_scales;
+    return (cpu_image){desc, prepared};
 }
 
 void cpu_write_image_row(const cpu_image *image, const value_source *source, int64_t row) {

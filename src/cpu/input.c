@@ -106,25 +106,14 @@ static void quantize_task(void *argument, int64_t index) {
             cpu_write_image_row(job->image, &(value_source){read_activated, job}, row);
 }
 
-static void write_image(const cpu_image *image, const nib_options *threads, const nib_matrix *x) {
-    double work_per_element = is_plain_q8_1(image) && !image->desc->activation ? 1 : 16;
-    quantize_job job = {image, x, max_i64(rows_of_a_scale(image), 4),
-                        cpu_level_of(threads)->kernels};
-    cpu_parallel(threads, quantize_task, &job, ceil_div(x->rows, job.task_rows),
+nib_status cpu_quantize(const void *quantizer, const image_job *job) {
+    const nib_options *threads = quantizer_threads(quantizer);
+    const nib_matrix *x = job->x;
+    cpu_image image = cpu_start_image(quantizer, job);
+    double work_per_element = is_plain_q8_1(&image) && !image.desc->activation ? 1 : 16;
+    quantize_job rows = {&image, x, max_i64(rows_of_a_scale(&image), 4),
+                         cpu_level_of(threads)->kernels};
+    cpu_parallel(threads, quantize_task, &rows, ceil_div(x->rows, rows.task_rows),
                  work_per_element * (double)(x->rows * x->cols));
-}
-
-void cpu_quantize(const nib_quantizer_desc *desc, const nib_options *threads, const nib_matrix *x,
-                  const nib_matrix *to) {
-    matrix_clear_padding(to);
-    write_image(&(cpu_image){desc, *to}, threads, x);
-}
-
-nib_status cpu_quantize_mmq(const void *quantizer, const nib_matrix *x, int64_t banks, void *image,
-                            void *stream) {
-    (void)stream;
-    const nib_quantizer_desc *desc = &((const cpu_quantizer *)quantizer)->desc;
-    mmq_image mmq = {desc->mmq, image, x->rows / banks, desc->halves ? x->cols / 2 : x->cols};
-    write_image(&(cpu_image){desc, .mmq = mmq}, NULL, x);
     return NIB_OK;
 }

@@ -240,20 +240,11 @@ static norm_run run_of(const cpu_norm *norm, const norm_job *job) {
 
 static cpu_image start_image(const cpu_norm *norm, const norm_job *job) {
     const nib_norm_args *args = &job->args;
-    cpu_image image = {&norm->quantizer->desc};
-    if (image.desc->mmq) {
-        image.mmq = (mmq_image){image.desc->mmq, args->image, job->image_rows / all_banks(args),
-                                norm->problem->desc.image_cols};
-    } else if (args->to) {
-        image.matrix = *args->to;
-        matrix_clear_padding(args->to);
-    } else {
-        image.matrix = cpu_prepared_matrix(norm->quantizer->consumer, args->m, args->image);
-        image.matrix.tensor_scales = args->tensor_scale;
-        for (int64_t row = 0; row < job->image_rows && args->tensor_scale; row++)
-            image.matrix.row_scales[row] = *args->tensor_scale;
-    }
-    return image;
+    nib_matrix values = {.rows = job->image_rows,
+                         .cols = norm->problem->desc.image_cols,
+                         .tensor_scales = args->tensor_scale};
+    return cpu_start_image(norm->quantizer,
+                           &(image_job){&values, args->to, args->image, args->m, all_banks(args)});
 }
 
 nib_status cpu_norm_create(const norm_problem *problem, const void *quantizer, void **norm) {

@@ -30,11 +30,13 @@ static inline bool is_plain_q8_1(const cpu_image *image) {
     return image->matrix.encoding.format == NIB_Q8_1 && !image->desc->rotation;
 }
 
+/* Writes what belongs to no row. Of job->x, it reads only the shape and the tensor scale. */
+cpu_image cpu_start_image(const cpu_quantizer *quantizer, const image_job *job);
+
 /* Rotates and quantises one row, and any that share its block scales. */
 void cpu_write_image_row(const cpu_image *image, const value_source *source, int64_t row);
 
-nib_status cpu_quantize_mmq(const void *quantizer, const nib_matrix *x, int64_t banks, void *image,
-                            void *stream);
+nib_status cpu_quantize(const void *quantizer, const image_job *job);
 
 nib_status cpu_norm_create(const norm_problem *problem, const void *quantizer, void **norm);
 void cpu_norm_plan(const void *norm, const norm_job *job, nib_norm_plan *plan);

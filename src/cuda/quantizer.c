@@ -43,34 +43,16 @@ nib_status cuda_quantizer_create(const nib_quantizer_desc *desc, const void *con
     return status;
 }
 
-nib_status cuda_quantize(const void *quantizer, const nib_matrix *x, const nib_matrix *to,
-                         void *stream) {
+nib_status cuda_quantizer_run(const void *quantizer, const image_job *job) {
     const cuda_quantizer *q = quantizer;
+    const cuda_op *consumer = job->to ? NULL : q->consumer;
     NIB_TRY(gpu_enter(&q->device));
-    NIB_TRY(check_matrix_pointers(x, "x"));
-    NIB_TRY(check_matrix_pointers(to, "to"));
-    input_job job = {.x = x, .to = to, .stream = stream};
-    return input_launch(&q->device, q->kernels[0], &q->configs[0], &job);
-}
-
-nib_status cuda_quantize_prepared(const void *quantizer, const nib_matrix *x, int64_t m,
-                                  void *prepared, void *stream) {
-    const cuda_quantizer *q = quantizer;
-    const cuda_op *op = q->consumer;
-    NIB_TRY(gpu_enter(&q->device));
-    NIB_TRY(check_matrix_pointers(x, "x"));
-    NIB_TRY(gpu_check_pointer(prepared, "prepared"));
-    int index = quantizer_config_for(q, m);
-    input_job job = {x, NULL, prepared, op_column_order(op), op->options.pdl, stream};
-    return input_launch(&q->device, q->kernels[index], &q->configs[index], &job);
-}
-
-nib_status cuda_quantize_mmq(const void *quantizer, const nib_matrix *x, int64_t banks, void *image,
-                             void *stream) {
-    const cuda_quantizer *q = quantizer;
-    NIB_TRY(gpu_enter(&q->device));
-    NIB_TRY(check_matrix_pointers(x, "x"));
-    NIB_TRY(gpu_check_pointer(image, "image"));
-    input_job job = {.x = x, .prepared = image, .stream = stream, .banks = banks};
-    return input_launch(&q->device, q->kernels[0], &q->configs[0], &job);
+    NIB_TRY(check_matrix_pointers(job->x, "x"));
+    NIB_TRY(job->to ? check_matrix_pointers(job->to, "to")
+                    : gpu_check_pointer(job->image, consumer ? "prepared" : "image"));
+    input_job input = {job->x, job->to, job->image, .stream = job->stream, .banks = job->banks};
+    input.column_order = consumer ? op_column_order(consumer) : NULL;
+    input.pdl = consumer && consumer->options.pdl;
+    int index = consumer ? quantizer_config_for(q, job->m) : 0;
+    return input_launch(&q->device, q->kernels[index], &q->configs[index], &input);
 }

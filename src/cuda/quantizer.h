@@ -22,7 +22,6 @@ static inline int quantizer_config_for(const cuda_quantizer *q, int64_t m) {
     return q->consumer ? 1 + q->consumer->schedule.variant_of[op_bucket(q->consumer, m, m)] : 0;
 }
 
-nib_status cuda_quantize_mmq(const void *quantizer, const nib_matrix *x, int64_t banks, void *image,
-                             void *stream);
+nib_status cuda_quantizer_run(const void *quantizer, const image_job *job);
 
 #endif
