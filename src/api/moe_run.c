@@ -1,5 +1,6 @@
 /* Checks of one run of a mixture-of-experts layer. */
 #include "api/handles.h"
+#include "backend/moe.h"
 
 static const char owner[] = "args->";
 
@@ -7,8 +8,7 @@ enum { MAX_LOGITS = 1 << 16 };
 
 /* 0 if Y is empty. */
 static size_t workspace_size(const nib_moe *moe, int64_t tokens) {
-    return tokens && moe->down->impl ? moe->layer.backend->moe_workspace_size(&moe->layer, tokens)
-                                     : 0;
+    return tokens && moe->down->impl ? moe_workspace_size(&moe->layer, tokens) : 0;
 }
 
 nib_status nib_moe_workspace_size(const nib_moe *moe, int64_t tokens, size_t *bytes) {

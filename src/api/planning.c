@@ -80,9 +80,11 @@ nib_status nib_compile(const nib_weights_desc *desc, const nib_options *options,
     nib_options settings;
     NIB_TRY(problem_intake(desc, options, max_i64(m, 0), &problem, &settings));
     REQUIRE(folder);
+    const backend *compiler = backend_of(problem.target);
+    if (!compiler->compile)
+        return FAIL(NIB_ERROR_UNSUPPORTED, NOTHING_TO_COMPILE);
     int32_t written = 0;
-    NIB_TRY(QUIETLY(
-        backend_of(problem.target)->compile(&problem, &settings, m ? m : 1, folder, &written)));
+    NIB_TRY(QUIETLY(compiler->compile(&problem, &settings, m ? m : 1, folder, &written)));
     if (files)
         *files = written;
     return NIB_OK;

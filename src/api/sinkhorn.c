@@ -21,7 +21,8 @@ nib_status nib_sinkhorn_create(const nib_sinkhorn_desc *desc, nib_sinkhorn **sin
     NIB_TRY(check_integer("desc->", "streams", made.desc.streams, 1, NIB_MAX_MIXED_STREAMS));
     NIB_TRY(check_integer("desc->", "iterations", made.desc.iterations, 1, MAX_ITERATIONS));
     NIB_TRY(check_epsilon(made.desc.epsilon));
-    NIB_TRY(QUIETLY(backend_of(made.desc.target)->sinkhorn_create(&made.desc, &made.impl)));
+    if (backend_of(made.desc.target)->sinkhorn_create)
+        NIB_TRY(QUIETLY(backend_of(made.desc.target)->sinkhorn_create(&made.desc, &made.impl)));
     *sinkhorn = malloc(sizeof made);
     if (!*sinkhorn) {
         free(made.impl);

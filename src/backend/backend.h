@@ -11,6 +11,9 @@
 #include "format/matrix.h"
 #include "plan/norm_problem.h"
 
+#include <stdlib.h>
+#include <string.h>
+
 enum { MAX_TOP_K = 32 };
 
 /* A mixture-of-experts layer's two operations. down has the contiguous layout. */
@@ -67,7 +70,7 @@ typedef struct backend {
     /* Best first; fails if there is none. `count` may exceed `capacity`. */
     nib_status (*plan_list)(const nib_weights_desc *desc, const nib_options *options, int64_t m,
                             nib_plan *plans, int32_t capacity, int32_t *count);
-    /* NULL for a back end with no choice of plans. */
+    /* Both are NULL for a back end with no choice of plans and nothing to compile. */
     nib_status (*plan_record)(const nib_weights_desc *desc, const nib_options *options, int64_t m,
                               const nib_plan *plan);
     nib_status (*compile)(const nib_weights_desc *desc, const nib_options *options, int64_t m,
@@ -90,6 +93,7 @@ typedef struct backend {
     nib_status (*norm_create)(const norm_problem *problem, const void *quantizer, void **norm);
     void (*norm_plan)(const void *norm, const norm_job *job, nib_norm_plan *plan);
     nib_status (*norm_run)(const void *norm, const norm_job *job);
+    /* Optional. */
     nib_status (*sinkhorn_create)(const nib_sinkhorn_desc *desc, void **sinkhorn);
     nib_status (*sinkhorn_run)(const nib_sinkhorn_desc *desc, const void *sinkhorn,
                                const nib_sinkhorn_args *args);
@@ -97,13 +101,20 @@ typedef struct backend {
     nib_layout moe_gate_up_layout; /* contiguous, if the back end gathers rows for it */
     /* Optional. Sets layer->steps. */
     nib_status (*moe_prepare)(moe_layer *layer);
-    /* The kernels of those steps. NULL for a back end whose `compile` always fails. */
+    /* The kernels of those steps. NULL where `compile` is. */
     nib_status (*moe_compile)(const moe_layer *layer, const char *folder);
     /* Optional. Gives down's plan, if a step takes its place. */
     bool (*moe_plan)(const moe_layer *layer, int64_t slots, int64_t expected_m, nib_plan *down);
-    size_t (*moe_workspace_size)(const moe_layer *layer, int64_t tokens);
     nib_status (*moe_run)(const moe_layer *layer, const nib_moe_args *args);
 } backend;
+
+/* A handle that holds a copy of `made`. */
+static inline nib_status make_handle(const void *made, size_t bytes, void **handle) {
+    *handle = malloc(bytes);
+    CHECK_ALLOCATED(*handle);
+    memcpy(*handle, made, bytes);
+    return NIB_OK;
+}
 
 extern const backend cpu_backend;
 extern const backend cuda_backend;

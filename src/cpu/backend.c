@@ -1,6 +1,5 @@
 /* The CPU's table of calls. */
 #include "backend/backend.h"
-#include "backend/moe.h"
 #include "cpu/norm.h"
 
 #include <stdio.h>
@@ -17,11 +16,6 @@ static nib_status allocate(size_t bytes, void **memory) {
 static nib_status copy(void *to, const void *from, size_t bytes) {
     memmove(to, from, bytes);
     return NIB_OK;
-}
-
-static nib_status duplicate(const void *from, size_t bytes, void **to) {
-    NIB_TRY(allocate(bytes, to));
-    return copy(*to, from, bytes);
 }
 
 static int compare_times(const void *a, const void *b) {
@@ -173,20 +167,13 @@ static nib_status plan_list(const nib_weights_desc *desc, const nib_options *opt
     return NIB_OK;
 }
 
-static nib_status compile(const nib_weights_desc *desc, const nib_options *options, int64_t m,
-                          const char *folder, int32_t *files) {
-    (void)desc, (void)options, (void)m, (void)folder;
-    *files = 0;
-    return nib_set_error(NIB_ERROR_UNSUPPORTED, NOTHING_TO_COMPILE);
-}
-
 static nib_status prepare(const nib_weights_desc *desc, const nib_options *options,
                           const void *packed, void **op, int32_t *limit) {
     cpu_op described;
     NIB_TRY(describe_op(desc, options, packed, &described));
     cpu_start_threads(options);
     *limit = only_plan.range;
-    return duplicate(&described, sizeof described, op);
+    return make_handle(&described, sizeof described, op);
 }
 
 static nib_matrix prepared_shape(const cpu_op *op, int64_t m) {
@@ -244,7 +231,7 @@ nib_status cpu_run(const void *handle, const nib_run_args *args) {
 
 static nib_status quantizer_create(const nib_quantizer_desc *desc, const void *consumer,
                                    void **quantizer) {
-    return duplicate(&(cpu_quantizer){*desc, consumer}, sizeof(cpu_quantizer), quantizer);
+    return make_handle(&(cpu_quantizer){*desc, consumer}, sizeof(cpu_quantizer), quantizer);
 }
 
 const backend cpu_backend = {
@@ -258,7 +245,6 @@ const backend cpu_backend = {
     .pack = pack,
     .unpack = unpack,
     .plan_list = plan_list,
-    .compile = compile,
     .prepare = prepare,
     .op_plan = op_plan,
     .workspace_size = workspace_size,
@@ -269,9 +255,7 @@ const backend cpu_backend = {
     .norm_create = cpu_norm_create,
     .norm_plan = cpu_norm_plan,
     .norm_run = cpu_norm_run,
-    .sinkhorn_create = cpu_sinkhorn_create,
     .sinkhorn_run = cpu_sinkhorn_run,
     .moe_gate_up_layout = NIB_CONTIGUOUS,
-    .moe_workspace_size = moe_workspace_size,
     .moe_run = cpu_moe_run,
 };

@@ -248,11 +248,8 @@ static cpu_image start_image(const cpu_norm *norm, const norm_job *job) {
 }
 
 nib_status cpu_norm_create(const norm_problem *problem, const void *quantizer, void **norm) {
-    cpu_norm *made = malloc(sizeof *made);
-    CHECK_ALLOCATED(made);
-    *made = (cpu_norm){problem, quantizer, lcm_i64(problem->desc.group, problem->desc.image_cols)};
-    *norm = made;
-    return NIB_OK;
+    cpu_norm made = {problem, quantizer, lcm_i64(problem->desc.group, problem->desc.image_cols)};
+    return make_handle(&made, sizeof made, norm);
 }
 
 void cpu_norm_plan(const void *norm, const norm_job *job, nib_norm_plan *plan) {

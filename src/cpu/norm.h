@@ -42,7 +42,6 @@ nib_status cpu_norm_create(const norm_problem *problem, const void *quantizer, v
 void cpu_norm_plan(const void *norm, const norm_job *job, nib_norm_plan *plan);
 nib_status cpu_norm_run(const void *norm, const norm_job *job);
 
-nib_status cpu_sinkhorn_create(const nib_sinkhorn_desc *desc, void **sinkhorn);
 nib_status cpu_sinkhorn_run(const nib_sinkhorn_desc *desc, const void *sinkhorn,
                             const nib_sinkhorn_args *args);
 

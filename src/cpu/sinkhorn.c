@@ -44,12 +44,6 @@ static void sinkhorn_task(void *argument, int64_t token) {
     }
 }
 
-nib_status cpu_sinkhorn_create(const nib_sinkhorn_desc *desc, void **sinkhorn) {
-    (void)desc;
-    *sinkhorn = NULL;
-    return NIB_OK;
-}
-
 nib_status cpu_sinkhorn_run(const nib_sinkhorn_desc *desc, const void *sinkhorn,
                             const nib_sinkhorn_args *args) {
     (void)sinkhorn;

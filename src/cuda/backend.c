@@ -69,6 +69,5 @@ const backend cuda_backend = {
     .moe_prepare = cuda_moe_prepare,
     .moe_compile = cuda_moe_compile,
     .moe_plan = cuda_moe_plan,
-    .moe_workspace_size = moe_workspace_size,
     .moe_run = cuda_moe_run,
 };

@@ -66,30 +66,18 @@ nib_status cuda_norm_compile(const norm_problem *norm, const nib_weights_desc *c
     return NIB_OK;
 }
 
-static nib_status load_norm(cuda_norm *norm) {
-    const cuda_quantizer *q = norm->quantizer;
-    NIB_TRY(gpu_of_target(norm->problem->desc.target, &norm->device));
+nib_status cuda_norm_create(const norm_problem *problem, const void *quantizer, void **handle) {
+    const cuda_quantizer *q = quantizer;
+    cuda_norm norm = {.problem = problem, .quantizer = q, .first_config = q && q->consumer};
+    NIB_TRY(gpu_of_target(problem->desc.target, &norm.device));
     kernel_spec specs[MAX_SPECS];
-    norm->first_config = q && q->consumer;
-    int count = NORM_VARIANTS * (q ? quantizer_config_count(q) - norm->first_config : 1);
+    int count = NORM_VARIANTS * (q ? quantizer_config_count(q) - norm.first_config : 1);
     for (int i = 0; i < count; i += NORM_VARIANTS) {
-        const input_config *image = q ? &q->configs[norm->first_config + i / NORM_VARIANTS] : NULL;
-        list_variants(norm->problem, image, &norm->device.profile, &norm->tilings[i], &specs[i]);
+        const input_config *image = q ? &q->configs[norm.first_config + i / NORM_VARIANTS] : NULL;
+        list_variants(problem, image, &norm.device.profile, &norm.tilings[i], &specs[i]);
     }
-    return kernels_load(&norm->device, specs, count, norm->kernels);
-}
-
-nib_status cuda_norm_create(const norm_problem *problem, const void *quantizer, void **norm) {
-    cuda_norm *made = calloc(1, sizeof *made);
-    CHECK_ALLOCATED(made);
-    made->problem = problem;
-    made->quantizer = quantizer;
-    nib_status status = load_norm(made);
-    if (status == NIB_OK)
-        *norm = made;
-    else
-        free(made);
-    return status;
+    NIB_TRY(kernels_load(&norm.device, specs, count, norm.kernels));
+    return make_handle(&norm, sizeof norm, handle);
 }
 
 static bool moves_in_pieces(const nib_view *view, nib_format type, int piece) {

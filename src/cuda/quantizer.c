@@ -5,12 +5,14 @@
 
 #include <stdlib.h>
 
-static nib_status load_quantizer(cuda_quantizer *q, const nib_quantizer_desc *desc) {
-    NIB_TRY(gpu_of_target(desc->target, &q->device));
+nib_status cuda_quantizer_create(const nib_quantizer_desc *desc, const void *consumer,
+                                 void **quantizer) {
+    cuda_quantizer q = {.consumer = consumer};
+    NIB_TRY(gpu_of_target(desc->target, &q.device));
     kernel_spec specs[1 + MAX_VARIANTS];
-    int count = quantizer_config_count(q);
+    int count = quantizer_config_count(&q);
     for (int i = 0; i < count; i++) {
-        q->configs[i] = (input_config){
+        q.configs[i] = (input_config){
             .target = desc->target,
             .acts = desc->to,
             .from_float = true,
@@ -23,24 +25,12 @@ static nib_status load_quantizer(cuda_quantizer *q, const nib_quantizer_desc *de
             .mmq = desc->mmq,
         };
         if (i > 0)
-            q->configs[i].form = prepared_form_of(&q->consumer->problem,
-                                                  &q->consumer->schedule.variants[i - 1].tiling);
-        input_kernel_spec(&q->configs[i], &specs[i]);
+            q.configs[i].form = prepared_form_of(&q.consumer->problem,
+                                                 &q.consumer->schedule.variants[i - 1].tiling);
+        input_kernel_spec(&q.configs[i], &specs[i]);
     }
-    return kernels_load(&q->device, specs, count, q->kernels);
-}
-
-nib_status cuda_quantizer_create(const nib_quantizer_desc *desc, const void *consumer,
-                                 void **quantizer) {
-    cuda_quantizer *made = calloc(1, sizeof *made);
-    CHECK_ALLOCATED(made);
-    made->consumer = consumer;
-    nib_status status = load_quantizer(made, desc);
-    if (status == NIB_OK)
-        *quantizer = made;
-    else
-        free(made);
-    return status;
+    NIB_TRY(kernels_load(&q.device, specs, count, q.kernels));
+    return make_handle(&q, sizeof q, quantizer);
 }
 
 nib_status cuda_quantizer_run(const void *quantizer, const image_job *job) {

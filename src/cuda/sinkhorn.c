@@ -30,11 +30,7 @@ nib_status cuda_sinkhorn_create(const nib_sinkhorn_desc *desc, void **sinkhorn) 
     kernel_spec spec = sinkhorn_spec(desc);
     NIB_TRY(gpu_of_target(desc->target, &loaded.device));
     NIB_TRY(kernels_load(&loaded.device, &spec, 1, &loaded.kernel));
-    cuda_sinkhorn *made = malloc(sizeof *made);
-    CHECK_ALLOCATED(made);
-    *made = loaded;
-    *sinkhorn = made;
-    return NIB_OK;
+    return make_handle(&loaded, sizeof loaded, sinkhorn);
 }
 
 nib_status cuda_sinkhorn_run(const nib_sinkhorn_desc *desc, const void *handle,
