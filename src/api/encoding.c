@@ -1,7 +1,7 @@
 /* Checks of encodings. */
 #include "api/check.h"
+#include "base/phrase.h"
 
-#include <stdio.h>
 #include <string.h>
 
 static bool is_group_size(int32_t size) { return size == 32 || size == 64 || size == 128; }
@@ -50,21 +50,16 @@ nib_status encoding_complete(const char *owner, nib_encoding *encoding) {
     return NIB_OK;
 }
 
-typedef struct encoding_text {
-    char text[128];
-} encoding_text;
-
-static encoding_text describe(const nib_encoding *encoding) {
+static phrase describe(const nib_encoding *encoding) {
     const format_info *info = format_get(encoding->format);
-    char scales[64] = "";
+    phrase scales = {""};
     if (info->scale == SCALE_FLOAT && encoding->group)
-        snprintf(scales, sizeof scales, " with %s scales per %d x %d group",
-                 nib_format_name(encoding->scale_type), encoding->group_rows, encoding->group);
-    encoding_text result;
-    snprintf(result.text, sizeof result.text, "%s%s%s%s", info->name, scales,
-             encoding->flags & NIB_HAS_ZERO_POINTS ? ", zero points" : "",
-             encoding->flags & NIB_HAS_COLUMN_ORDER ? ", column order" : "");
-    return result;
+        scales =
+            phrase_of(" with %s scales per %d x %d group", nib_format_name(encoding->scale_type),
+                      encoding->group_rows, encoding->group);
+    return phrase_of("%s%s%s%s", info->name, scales.text,
+                     encoding->flags & NIB_HAS_ZERO_POINTS ? ", zero points" : "",
+                     encoding->flags & NIB_HAS_COLUMN_ORDER ? ", column order" : "");
 }
 
 nib_status check_activation_encoding(const char *name, const nib_encoding *encoding) {

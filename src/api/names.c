@@ -1,11 +1,11 @@
 /* The names of enum values. */
 #include "api/check.h"
 #include "backend/shape.h"
+#include "base/phrase.h"
 #include "plan/family.h"
 #include "plan/profile.h"
 #include "tables/epilogue.h"
 
-#include <stdio.h>
 #include <string.h>
 
 static const char *const targets[] = {"cpu"}, *const kernels[] = {"auto",
@@ -55,18 +55,11 @@ const char *enum_name(name_kind kind, int value) {
     return value >= 0 && value < tables[kind].count ? tables[kind].names[value] : NULL;
 }
 
-typedef struct name_list {
-    char text[512];
-} name_list;
-
-static name_list list_names(name_kind kind) {
-    name_list list = {""};
-    for (int value = 0; value < VALUE_LIMIT; value++) {
-        const char *name = enum_name(kind, value);
-        size_t used = strlen(list.text);
-        if (name)
-            snprintf(list.text + used, sizeof list.text - used, "%s%s", used ? ", " : "", name);
-    }
+static phrase list_names(name_kind kind) {
+    phrase list = {""};
+    for (int value = 0; value < VALUE_LIMIT; value++)
+        if (enum_name(kind, value))
+            list = phrase_of("%s%s%s", list.text, *list.text ? ", " : "", enum_name(kind, value));
     return list;
 }
 

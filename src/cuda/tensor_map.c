@@ -1,7 +1,7 @@
 /* Descriptors for the tensor memory accelerator. */
 #include <inttypes.h>
-#include <stdio.h>
 
+#include "base/phrase.h"
 #include "cuda/driver.h"
 #include "cuda/gpu.h"
 
@@ -38,16 +38,14 @@ static int swizzle_mode(int bytes) {
 }
 
 static nib_status refuse(const tensor_map_desc *desc, int result) {
-    char dimensions[MAX_RANK * 80] = "";
-    int length = 0;
+    phrase axes = {""};
     for (int i = 0; i < desc->rank && i < MAX_RANK; i++)
-        length +=
-            snprintf(dimensions + length, sizeof dimensions - (size_t)length,
-                     ", [extent %" PRIu64 " stride %" PRIu64 " box %" PRIu32 "]", desc->extent[i],
-                     i ? desc->stride[i] : (uint64_t)desc->element_bytes, desc->box[i]);
+        axes = phrase_of("%s, [extent %" PRIu64 " stride %" PRIu64 " box %" PRIu32 "]", axes.text,
+                         desc->extent[i], i ? desc->stride[i] : (uint64_t)desc->element_bytes,
+                         desc->box[i]);
     return driver_check(
         result, "encoding a tensor map (base %p, %d-byte elements, swizzle %d, rank %d%s)",
-        desc->base, desc->element_bytes, desc->swizzle_bytes, desc->rank, dimensions);
+        desc->base, desc->element_bytes, desc->swizzle_bytes, desc->rank, axes.text);
 }
 
 nib_status tensor_map_encode(const tensor_map_desc *desc, void *map) {

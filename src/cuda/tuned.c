@@ -6,6 +6,7 @@
  * They are only appended, and the last whole one for a bucket counts, if it names a legal plan.
  */
 #include "backend/shape.h"
+#include "base/phrase.h"
 #include "cuda/cache.h"
 #include "cuda/op.h"
 
@@ -16,34 +17,23 @@
 
 static const char FILE_NAME[] = "tuned-plans.txt";
 
-typedef struct phrase {
-    char text[384];
-} phrase;
-
 static phrase encoding_phrase(const nib_encoding *e) {
-    phrase p;
-    snprintf(p.text, sizeof p.text, "%s/%d/%d/%s/%u", format_get(e->format)->name, e->group,
-             e->group_rows, format_get(e->scale_type)->name, e->flags);
-    return p;
+    return phrase_of("%s/%d/%d/%s/%u", format_get(e->format)->name, e->group, e->group_rows,
+                     format_get(e->scale_type)->name, e->flags);
 }
 
 static phrase problem_phrase(const gpu *device, const nib_weights_desc *desc,
                              const nib_options *o) {
-    phrase p;
-    snprintf(p.text, sizeof p.text,
-             "%s; %.40s x %.40s, n=%lld k=%lld experts=%d %s%s%s; m=", device->name,
-             encoding_phrase(&desc->weights).text, encoding_phrase(&desc->acts).text,
-             (long long)desc->n, (long long)desc->k, desc->experts, LAYOUT_NAMES[o->layout],
-             o->exact ? " exact" : "", o->batch_invariant ? " batch_invariant" : "");
-    return p;
+    return phrase_of("%s; %.40s x %.40s, n=%lld k=%lld experts=%d %s%s%s; m=", device->name,
+                     encoding_phrase(&desc->weights).text, encoding_phrase(&desc->acts).text,
+                     (long long)desc->n, (long long)desc->k, desc->experts, LAYOUT_NAMES[o->layout],
+                     o->exact ? " exact" : "", o->batch_invariant ? " batch_invariant" : "");
 }
 
 static phrase plan_phrase(const nib_plan *plan) {
-    phrase p;
-    snprintf(p.text, sizeof p.text, ": %s/%.16s %dx%dx%d stages=%d split_k=%d cluster_n=%d;",
-             family_of(plan->kernel)->name, plan->route, plan->block_m, plan->block_n,
-             plan->block_k, plan->stages, plan->split_k, plan->cluster_n);
-    return p;
+    return phrase_of(": %s/%.16s %dx%dx%d stages=%d split_k=%d cluster_n=%d;",
+                     family_of(plan->kernel)->name, plan->route, plan->block_m, plan->block_n,
+                     plan->block_k, plan->stages, plan->split_k, plan->cluster_n);
 }
 
 /* The plan that `text` starts by naming, or NULL. */

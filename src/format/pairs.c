@@ -1,8 +1,7 @@
 /* Whether weights and activations go together, and why not. */
 #include "base/base.h"
+#include "base/phrase.h"
 #include "format/format.h"
-
-#include <stdio.h>
 
 static const char *refusal_reason(nib_format weights, nib_format acts) {
     const format_info *w = format_get(weights), *x = format_get(acts);
@@ -34,15 +33,13 @@ nib_status pair_check(nib_format weights, nib_format acts) {
         return nib_set_error(NIB_ERROR_UNSUPPORTED,
                              "%s weights are not supported: quantise them, or use bf16 or f16",
                              name);
-    char list[128] = "";
-    int used = 0;
+    phrase list = {""};
     for (nib_format format = NIB_F32; format_get(format); format++)
         if (allowed & format_get(format)->as_x)
-            used += snprintf(list + used, sizeof list - used, "%s%s", used ? ", " : "",
-                             format_get(format)->name);
+            list = phrase_of("%s%s%s", list.text, *list.text ? ", " : "", format_get(format)->name);
     return nib_set_error(NIB_ERROR_UNSUPPORTED,
                          "%s weights do not go with %s activations: %s; they take %s", name,
-                         format_get(acts)->name, refusal_reason(weights, acts), list);
+                         format_get(acts)->name, refusal_reason(weights, acts), list.text);
 }
 
 nib_status pair_check_encodings(const nib_encoding *weights, const nib_encoding *acts) {

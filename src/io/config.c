@@ -2,7 +2,6 @@
 #include <limits.h>
 #include <math.h>
 #include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>
 
@@ -32,21 +31,14 @@ void refuse(refusal *why, const char *format, ...) {
     va_end(values);
 }
 
-typedef struct spelling {
-    char text[64];
-} spelling;
-
-static spelling spell(const json_t *value) {
-    spelling result;
+static phrase spell(const json_t *value) {
+    if (json_is_number(value))
+        return phrase_of("%g", json_number_value(value));
     const char *text = json_is_string(value)    ? json_string_value(value)
                        : json_is_boolean(value) ? (json_is_true(value) ? "true" : "false")
                        : json_is_array(value)   ? "[...]"
                                                 : "{...}";
-    if (json_is_number(value))
-        snprintf(result.text, sizeof result.text, "%g", json_number_value(value));
-    else
-        snprintf(result.text, sizeof result.text, "%.*s", quoted_length(text), text);
-    return result;
+    return phrase_of("%.*s", quoted_length(text), text);
 }
 
 void refuse_value(refusal *why, const json_t *object, const char *key) {
@@ -62,7 +54,7 @@ static bool obeys(const json_t *value, const char *rule) {
         return json_is_boolean(value);
     if (*rule != '=')
         return true;
-    spelling given = spell(value);
+    phrase given = spell(value);
     for (size_t length; *rule == '=' || *rule == '|'; rule += length) {
         length = strcspn(++rule, "| ");
         if (length == strlen(given.text) && !strncasecmp(rule, given.text, length))
@@ -178,7 +170,7 @@ static const struct method {
 
 /* NULL if the settings name an unknown method, or tell none. */
 static const struct method *method_of(const json_t *settings) {
-    spelling name = spell(json_object_get(settings, "quant_method"));
+    phrase name = spell(json_object_get(settings, "quant_method"));
     for (char *letter = name.text; *letter; letter++)
         *letter = (char)(*letter >= 'A' && *letter <= 'Z' ? *letter - 'A' + 'a' : *letter);
     bool is_named = value_at(settings, "quant_method") != NULL;

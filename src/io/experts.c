@@ -1,7 +1,6 @@
 /* Mixtures of experts. Layers that are one expert each are gathered, and gate and up are joined, so
  * that every convention offers the two stacked layers that GPT-OSS stores. */
 #include <ctype.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -17,14 +16,8 @@ static const struct naming {
     {NULL, NULL, ".mlp1", ".mlp2"},
 };
 
-typedef struct layer_name {
-    char text[MAX_NAME_BYTES + 32];
-} layer_name;
-
-static layer_name renamed(const char *name, size_t kept, const char *suffix) {
-    layer_name result;
-    snprintf(result.text, sizeof result.text, "%.*s%s", (int)kept, name, suffix);
-    return result;
+static phrase renamed(const char *name, size_t kept, const char *suffix) {
+    return phrase_of("%.*s%s", (int)kept, name, suffix);
 }
 
 /* ---- Gathering ---- */
@@ -69,9 +62,8 @@ static nib_status admit(layer *gathered, const layer *first, const layer *member
 static nib_status collect_experts(const nib_model *model, const layer *first, int prefix,
                                   layer *gathered) {
     for (;;) {
-        layer_name name;
-        snprintf(name.text, sizeof name.text, "%.*s.%d%s", prefix, first->name, gathered->experts,
-                 first->name + prefix + 2);
+        phrase name = phrase_of("%.*s.%d%s", prefix, first->name, gathered->experts,
+                                first->name + prefix + 2);
         const layer *member = layers_search(model->layers, model->layer_count, name.text);
         if (!member)
             return NIB_OK;

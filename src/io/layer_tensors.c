@@ -1,5 +1,4 @@
 /* Finds and checks the tensors that belong to a layer, for every convention. */
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -20,9 +19,7 @@ int integer_bits(nib_format format) {
 }
 
 const tensor *layer_part(layer *l, const char *suffix) {
-    char name[MAX_NAME_BYTES + 64];
-    snprintf(name, sizeof name, "%s%s", l->name, suffix);
-    const tensor *part = model_tensor(l->model, name);
+    const tensor *part = model_tensor(l->model, phrase_of("%s%s", l->name, suffix).text);
     if (part && l->part_count < MAX_PARTS)
         l->parts[l->part_count++] = part;
     return part;
@@ -35,14 +32,8 @@ nib_status layer_required_part(layer *l, const char *suffix, const tensor **part
 }
 
 const tensor *scales_beside(const nib_model *model, const tensor *weight) {
-    static const char *const suffixes[] = {"_scale", "_scale_inv"};
-    const tensor *scales = NULL;
-    for (int i = 0; !scales && i < NIB_COUNT(suffixes); i++) {
-        char name[MAX_NAME_BYTES + 16];
-        snprintf(name, sizeof name, "%s%s", weight->name, suffixes[i]);
-        scales = model_tensor(model, name);
-    }
-    return scales;
+    const tensor *scales = model_tensor(model, phrase_of("%s_scale", weight->name).text);
+    return scales ? scales : model_tensor(model, phrase_of("%s_scale_inv", weight->name).text);
 }
 
 nib_status layer_keep_refusal(layer *l, nib_status status) {

@@ -1,5 +1,4 @@
 /* Finds the layers among a model's tensors. */
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -66,12 +65,10 @@ layer *layers_search(layer *layers, int64_t count, const char *name) {
 
 /* The layer that `name` names once `suffix` is taken off. */
 static const layer *find_stem(layer *layers, int64_t count, const char *name, const char *suffix) {
-    char stem[MAX_NAME_BYTES + 1];
     size_t length = stem_length(name, suffix);
     if (length == 0 || length > MAX_NAME_BYTES)
         return NULL;
-    snprintf(stem, sizeof stem, "%.*s", (int)length, name);
-    return layers_search(layers, count, stem);
+    return layers_search(layers, count, phrase_of("%.*s", (int)length, name).text);
 }
 
 const layer *layers_find(const nib_model *model, const char *name) {

@@ -11,9 +11,11 @@
 #include <string.h>
 
 #include "base/base.h"
+#include "base/phrase.h"
 #include "nibble_io.h"
 
 enum { MAX_NAME_BYTES = 1024 };
+_Static_assert(sizeof(phrase) >= MAX_NAME_BYTES + 64, "a phrase holds any name and a suffix");
 
 /* A parsed value takes about 50 bytes, and an object or an array five times that, however short its
  * text. `items` bounds that memory, and counts them so. */

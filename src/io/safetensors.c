@@ -1,6 +1,5 @@
 /* The safetensors container: a u64 header length, a JSON header, then the tensors' bytes, which
  * fill the rest of the file with no gap or overlap. */
-#include <stdio.h>
 #include <string.h>
 
 #include "model.h"
@@ -13,10 +12,9 @@ static nib_status read_header_length(const mapped_file *file, uint64_t *length) 
                           file->bytes);
     memcpy(length, file->data, LENGTH_BYTES);
     if (*length > TABLE_LIMITS.bytes) {
-        char cause[96];
-        snprintf(cause, sizeof cause, "its header of %" PRIu64 " bytes is over the limit of %zu",
-                 *length, TABLE_LIMITS.bytes);
-        refuse_other_file(file, "safetensors", cause);
+        phrase cause = phrase_of("its header of %" PRIu64 " bytes is over the limit of %zu",
+                                 *length, TABLE_LIMITS.bytes);
+        refuse_other_file(file, "safetensors", cause.text);
         return NIB_ERROR_FILE;
     }
     if (*length > file->bytes - LENGTH_BYTES)

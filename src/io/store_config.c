@@ -1,6 +1,4 @@
 /* The quantization_config that describes stored layers. */
-#include <stdio.h>
-
 #include "store.h"
 
 static json_t *spell_weights(const stored_format *how, const nib_encoding *encoding) {
@@ -42,9 +40,8 @@ static json_t *targets_for(json_t *groups, const stored_format *how, const nib_s
             return json_object_get(group, "targets");
         }
     }
-    char name[32];
-    snprintf(name, sizeof name, "group_%zu", json_object_size(groups));
-    return json_object_set_new(groups, name, own) ? NULL : json_object_get(own, "targets");
+    phrase name = phrase_of("group_%zu", json_object_size(groups));
+    return json_object_set_new(groups, name.text, own) ? NULL : json_object_get(own, "targets");
 }
 
 json_t *store_config(const nib_stored_layer *layers, int64_t count, bool reciprocal) {

@@ -1,6 +1,5 @@
 /* Element types, reading single elements, and checks of a tensor's type and shape. */
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -85,25 +84,18 @@ int64_t tensor_integer(const tensor *t, int64_t index) {
 nib_status tensor_expect_type(const tensor *t, unsigned types) {
     if (tensor_is(t, types))
         return NIB_OK;
-    char allowed[128] = "";
-    size_t used = 0;
+    phrase allowed = {""};
     for (int i = 0; i < NIB_COUNT(dtypes); i++)
         if (dtypes[i].id & types)
-            used += (size_t)snprintf(allowed + used, sizeof allowed - used, "%s%s",
-                                     used ? " or " : "", dtypes[i].name);
-    return TENSOR_ERROR(t, "its type is %s, but the layer needs %s", t->type->name, allowed);
+            allowed =
+                phrase_of("%s%s%s", allowed.text, *allowed.text ? " or " : "", dtypes[i].name);
+    return TENSOR_ERROR(t, "its type is %s, but the layer needs %s", t->type->name, allowed.text);
 }
 
-typedef struct shape_text {
-    char text[NIB_MAX_RANK * 22 + 1];
-} shape_text;
-
-static shape_text spell_shape(int32_t rank, const int64_t *shape) {
-    shape_text result = {""};
-    size_t used = 0;
+static phrase spell_shape(int32_t rank, const int64_t *shape) {
+    phrase result = {""};
     for (int32_t i = 0; i < rank; i++)
-        used += (size_t)snprintf(result.text + used, sizeof result.text - used, "%s%" PRId64,
-                                 i ? ", " : "", shape[i]);
+        result = phrase_of("%s%s%" PRId64, result.text, i ? ", " : "", shape[i]);
     return result;
 }
 
