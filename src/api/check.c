@@ -38,19 +38,18 @@ nib_status struct_read(const char *name, const void *given, size_t oldest, void 
     return NIB_OK;
 }
 
-void struct_write(void *given, size_t given_size, const void *full, size_t size) {
-    size_t shared = given_size < size ? given_size : size;
-    memcpy(given, full, shared);
-    memset((char *)given + shared, 0, given_size - shared);
-    memcpy(given, &given_size, sizeof given_size);
-}
-
 nib_status check_float_type(const char *owner, const char *field, nib_format type) {
     if (format_is_float(type))
         return NIB_OK;
     const char *name = nib_format_name(type);
     return BAD_ARGUMENT("%s%s is %d (%s); it must be f32, bf16 or f16", owner, field, (int)type,
                         name ? name : "unknown");
+}
+
+nib_status complete_type(const char *owner, const char *field, nib_format *type, nib_format usual) {
+    if (!*type)
+        *type = usual;
+    return check_float_type(owner, field, *type);
 }
 
 nib_status check_activation(const char *owner, nib_activation activation, float alpha, float limit,

@@ -39,6 +39,15 @@ static inline nib_status check_aligned(const char *owner, const char *field, con
                         alignment);
 }
 
+/* Makes a count of 0 the `usual`. */
+static inline nib_status complete_count(const char *owner, const char *field, int32_t *count,
+                                        int32_t usual, int32_t most) {
+    NIB_TRY(check_integer(owner, field, *count, 0, most));
+    if (!*count)
+        *count = usual;
+    return NIB_OK;
+}
+
 #define REQUIRE(pointer) NIB_TRY(check_given("", #pointer, pointer))
 
 /* Opaque memory of `bytes`, where the function named `query` asks for `needed`. */
@@ -65,9 +74,6 @@ nib_status check_struct_size(const char *name, const void *given, size_t oldest)
 /* Fields that an older caller lacks are zero. A newer caller's extra fields must be zero. */
 nib_status struct_read(const char *name, const void *given, size_t oldest, void *full, size_t size);
 
-/* Fills a checked struct of `given_size` bytes. */
-void struct_write(void *given, size_t given_size, const void *full, size_t size);
-
 /* ---- Enums ---- */
 
 typedef enum name_kind {
@@ -90,6 +96,7 @@ typedef enum name_kind {
 const char *enum_name(name_kind kind, int value);
 nib_status check_enum(const char *owner, const char *field, name_kind kind, int value);
 nib_status check_float_type(const char *owner, const char *field, nib_format type);
+nib_status complete_type(const char *owner, const char *field, nib_format *type, nib_format usual);
 
 /* A gated activation needs halves, and no other takes them, or an alpha or a limit. */
 nib_status check_activation(const char *owner, nib_activation activation, float alpha, float limit,
@@ -114,9 +121,6 @@ typedef struct matrix_name {
 
 #define MATRIX_NAME(name) (&(const matrix_name){name, name "->", name "->encoding."})
 
-/* All but the arrays. */
-nib_status matrix_shape_intake(const matrix_name *name, const nib_matrix *given,
-                               nib_matrix *matrix);
 nib_status matrix_intake(const matrix_name *name, nib_target target, const nib_matrix *given,
                          nib_matrix *matrix);
 

@@ -18,9 +18,7 @@ nib_status weights_desc_intake(const nib_weights_desc *given, nib_weights_desc *
     NIB_TRY(pair_check_encodings(&desc->weights, &desc->acts));
     NIB_TRY(check_activation_encoding("desc->acts", &desc->acts));
 
-    NIB_TRY(check_integer("desc->", "experts", desc->experts, 0, MAX_EXPERTS));
-    if (!desc->experts)
-        desc->experts = 1;
+    NIB_TRY(complete_count("desc->", "experts", &desc->experts, 1, MAX_EXPERTS));
     NIB_TRY(check_integer("desc->", "n", desc->n, 0, MAX_EXTENT));
     NIB_TRY(check_integer("desc->", "k", desc->k, 1, MAX_K));
     NIB_TRY(check_area("experts * n x k", desc->experts * desc->n, desc->k));
@@ -42,9 +40,8 @@ nib_status options_intake(const nib_weights_desc *desc, const nib_options *given
     if (given)
         NIB_TRY(struct_read("options", given, SIZE_THROUGH(nib_options, parallel_context), options,
                             sizeof *options));
-    if (!options->out_type)
-        options->out_type = desc->acts.format == NIB_F16 ? NIB_F16 : NIB_BF16;
-    NIB_TRY(check_float_type(owner, "out_type", options->out_type));
+    nib_format usual_type = desc->acts.format == NIB_F16 ? NIB_F16 : NIB_BF16;
+    NIB_TRY(complete_type(owner, "out_type", &options->out_type, usual_type));
     NIB_TRY(check_enum(owner, "layout", NAME_LAYOUT, options->layout));
     NIB_TRY(check_enum(owner, "rounding", NAME_ROUNDING, options->rounding));
     NIB_TRY(check_enum(owner, "kernel", NAME_KERNEL, options->kernel));

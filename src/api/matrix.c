@@ -1,8 +1,9 @@
 /* Checks of matrices in standard form, and the calls that need nothing else. */
 #include "api/overlap.h"
 
-nib_status matrix_shape_intake(const matrix_name *name, const nib_matrix *given,
-                               nib_matrix *matrix) {
+/* All but the arrays. */
+static nib_status matrix_shape_intake(const matrix_name *name, const nib_matrix *given,
+                                      nib_matrix *matrix) {
     const char *owner = name->fields;
     NIB_TRY(struct_read(name->whole, given, SIZE_THROUGH(nib_matrix, slice_rows), matrix,
                         sizeof *matrix));
@@ -20,12 +21,11 @@ nib_status matrix_shape_intake(const matrix_name *name, const nib_matrix *given,
         NIB_TRY(check_multiple(owner, "cols", matrix->cols, matrix_planes(matrix).cols));
     } else if (matrix->scale_layout != NIB_SCALES_ROW_MAJOR) {
         NIB_TRY(check_enum(owner, "scale_layout", NAME_SCALE_LAYOUT, matrix->scale_layout));
-        scale_kind scale = format_get(matrix->encoding.format)->scale;
+        scale_kind scale = format_get(format)->scale;
         if (scale != SCALE_E8M0 && scale != SCALE_E4M3)
-            return BAD_ARGUMENT(
-                "%sscale_layout is 128x4 with format %s; that layout is only for MX "
-                "and NVFP4 scales",
-                owner, nib_format_name(matrix->encoding.format));
+            return BAD_ARGUMENT("%sscale_layout is 128x4 with format %s; that layout is only for "
+                                "MX and NVFP4 scales",
+                                owner, nib_format_name(format));
         NIB_TRY(check_multiple(owner, "scale_stride", matrix->scale_stride, 4));
     }
 
@@ -49,9 +49,7 @@ static nib_status check_array(const char *owner, const char *field, const nib_ma
 }
 
 static nib_status complete_slices(const char *owner, nib_matrix *matrix) {
-    NIB_TRY(check_integer(owner, "slices", matrix->slices, 0, NIB_MAX_SLICES));
-    if (!matrix->slices)
-        matrix->slices = 1;
+    NIB_TRY(complete_count(owner, "slices", &matrix->slices, 1, NIB_MAX_SLICES));
     if (!matrix->slice_rows) {
         if (matrix->slices == 1 || matrix->rows % matrix->slices == 0)
             return NIB_OK;

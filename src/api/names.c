@@ -8,34 +8,18 @@
 
 #include <string.h>
 
-static const char *const targets[] = {"cpu"}, *const kernels[] = {"auto",
-                                                                  "cpu"}; /* and the GPUs' */
-static const char *const cpu_levels[] = {"auto",   "portable",    "avx2",
-                                         "avx512", "avx512_vnni", "avx512_bf16"};
-static const char *const scale_layouts[] = {"row_major", "128x4", "gguf"};
-static const char *const halves[] = {"none", "split", "interleaved"};
-static const char *const roundings[] = {"ceil", "floor", "nearest"};
-static const char *const scorings[] = {"softmax_after", "softmax_before"};
-static const char *const mmqs[] = {"none", "mxfp4", "d4", "ds4", "d2s6"};
-static const char *const mixings[] = {"none",          "add", "post",
-                                      "post_combined", "pre", "pre_elementwise"};
-static const char *const gates[] = {"given", "sigmoid", "silu"};
-
-static const struct {
-    const char *const *names;
-    int count;
-} tables[] = {
-    [NAME_TARGET] = {targets, NIB_COUNT(targets)},
-    [NAME_LAYOUT] = {LAYOUT_NAMES, NIB_COUNT(LAYOUT_NAMES)},
-    [NAME_KERNEL] = {kernels, NIB_COUNT(kernels)},
-    [NAME_CPU_LEVEL] = {cpu_levels, NIB_COUNT(cpu_levels)},
-    [NAME_SCALE_LAYOUT] = {scale_layouts, NIB_COUNT(scale_layouts)},
-    [NAME_HALVES] = {halves, NIB_COUNT(halves)},
-    [NAME_ROUNDING] = {roundings, NIB_COUNT(roundings)},
-    [NAME_SCORING] = {scorings, NIB_COUNT(scorings)},
-    [NAME_MMQ] = {mmqs, NIB_COUNT(mmqs)},
-    [NAME_MIXING] = {mixings, NIB_COUNT(mixings)},
-    [NAME_GATE] = {gates, NIB_COUNT(gates)},
+/* The names that no other table holds. The GPUs' targets and kernels are the planner's. */
+static const char *const NAMES[][8] = {
+    [NAME_TARGET] = {"cpu"},
+    [NAME_KERNEL] = {"auto", "cpu"},
+    [NAME_CPU_LEVEL] = {"auto", "portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16"},
+    [NAME_SCALE_LAYOUT] = {"row_major", "128x4", "gguf"},
+    [NAME_HALVES] = {"none", "split", "interleaved"},
+    [NAME_ROUNDING] = {"ceil", "floor", "nearest"},
+    [NAME_SCORING] = {"softmax_after", "softmax_before"},
+    [NAME_MMQ] = {"none", "mxfp4", "d4", "ds4", "d2s6"},
+    [NAME_MIXING] = {"none", "add", "post", "post_combined", "pre", "pre_elementwise"},
+    [NAME_GATE] = {"given", "sigmoid", "silu"},
 };
 
 /* Every enum's values are below this. */
@@ -52,7 +36,9 @@ const char *enum_name(name_kind kind, int value) {
         return family_of((nib_kernel)value)->name;
     if (kind == NAME_ACTIVATION)
         return value >= 0 && value < NIB_COUNT(ACTIVATIONS) ? ACTIVATIONS[value].name : NULL;
-    return value >= 0 && value < tables[kind].count ? tables[kind].names[value] : NULL;
+    if (kind == NAME_LAYOUT)
+        return value >= 0 && value < NIB_COUNT(LAYOUT_NAMES) ? LAYOUT_NAMES[value] : NULL;
+    return value >= 0 && value < NIB_COUNT(NAMES[kind]) ? NAMES[kind][value] : NULL;
 }
 
 static phrase list_names(name_kind kind) {

@@ -13,20 +13,6 @@ struct nib_norm {
     void *impl;
 };
 
-static nib_status complete_count(const char *owner, const char *field, int32_t *count,
-                                 int32_t usual, int32_t most) {
-    NIB_TRY(check_integer(owner, field, *count, 0, most));
-    if (!*count)
-        *count = usual;
-    return NIB_OK;
-}
-
-static nib_status complete_type(const char *field, nib_format *type, nib_format usual) {
-    if (!*type)
-        *type = usual;
-    return check_float_type("desc->", field, *type);
-}
-
 /* Adding -0 changes no value, not even a zero's sign. */
 static nib_status take_affine(const char *field, const nib_affine **given, nib_affine *affine) {
     *affine = *given ? **given : (nib_affine){1, 0};
@@ -47,8 +33,8 @@ static nib_status complete_mixing(norm_problem *problem) {
         complete_count("desc->", "streams", &desc->streams, 1,
                        mixing_sums_streams(desc->mixing) ? NIB_MAX_MIXED_STREAMS : MAX_STREAMS));
     NIB_TRY(check_integer("desc->", "width", desc->width, 1, MAX_VALUES / desc->streams));
-    NIB_TRY(complete_type("type", &desc->type, NIB_F32));
-    NIB_TRY(complete_type("x_type", &desc->x_type, desc->type));
+    NIB_TRY(complete_type("desc->", "type", &desc->type, NIB_F32));
+    NIB_TRY(complete_type("desc->", "x_type", &desc->x_type, desc->type));
     if (desc->gate && !mixing_has_gates(desc->mixing))
         return BAD_ARGUMENT("desc->gate is %s, but mixing %s has no gates; it must be 0",
                             enum_name(NAME_GATE, desc->gate), enum_name(NAME_MIXING, desc->mixing));
@@ -67,7 +53,7 @@ static nib_status complete_normalising(norm_problem *problem) {
     if (desc->weight_count % desc->group)
         return BAD_ARGUMENT("desc->weight_count is %d; it must be a multiple of the group, %d",
                             desc->weight_count, desc->group);
-    NIB_TRY(complete_type("weight_type", &desc->weight_type, desc->type));
+    NIB_TRY(complete_type("desc->", "weight_type", &desc->weight_type, desc->type));
     if (desc->weight_count && desc->scale)
         return BAD_ARGUMENT("desc->weight_count and desc->scale are both given; give at most one");
     return take_affine("scale", &desc->scale, &problem->scale);

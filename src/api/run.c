@@ -25,9 +25,7 @@ nib_status complete_like_y(const nib_op *op, int64_t rows, const char *field, co
 }
 
 nib_status complete_bias(const char *field, const void *bias, nib_format *type) {
-    if (!*type)
-        *type = NIB_F32;
-    NIB_TRY(check_float_type(owner, "bias_type", *type));
+    NIB_TRY(complete_type(owner, "bias_type", type, NIB_F32));
     return check_aligned(owner, field, bias, format_get(*type)->bits / 8);
 }
 
@@ -67,9 +65,7 @@ static nib_status complete_routing_rows(const nib_op *op, nib_run_args *args) {
 }
 
 static nib_status complete_routing(nib_layout layout, nib_run_args *args) {
-    NIB_TRY(check_integer(owner, "top_k", args->top_k, 0, MAX_EXTENT));
-    if (!args->top_k)
-        args->top_k = 1;
+    NIB_TRY(complete_count(owner, "top_k", &args->top_k, 1, MAX_EXTENT));
     if (layout != NIB_INDEXED && args->top_k > 1)
         return BAD_ARGUMENT("args->top_k is %d; in the %s layout it must be 1", args->top_k,
                             nib_layout_name(layout));

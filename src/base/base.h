@@ -4,6 +4,8 @@
 
 #include "nibble.h"
 
+#include <string.h>
+
 #define NIB_TRY(call)                                                                              \
     do {                                                                                           \
         nib_status status_ = (call);                                                               \
@@ -24,6 +26,15 @@
 #define QUIETLY(call) (error_set_aside(), error_restore_unless(call))
 void error_set_aside(void);
 nib_status error_restore_unless(nib_status failure);
+
+/* Between two releases of a struct that starts with its size. Copies the fields that both have, and
+ * zeroes those that only `to` has. */
+static inline void struct_write(void *to, size_t to_size, const void *from, size_t from_size) {
+    size_t shared = to_size < from_size ? to_size : from_size;
+    memcpy(to, from, shared);
+    memset((char *)to + shared, 0, to_size - shared);
+    memcpy(to, &to_size, sizeof to_size);
+}
 
 #define NIB_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 

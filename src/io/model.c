@@ -33,16 +33,6 @@ static nib_status check_size(const char *type, size_t size, size_t first) {
                         LARGEST_STRUCT);
 }
 
-/* Copies the fields that both structs have, and zeroes those that only `to` has. Each starts with
- * its own size, which stays. */
-static nib_status copy_fields(void *to, const void *from) {
-    size_t size = *(size_t *)to, known = *(const size_t *)from;
-    memset(to, 0, size);
-    memcpy(to, from, size < known ? size : known);
-    *(size_t *)to = size;
-    return NIB_OK;
-}
-
 static nib_status new_model(const char *path, nib_model **model) {
     *model = calloc(1, sizeof **model);
     if (*model)
@@ -191,7 +181,8 @@ nib_status nib_tensor_get(const nib_model *model, int64_t index, nib_tensor *inf
                        .layer = t->layer,
                        .is_calibration = tensor_is_calibration(t)};
     memcpy(full.shape, t->shape, sizeof t->shape);
-    return copy_fields(info, &full);
+    struct_write(info, info->size, &full, sizeof full);
+    return NIB_OK;
 }
 
 nib_status nib_tensor_find(const nib_model *model, const char *name, int64_t *index) {
@@ -246,7 +237,8 @@ nib_status nib_layer_get(const nib_model *model, int64_t index, nib_layer_info *
                            .has_bias = l->bias != NULL,
                            .halves = l->halves,
                            .acts = l->acts};
-    return copy_fields(info, &full);
+    struct_write(info, info->size, &full, sizeof full);
+    return NIB_OK;
 }
 
 /* The first layer whose name holds `name`, or is held by it. */
@@ -278,7 +270,8 @@ nib_status nib_experts_find(const nib_model *model, const char *name, nib_expert
     NIB_TRY(check_size("nib_experts_info", info->size, FIRST_EXPERTS_INFO));
     nib_experts_info full = {.size = sizeof full};
     NIB_TRY(experts_find(model, name, &full));
-    return copy_fields(info, &full);
+    struct_write(info, info->size, &full, sizeof full);
+    return NIB_OK;
 }
 
 nib_status nib_layer_load(const nib_model *model, int64_t index, int32_t expert,
@@ -326,8 +319,8 @@ nib_status nib_matrix_store(const nib_matrix *weights, nib_storage storage, nib_
     *tensors = NULL;
     NIB_TRY(check_storage(storage));
     NIB_TRY(nib_matrix_bytes(weights, NULL, NULL));
-    nib_matrix m = {.size = sizeof m};
-    copy_fields(&m, weights);
+    nib_matrix m;
+    struct_write(&m, sizeof m, weights, weights->size);
     NIB_TRY(check_stored(&m));
     return keep_if_ok(store_model(&m, storage == NIB_STORE_COMPRESSED_TENSORS, tensors), tensors);
 }
