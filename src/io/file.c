@@ -15,6 +15,8 @@ static nib_status map_descriptor(int descriptor, const char *path, mapped_file *
         return FILE_ERROR(path, "%s", strerror(errno));
     if (!S_ISREG(info.st_mode))
         return FILE_ERROR(path, "not a regular file, so it cannot be mapped");
+    file->path = strdup(path);
+    CHECK_ALLOCATED(file->path);
     if (info.st_size == 0)
         return NIB_OK;
     void *data = mmap(NULL, (size_t)info.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0);
@@ -40,12 +42,9 @@ nib_status file_map(const char *path, mapped_file *file) {
     }
     nib_status status = map_descriptor(descriptor, path, file);
     close(descriptor);
-    NIB_TRY(status);
-    file->path = strdup(path);
-    if (file->path)
-        return NIB_OK;
-    file_unmap(file);
-    return OUT_OF_MEMORY();
+    if (status != NIB_OK)
+        file_unmap(file);
+    return status;
 }
 
 void file_unmap(mapped_file *file) {

@@ -141,34 +141,25 @@ static bool holds_a_layer(const nib_model *model, const anchor *kind, const tens
     return kind->describe != describe_stacked || (t->rank == 3 && strstr(t->name, "experts."));
 }
 
-/* Named by the first `length` bytes of its codes' name, which is NULL if memory ran out. */
-static layer *add_layer(nib_model *model, const tensor *t, size_t length) {
+/* GGUF's layers have no `kind`, and may have no suffix. */
+static nib_status add_layer(nib_model *model, const anchor *kind, const tensor *t) {
+    size_t length = stem_length(t->name, kind ? kind->suffix : ".weight");
     layer *l = &model->layers[model->layer_count++];
-    *l = (layer){.name = strndup(t->name, length),
+    *l = (layer){.name = length ? strndup(t->name, length) : strdup(t->name),
                  .model = model,
                  .convention = "unknown",
                  .experts = 1,
                  .codes = t};
-    return l;
-}
-
-static nib_status add_gguf_layer_of(nib_model *model, const tensor *t) {
-    if (!t->name[0] || !gguf_holds_a_layer(t))
-        return NIB_OK;
-    size_t length = stem_length(t->name, ".weight");
-    layer *l = add_layer(model, t, length ? length : strlen(t->name));
-    return l->name ? layer_keep_refusal(l, describe_gguf(l)) : OUT_OF_MEMORY();
-}
-
-static nib_status add_described(nib_model *model, const anchor *kind, const tensor *t) {
-    layer *l = add_layer(model, t, stem_length(t->name, kind->suffix));
-    return l->name ? layer_keep_refusal(l, describe(kind, l)) : OUT_OF_MEMORY();
+    CHECK_ALLOCATED(l->name);
+    return layer_keep_refusal(l, kind ? describe(kind, l) : describe_gguf(l));
 }
 
 static nib_status add_layer_of(nib_model *model, const tensor *t) {
+    if (model->is_gguf)
+        return t->name[0] && gguf_holds_a_layer(t) ? add_layer(model, NULL, t) : NIB_OK;
     for (const anchor *kind = anchors; kind < anchors + NIB_COUNT(anchors); kind++)
         if (stem_length(t->name, kind->suffix) && holds_a_layer(model, kind, t))
-            return add_described(model, kind, t);
+            return add_layer(model, kind, t);
     return NIB_OK;
 }
 
@@ -180,7 +171,7 @@ static nib_status add_orphan_of(nib_model *model, int64_t sorted, const tensor *
         if (stem_length(t->name, kind->suffix))
             return find_stem(model->layers, sorted, t->name, kind->suffix)
                        ? NIB_OK
-                       : add_described(model, kind, t);
+                       : add_layer(model, kind, t);
     return NIB_OK;
 }
 
@@ -212,7 +203,7 @@ nib_status layers_discover(nib_model *model) {
     CHECK_ALLOCATED(model->layers);
     model->config.conv1d |= !model->config.schemes[0].exact && has_conv1d(model);
     for (int64_t i = 0; i < model->tensor_count; i++)
-        NIB_TRY((model->is_gguf ? add_gguf_layer_of : add_layer_of)(model, &model->tensors[i]));
+        NIB_TRY(add_layer_of(model, &model->tensors[i]));
 
     int64_t sorted = model->layer_count;
     layers_sort(model->layers, sorted);

@@ -33,13 +33,6 @@ static nib_status check_size(const char *type, size_t size, size_t first) {
                         LARGEST_STRUCT);
 }
 
-static nib_status new_model(const char *path, nib_model **model) {
-    *model = calloc(1, sizeof **model);
-    if (*model)
-        (*model)->path = strdup(path);
-    return *model && (*model)->path ? NIB_OK : OUT_OF_MEMORY();
-}
-
 static nib_status keep_if_ok(nib_status status, nib_model **model) {
     if (status != NIB_OK) {
         nib_model_close(*model);
@@ -48,10 +41,11 @@ static nib_status keep_if_ok(nib_status status, nib_model **model) {
     return status;
 }
 
-static nib_status open_model(const char *path, nib_model **model) {
-    NIB_TRY(new_model(path, model));
-    NIB_TRY(model_read_files(*model));
-    return layers_discover(*model);
+static nib_status new_model(const char *path, nib_model **model) {
+    *model = calloc(1, sizeof **model);
+    CHECK_ALLOCATED(*model);
+    (*model)->path = strdup(path);
+    return keep_if_ok((*model)->path ? NIB_OK : OUT_OF_MEMORY(), model);
 }
 
 nib_status nib_model_open(const char *path, nib_model **model) {
@@ -59,7 +53,9 @@ nib_status nib_model_open(const char *path, nib_model **model) {
     REQUIRE(model);
     *model = NULL;
     REQUIRE(path);
-    return keep_if_ok(open_model(path, model), model);
+    NIB_TRY(new_model(path, model));
+    NIB_TRY(keep_if_ok(model_read_files(*model), model));
+    return keep_if_ok(layers_discover(*model), model);
 }
 
 static nib_status add_given_tensor(nib_model *model, const nib_tensor *given) {
@@ -97,17 +93,6 @@ static nib_status add_given_tensors(nib_model *model, const nib_tensor *tensors,
     return layers_discover(model);
 }
 
-static nib_status create_model(const char *label, const nib_tensor *tensors, int64_t count,
-                               const nib_encoding *encoding, nib_model **model) {
-    NIB_TRY(new_model(label, model));
-    if (encoding) {
-        NIB_TRY(nib_matrix_bytes(&(nib_matrix){sizeof(nib_matrix), *encoding}, NULL, NULL));
-        (*model)->config.schemes[(*model)->config.scheme_count++] =
-            (scheme){*encoding, .exact = true};
-    }
-    return add_given_tensors(*model, tensors, count);
-}
-
 nib_status nib_model_create(const char *label, const nib_tensor *tensors, int64_t count,
                             const nib_encoding *encoding, nib_model **model) {
     DEFAULT_FLOAT_MODE();
@@ -115,16 +100,13 @@ nib_status nib_model_create(const char *label, const nib_tensor *tensors, int64_
     *model = NULL;
     REQUIRE(label);
     REQUIRE(tensors);
-    return keep_if_ok(create_model(label, tensors, count, encoding, model), model);
-}
-
-static nib_status create_model_like(const nib_model *like, const nib_tensor *tensors, int64_t count,
-                                    nib_model **model) {
-    NIB_TRY(new_model(like->path, model));
-    (*model)->config = like->config;
-    (*model)->config.text = NULL;
-    json_incref(like->config.named);
-    return add_given_tensors(*model, tensors, count);
+    if (encoding)
+        NIB_TRY(nib_matrix_bytes(&(nib_matrix){sizeof(nib_matrix), *encoding}, NULL, NULL));
+    NIB_TRY(new_model(label, model));
+    model_config *config = &(*model)->config;
+    if (encoding)
+        config->schemes[config->scheme_count++] = (scheme){*encoding, .exact = true};
+    return keep_if_ok(add_given_tensors(*model, tensors, count), model);
 }
 
 nib_status nib_model_create_like(const nib_model *like, const nib_tensor *tensors, int64_t count,
@@ -134,7 +116,11 @@ nib_status nib_model_create_like(const nib_model *like, const nib_tensor *tensor
     *model = NULL;
     REQUIRE(like);
     REQUIRE(tensors);
-    return keep_if_ok(create_model_like(like, tensors, count, model), model);
+    NIB_TRY(new_model(like->path, model));
+    (*model)->config = like->config;
+    (*model)->config.text = NULL;
+    json_incref(like->config.named);
+    return keep_if_ok(add_given_tensors(*model, tensors, count), model);
 }
 
 void nib_model_close(nib_model *model) {
@@ -307,12 +293,6 @@ static nib_status check_stored(nib_matrix *m) {
     return NIB_OK;
 }
 
-static nib_status store_model(const nib_matrix *m, bool reciprocal, nib_model **model) {
-    NIB_TRY(new_model("the stored matrix", model));
-    (*model)->layers = calloc(1, sizeof(layer));
-    return (*model)->layers ? store_matrix(*model, m, reciprocal) : OUT_OF_MEMORY();
-}
-
 nib_status nib_matrix_store(const nib_matrix *weights, nib_storage storage, nib_model **tensors) {
     DEFAULT_FLOAT_MODE();
     REQUIRE(tensors);
@@ -322,7 +302,8 @@ nib_status nib_matrix_store(const nib_matrix *weights, nib_storage storage, nib_
     nib_matrix m;
     struct_write(&m, sizeof m, weights, weights->size);
     NIB_TRY(check_stored(&m));
-    return keep_if_ok(store_model(&m, storage == NIB_STORE_COMPRESSED_TENSORS, tensors), tensors);
+    NIB_TRY(new_model("the stored matrix", tensors));
+    return keep_if_ok(store_matrix(*tensors, &m, storage == NIB_STORE_COMPRESSED_TENSORS), tensors);
 }
 
 nib_status nib_config_store(const nib_stored_layer *layers, int64_t count, nib_storage storage,

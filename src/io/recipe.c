@@ -10,24 +10,14 @@
  * routers, the layers inside them, and those by which sparse attention picks its tokens. T5's last
  * projection and BLIP-2's Q-Former overflow in F16, so transformers keeps them in FP32. */
 bool nib_recipe_quantizes(const char *name) {
-    static const char *const kept[] = {"*embed*",     "*_emb",
-                                       "wte",         "wpe",
-                                       "shared",      "relative_attention_bias",
-                                       "lm_head",     "head",
-                                       "output",      "classifier",
-                                       "score",       "gate",
-                                       "router",      "shared_expert_gate",
-                                       "weights_proj"};
+    static const char kept[] = "@(*embed*|*_emb|wte|wpe|shared|relative_attention_bias|lm_head|"
+                               "head|output|classifier|score|gate|router|shared_expert_gate|"
+                               "weights_proj)";
     /* These last words say too little, so the whole name is matched. */
     static const char kept_paths[] = "?(*.)@(@(gate|router|lm_head?(s)|compressor|qformer).*|"
                                      "transformer.w|predictions.decoder|DenseReluDense.wo)";
-    if (!name)
-        return false;
-    const char *word = last_word(name);
-    for (int i = 0; i < NIB_COUNT(kept); i++)
-        if (!fnmatch(kept[i], word, 0))
-            return false;
-    return fnmatch(kept_paths, name, FNM_EXTMATCH) != 0;
+    return name && fnmatch(kept, last_word(name), FNM_EXTMATCH) != 0 &&
+           fnmatch(kept_paths, name, FNM_EXTMATCH) != 0;
 }
 
 const char *nib_recipe_fused(const char *name) {

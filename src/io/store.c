@@ -179,6 +179,8 @@ nib_status store_matrix(nib_model *model, const nib_matrix *m, bool reciprocal) 
     size_t row_bytes, scale_bytes;
     NIB_TRY(nib_matrix_bytes(&row, &row_bytes, &scale_bytes));
     NIB_TRY(model_reserve_tensors(model, MOST_TENSORS));
+    model->layers = calloc(1, sizeof(layer)); /* none, but they may be searched */
+    CHECK_ALLOCATED(model->layers);
     int64_t groups = encoding->group ? ceil_div(m->cols, encoding->group) : 1;
     bool is_nvfp4 = encoding->format == NIB_NVFP4;
 

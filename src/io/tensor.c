@@ -1,8 +1,8 @@
 /* Element types, reading single elements, and checks of a tensor's type and shape. */
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "format/codec.h"
 #include "model.h"
 
 static const dtype_info dtypes[] = {
@@ -60,18 +60,8 @@ void tensors_sort_by_offset(tensor *tensors, int64_t count) {
 }
 
 float tensor_float(const tensor *t, int64_t index) {
-    if (tensor_is(t, DTYPES_EXPONENT))
-        return t->data[index] == 255 ? NAN : ldexpf(1, t->data[index] - 127);
-    float element = 0, value = NAN;
-    size_t width = (size_t)t->type->bits / 8;
-    memcpy(&element, t->data + (size_t)index * width, width);
-    nib_matrix one = {.size = sizeof one,
-                      .encoding.format = t->type->format,
-                      .rows = 1,
-                      .cols = 1,
-                      .data = &element};
-    nib_dequantize(&one, &value);
-    return value;
+    return tensor_is(t, DTYPES_EXPONENT) ? e8m0_decode(t->data[index])
+                                         : float_load(t->data, index, t->type->format);
 }
 
 int64_t tensor_integer(const tensor *t, int64_t index) {
