@@ -3,7 +3,6 @@
 
 nib_status nib_device_count(int32_t *count) {
     REQUIRE(count);
-    *count = 0;
     return cuda_device_count(count);
 }
 

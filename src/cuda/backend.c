@@ -1,11 +1,9 @@
 #include "backend/backend.h"
 
+#include "base/phrase.h"
 #include "cuda/moe.h"
 #include "cuda/norm.h"
 #include "cuda/quantizer.h"
-
-#include <stdio.h>
-#include <stdlib.h>
 
 nib_status gpu_of_target(nib_target target, gpu *device) {
     NIB_TRY(gpu_current(device));
@@ -15,26 +13,20 @@ nib_status gpu_of_target(nib_target target, gpu *device) {
                          profile_of(target)->name, device->profile.name);
 }
 
+/* The full name is spelled only for a refusal, as every run comes here. */
+static nib_status check_array(const void *pointer, const char *name, const char *field) {
+    if (gpu_check_pointer(pointer, name) == NIB_OK)
+        return NIB_OK;
+    return gpu_check_pointer(pointer, phrase_of("%s->%s", name, field).text);
+}
+
 nib_status check_matrix_pointers(const nib_matrix *matrix, const char *name) {
-    const struct {
-        const void *pointer;
-        const char *field;
-    } arrays[] = {
-        {matrix->data, "data"},
-        {matrix->scales, "scales"},
-        {matrix->zero_points, "zero_points"},
-        {matrix->column_order, "column_order"},
-        {matrix->row_scales, "row_scales"},
-        {matrix->tensor_scales, "tensor_scales"},
-    };
-    for (int i = 0; i < NIB_COUNT(arrays); i++) {
-        if (gpu_check_pointer(arrays[i].pointer, name) == NIB_OK)
-            continue;
-        char full_name[64];
-        snprintf(full_name, sizeof full_name, "%s->%s", name, arrays[i].field);
-        NIB_TRY(gpu_check_pointer(arrays[i].pointer, full_name));
-    }
-    return NIB_OK;
+    NIB_TRY(check_array(matrix->data, name, "data"));
+    NIB_TRY(check_array(matrix->scales, name, "scales"));
+    NIB_TRY(check_array(matrix->zero_points, name, "zero_points"));
+    NIB_TRY(check_array(matrix->column_order, name, "column_order"));
+    NIB_TRY(check_array(matrix->row_scales, name, "row_scales"));
+    return check_array(matrix->tensor_scales, name, "tensor_scales");
 }
 
 static size_t slice_bytes(const nib_weights_desc *desc) {

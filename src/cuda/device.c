@@ -14,25 +14,18 @@ typedef struct device_facts {
     gpu gpu; /* with no context */
 } device_facts;
 
+static nib_status read_attribute(int index, int attribute, int *value) {
+    return DRIVER_CALL(cuDeviceGetAttribute, value, attribute, index);
+}
+
 static nib_status query_facts(int index, device_facts *facts) {
     char *name = facts->gpu.name;
-    int multiprocessors = 0, smem_per_block = 0, smem_per_sm = 0;
     int major = 0, minor = 0, clock_khz = 0, memory_khz = 0, bus_bits = 0;
-    const struct {
-        int attribute;
-        int *value;
-    } queries[] = {
-        {DEVICE_CAPABILITY_MAJOR, &major},
-        {DEVICE_CAPABILITY_MINOR, &minor},
-        {DEVICE_CLOCK_KHZ, &clock_khz},
-        {DEVICE_MEMORY_CLOCK_KHZ, &memory_khz},
-        {DEVICE_MEMORY_BUS_BITS, &bus_bits},
-        {DEVICE_MULTIPROCESSORS, &multiprocessors},
-        {DEVICE_SMEM_PER_BLOCK_OPT_IN, &smem_per_block},
-        {DEVICE_SMEM_PER_SM, &smem_per_sm},
-    };
-    for (int i = 0; i < NIB_COUNT(queries); i++)
-        NIB_TRY(DRIVER_CALL(cuDeviceGetAttribute, queries[i].value, queries[i].attribute, index));
+    NIB_TRY(read_attribute(index, DEVICE_CAPABILITY_MAJOR, &major));
+    NIB_TRY(read_attribute(index, DEVICE_CAPABILITY_MINOR, &minor));
+    NIB_TRY(read_attribute(index, DEVICE_CLOCK_KHZ, &clock_khz));
+    NIB_TRY(read_attribute(index, DEVICE_MEMORY_CLOCK_KHZ, &memory_khz));
+    NIB_TRY(read_attribute(index, DEVICE_MEMORY_BUS_BITS, &bus_bits));
     NIB_TRY(DRIVER_CALL(cuDeviceGetName, name, sizeof facts->gpu.name - 1, index));
     NIB_TRY(DRIVER_CALL(cuDeviceTotalMem, &facts->memory_bytes, index));
 
@@ -47,9 +40,9 @@ static nib_status query_facts(int index, device_facts *facts) {
     facts->gpu.unknown_capability = (int)known->target == capability ? 0 : capability;
     profile *device = &facts->gpu.profile;
     *device = *known;
-    device->multiprocessors = multiprocessors;
-    device->smem_per_block = smem_per_block;
-    device->smem_per_sm = smem_per_sm;
+    NIB_TRY(read_attribute(index, DEVICE_MULTIPROCESSORS, &device->multiprocessors));
+    NIB_TRY(read_attribute(index, DEVICE_SMEM_PER_BLOCK_OPT_IN, &device->smem_per_block));
+    NIB_TRY(read_attribute(index, DEVICE_SMEM_PER_SM, &device->smem_per_sm));
     device->bytes_per_second = 2e3 * memory_khz * bus_bits / 8; /* two transfers a clock */
     device->clock_hz = 1e3 * clock_khz;
     device->is_geforce = strstr(name, "GeForce") != NULL;

@@ -17,6 +17,8 @@ typedef struct gpu {
 
 /* The caller's context. A thread with none is given device 0's primary context. */
 nib_status context_ensure(void **context);
+
+/* That context, with its GPU's name and profile. */
 nib_status gpu_current(gpu *device);
 
 /* Gives a thread with no context this one; fails, naming both devices, if it has another. */

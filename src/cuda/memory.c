@@ -10,8 +10,7 @@ nib_status gpu_alloc(size_t bytes, void **memory) {
     void *context;
     *memory = NULL;
     NIB_TRY(context_ensure(&context));
-    return driver_check(driver.cuMemAlloc(memory, bytes ? bytes : 1),
-                        "allocating %zu bytes on the GPU", bytes);
+    return driver_check(driver.cuMemAlloc(memory, bytes), "allocating %zu bytes on the GPU", bytes);
 }
 
 void gpu_free(void *memory) {
@@ -25,8 +24,6 @@ nib_status gpu_copy(void *to, const void *from, size_t bytes) {
     NIB_TRY(context_ensure(&context));
     /* cuMemcpy neither waits for non-blocking streams nor always finishes before it returns. */
     NIB_TRY(driver_check(driver.cuCtxSynchronize(), "earlier work on the GPU"));
-    if (bytes == 0)
-        return NIB_OK;
     int result = driver.cuMemcpy(to, from, bytes);
     return driver_check(result ? result : driver.cuCtxSynchronize(),
                         "copying %zu bytes from %p to %p", bytes, from, to);

@@ -151,27 +151,20 @@ void cuda_norm_plan(const void *norm, const norm_job *job, nib_norm_plan *plan) 
 }
 
 static nib_status check_pointers(const nib_norm_args *args) {
-    const struct {
-        const void *pointer;
-        const char *name;
-    } arrays[] = {
-        {args->residual.data, "residual.data"},
-        {args->x.data, "x.data"},
-        {args->gates.data, "gates.data"},
-        {args->combination.data, "combination.data"},
-        {args->gate_scales, "gate_scales"},
-        {args->gate_biases, "gate_biases"},
-        {args->weight, "weight"},
-        {args->mixed.data, "mixed.data"},
-        {args->f32.data, "f32.data"},
-        {args->bf16.data, "bf16.data"},
-        {args->f16.data, "f16.data"},
-        {args->image, "image"},
-        {args->tensor_scale, "tensor_scale"},
-        {args->workspace_bytes ? args->workspace : NULL, "workspace"},
-    };
-    for (int i = 0; i < NIB_COUNT(arrays); i++)
-        NIB_TRY(gpu_check_pointer(arrays[i].pointer, arrays[i].name));
+    NIB_TRY(gpu_check_pointer(args->residual.data, "residual.data"));
+    NIB_TRY(gpu_check_pointer(args->x.data, "x.data"));
+    NIB_TRY(gpu_check_pointer(args->gates.data, "gates.data"));
+    NIB_TRY(gpu_check_pointer(args->combination.data, "combination.data"));
+    NIB_TRY(gpu_check_pointer(args->gate_scales, "gate_scales"));
+    NIB_TRY(gpu_check_pointer(args->gate_biases, "gate_biases"));
+    NIB_TRY(gpu_check_pointer(args->weight, "weight"));
+    NIB_TRY(gpu_check_pointer(args->mixed.data, "mixed.data"));
+    NIB_TRY(gpu_check_pointer(args->f32.data, "f32.data"));
+    NIB_TRY(gpu_check_pointer(args->bf16.data, "bf16.data"));
+    NIB_TRY(gpu_check_pointer(args->f16.data, "f16.data"));
+    NIB_TRY(gpu_check_pointer(args->image, "image"));
+    NIB_TRY(gpu_check_pointer(args->tensor_scale, "tensor_scale"));
+    NIB_TRY(gpu_check_pointer(args->workspace_bytes ? args->workspace : NULL, "workspace"));
     return args->to ? check_matrix_pointers(args->to, "to") : NIB_OK;
 }
 

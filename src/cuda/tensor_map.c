@@ -5,36 +5,23 @@
 #include "cuda/driver.h"
 #include "cuda/gpu.h"
 
-enum { MAX_RANK = 5 };
+enum { MAX_RANK = 5, SIZES = 4 };
 
-static int element_type(int bytes) {
-    switch (bytes) {
-    case 1:
-        return MAP_UINT8;
-    case 2:
-        return MAP_UINT16;
-    case 4:
-        return MAP_UINT32;
-    case 8:
-        return MAP_UINT64;
-    default:
-        return -1;
-    }
-}
+/* The driver's code for each size that it takes. */
+typedef struct size_code {
+    int bytes, code;
+} size_code;
 
-static int swizzle_mode(int bytes) {
-    switch (bytes) {
-    case 0:
-        return MAP_SWIZZLE_NONE;
-    case 32:
-        return MAP_SWIZZLE_32;
-    case 64:
-        return MAP_SWIZZLE_64;
-    case 128:
-        return MAP_SWIZZLE_128;
-    default:
-        return -1;
-    }
+static const size_code element_types[SIZES] = {
+    {1, MAP_UINT8}, {2, MAP_UINT16}, {4, MAP_UINT32}, {8, MAP_UINT64}};
+static const size_code swizzle_modes[SIZES] = {
+    {0, MAP_SWIZZLE_NONE}, {32, MAP_SWIZZLE_32}, {64, MAP_SWIZZLE_64}, {128, MAP_SWIZZLE_128}};
+
+static int code_of(const size_code table[SIZES], int bytes) {
+    for (int i = 0; i < SIZES; i++)
+        if (table[i].bytes == bytes)
+            return table[i].code;
+    return -1;
 }
 
 static nib_status refuse(const tensor_map_desc *desc, int result) {
@@ -51,7 +38,8 @@ static nib_status refuse(const tensor_map_desc *desc, int result) {
 nib_status tensor_map_encode(const tensor_map_desc *desc, void *map) {
     static const uint32_t steps[MAX_RANK] = {1, 1, 1, 1, 1};
     NIB_TRY(driver_load());
-    int type = element_type(desc->element_bytes), swizzle = swizzle_mode(desc->swizzle_bytes);
+    int type = code_of(element_types, desc->element_bytes);
+    int swizzle = code_of(swizzle_modes, desc->swizzle_bytes);
     if (type < 0 || swizzle < 0 || desc->rank < 1 || desc->rank > MAX_RANK)
         return refuse(desc, DRIVER_INVALID_VALUE);
     int result = driver.cuTensorMapEncodeTiled(
