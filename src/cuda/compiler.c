@@ -53,8 +53,8 @@ static uint64_t sources_hash;
 
 static void hash_sources(void) {
     for (int i = 0; i < kernel_source_count; i++) {
-        sources_hash = hash_text(sources_hash, kernel_sources[i].name);
-        sources_hash = hash_text(sources_hash, kernel_sources[i].text);
+        sources_hash = hash_text(sources_hash, kernel_source_names[i]);
+        sources_hash = hash_text(sources_hash, kernel_source_texts[i]);
     }
 }
 
@@ -101,21 +101,13 @@ static nib_status check_result(const nvrtc_library *nvrtc, int result, const ker
 static nib_status create_program(const nvrtc_library *nvrtc, const kernel_spec *spec,
                                  void **program) {
     int count = kernel_source_count, main_file = 0;
-    while (main_file < count && strcmp(kernel_sources[main_file].name, spec->source) != 0)
+    while (main_file < count && strcmp(kernel_source_names[main_file], spec->source) != 0)
         main_file++;
     if (main_file >= count)
         return nib_set_error(NIB_ERROR_COMPILE, "there is no kernel source %s", spec->source);
 
-    const char **names = (const char **)malloc(2 * (size_t)count * sizeof *names);
-    CHECK_ALLOCATED(names);
-    const char **texts = names + count;
-    for (int i = 0; i < count; i++) {
-        names[i] = kernel_sources[i].name;
-        texts[i] = kernel_sources[i].text;
-    }
-    int result =
-        nvrtc->nvrtcCreateProgram(program, texts[main_file], spec->source, count, texts, names);
-    free((void *)names);
+    int result = nvrtc->nvrtcCreateProgram(program, kernel_source_texts[main_file], spec->source,
+                                           count, kernel_source_texts, kernel_source_names);
     return check_result(nvrtc, result, spec, "");
 }
 

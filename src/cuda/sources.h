@@ -2,12 +2,8 @@
 #ifndef NIB_CUDA_SOURCES_H
 #define NIB_CUDA_SOURCES_H
 
-typedef struct kernel_source {
-    const char *name; /* relative to kernels/, as an #include spells it */
-    const char *text;
-} kernel_source;
-
-extern const kernel_source kernel_sources[];
+/* A name is relative to kernels/, as an #include spells it. */
+extern const char *const kernel_source_names[], *const kernel_source_texts[];
 extern const int kernel_source_count;
 
 #endif

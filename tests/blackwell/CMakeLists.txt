@@ -7,10 +7,11 @@ add_custom_command(
     COMMAND ${CMAKE_COMMAND} -DROOT=${CMAKE_CURRENT_SOURCE_DIR}/kernels -DLIST=model_files.txt
             -DOUTPUT=model_sources.c -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
     DEPENDS ${model_paths} ${CMAKE_CURRENT_BINARY_DIR}/model_files.txt
+            ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
     VERBATIM)
-set_source_files_properties(
-    model_sources.c PROPERTIES COMPILE_DEFINITIONS
-                               "kernel_sources=model_sources;kernel_source_count=model_source_count")
+set_property(SOURCE model_sources.c PROPERTY COMPILE_DEFINITIONS
+    kernel_source_names=model_source_names kernel_source_texts=model_source_texts
+    kernel_source_count=model_source_count)
 
 add_library(nibble_model SHARED harness.c model_sources.c)
 target_link_libraries(nibble_model PRIVATE nibble_objects)

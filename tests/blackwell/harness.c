@@ -12,7 +12,6 @@
 #include "cuda/driver.h"
 #include "cuda/gpu.h"
 #include "cuda/nvrtc.h"
-#include "cuda/sources.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -25,7 +24,7 @@
 /* With so few multiprocessors, a persistent block has several tiles of even a small problem. */
 enum { MULTIPROCESSORS = 3, CORE_THREADS = 128, MAX_SOURCES = 256, MAX_FUNCTIONS = 4096 };
 
-extern const kernel_source model_sources[];
+extern const char *const model_source_names[], *const model_source_texts[];
 extern const int model_source_count;
 
 static driver_functions real_driver;
@@ -113,7 +112,7 @@ static int create_program(void **program, const char *text, const char *name, in
         texts[i] = copy ? copy : header_texts[i];
     }
     for (int i = 0; i < model_source_count; i++) {
-        const char *stands_for = model_sources[i].name, *folder = only_loads() ? "loads/" : "";
+        const char *stands_for = model_source_names[i], *folder = only_loads() ? "loads/" : "";
         if (strncmp(stands_for, folder, strlen(folder)) != 0)
             continue;
         stands_for += strlen(folder);
@@ -122,7 +121,7 @@ static int create_program(void **program, const char *text, const char *name, in
             place++;
         count += place == count;
         names[place] = stands_for;
-        texts[place] = model_sources[i].text;
+        texts[place] = model_source_texts[i];
         text = strcmp(name, names[place]) == 0 ? texts[place] : text;
     }
     int result = real_nvrtc.nvrtcCreateProgram(program, text, name, count, texts, names);
@@ -185,7 +184,7 @@ uint64_t __wrap_kernel_key(const kernel_spec *spec) {
     const char *edit = is_modelled(spec->source) ? environment("NIBBLE_MODEL_EDIT") : "";
     uint64_t key = XXH3_64bits_withSeed(edit, strlen(edit), __real_kernel_key(spec) + only_loads());
     for (int i = 0; i < model_source_count && is_modelled(spec->source); i++)
-        key = XXH3_64bits_withSeed(model_sources[i].text, strlen(model_sources[i].text), key);
+        key = XXH3_64bits_withSeed(model_source_texts[i], strlen(model_source_texts[i]), key);
     return key;
 }
 
