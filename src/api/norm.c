@@ -257,6 +257,13 @@ static nib_status complete_outputs(const nib_norm_desc *desc, nib_norm_args *arg
     return NIB_OK;
 }
 
+/* Leaves in `args` only the bytes that the run writes. */
+static nib_status complete_image_bytes(nib_norm_args *args, const char *query, size_t needed) {
+    size_t given = args->image_bytes;
+    args->image_bytes = needed;
+    return check_buffer("args->image", args->image, "args->image_bytes", given, query, needed);
+}
+
 static nib_status complete_prepared(const nib_quantizer *quantizer, norm_job *job) {
     nib_norm_args *args = &job->args;
     const nib_op *op = quantizer->desc.consumer;
@@ -265,8 +272,8 @@ static nib_status complete_prepared(const nib_quantizer *quantizer, norm_job *jo
     NIB_TRY(prepared_image_intake(quantizer, "the image's rows", job->image_rows, &args->m));
     if (!op->impl)
         job->image_rows = 0;
-    return check_buffer("args->image", args->image, "args->image_bytes", args->image_bytes,
-                        prepared_size_query(quantizer), op_prepared_size(op, args->m));
+    return complete_image_bytes(args, prepared_size_query(quantizer),
+                                op_prepared_size(op, args->m));
 }
 
 static nib_status complete_run_image(const norm_problem *problem, norm_job *job, nib_matrix *to) {
@@ -292,8 +299,8 @@ static nib_status complete_run_image(const norm_problem *problem, norm_job *job,
     if (prepares)
         return complete_prepared(problem->desc.quantizer, job);
     if (opaque)
-        return check_buffer("args->image", args->image, "args->image_bytes", args->image_bytes,
-                            "nib_mmq_size", mmq_bytes(image->mmq, job->image_rows, cols));
+        return complete_image_bytes(args, "nib_mmq_size",
+                                    mmq_bytes(image->mmq, job->image_rows, cols));
     NIB_TRY(standard_image_intake(problem->desc.quantizer, args->to, job->image_rows, cols, to));
     args->to = to;
     return NIB_OK;
@@ -341,19 +348,9 @@ nib_status nib_norm_plan_for(const nib_norm *norm, const nib_norm_args *args, ni
     return NIB_OK;
 }
 
-static size_t opaque_image_bytes(const norm_problem *problem, const norm_job *job) {
-    if (!job->args.image)
-        return 0;
-    return problem->image->consumer
-               ? op_prepared_size(problem->image->consumer, job->args.m)
-               : (size_t)mmq_bytes(problem->image->mmq, job->image_rows, problem->desc.image_cols);
-}
-
 /* An element of R, or of x if it serves one stream, is read before its results are written. */
-static nib_status check_memory(const norm_problem *problem, const norm_job *job,
+static nib_status check_memory(const nib_norm_desc *desc, const nib_norm_args *args,
                                size_t workspace_bytes) {
-    const nib_norm_desc *desc = &problem->desc;
-    const nib_norm_args *args = &job->args;
     int64_t streams = desc->streams, width = desc->width;
     memory_use use;
     use.count = 0;
@@ -372,7 +369,7 @@ static nib_status check_memory(const norm_problem *problem, const norm_job *job,
     if (args->to)
         use_matrix(&use, format_is_float(args->to->encoding.format) ? RESULT : WRITTEN, "to->",
                    args->to);
-    use_bytes(&use, WRITTEN, "args->image", args->image, opaque_image_bytes(problem, job));
+    use_bytes(&use, WRITTEN, "args->image", args->image, args->image_bytes);
     use_bytes(&use, WRITTEN, "args->workspace", args->workspace, workspace_bytes);
     use_bytes(&use, READ, "args->weight", args->weight,
               (size_t)desc->weight_count * FORMATS[desc->weight_type].bits / 8);
@@ -394,6 +391,6 @@ nib_status nib_norm_run(const nib_norm *norm, const nib_norm_args *args) {
     size_t workspace_bytes = plan_of(norm, &job).workspace_bytes;
     NIB_TRY(check_buffer("args->workspace", job.args.workspace, "args->workspace_bytes",
                          job.args.workspace_bytes, "nib_norm_plan_for", workspace_bytes));
-    NIB_TRY(check_memory(&norm->problem, &job, workspace_bytes));
+    NIB_TRY(check_memory(&norm->problem.desc, &job.args, workspace_bytes));
     return backend_of(norm->problem.desc.target)->norm_run(norm->impl, &job);
 }

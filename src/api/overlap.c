@@ -56,8 +56,7 @@ void use_view(memory_use *use, access_kind access, const char *name, const nib_v
         add_axis(f, strides[i], extents[i]);
 }
 
-void use_matrix(memory_use *use, access_kind access, const char *owner, const nib_matrix *matrix) {
-    const nib_matrix *m = matrix;
+void use_matrix(memory_use *use, access_kind access, const char *owner, const nib_matrix *m) {
     use_field(use, access, owner, "data", m->data, matrix_row_bytes(m), m->data_stride, m->rows);
     if (m->scale_layout == NIB_SCALES_128X4)
         use_field(use, access, owner, "scales", m->scales, matrix_scales_size(m), 0, 1);

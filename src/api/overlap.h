@@ -47,7 +47,7 @@ void use_view(memory_use *use, access_kind access, const char *name, const nib_v
               nib_format type, const int64_t extents[MAX_AXES]);
 
 /* Its tensor scales and column order are only ever read. */
-void use_matrix(memory_use *use, access_kind access, const char *owner, const nib_matrix *matrix);
+void use_matrix(memory_use *use, access_kind access, const char *owner, const nib_matrix *m);
 
 nib_status check_overlaps(const memory_use *use);
 

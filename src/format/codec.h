@@ -101,6 +101,14 @@ static inline float e8m0_decode(uint32_t code) {
     return code == E8M0_NAN ? NAN : code == 0 ? 0x1p-127F : bits_float(code << 23);
 }
 
+/* NaN unless every value is finite. */
+static inline float finite_amax(const float *values, int count) {
+    float amax = 0;
+    for (int i = 0; i < count; i++)
+        amax = !isfinite(values[i]) ? NAN : fabsf(values[i]) > amax ? fabsf(values[i]) : amax;
+    return amax;
+}
+
 /* The scale of an MX block whose largest magnitude is `amax`, and whose elements reach `limit`. */
 static inline uint32_t e8m0_encode(float amax, float limit, nib_rounding rounding) {
     const uint32_t fraction_mask = 0x7FFFFF, root_two = 0x3504F3;

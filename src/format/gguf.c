@@ -67,11 +67,6 @@ static gguf_run read_grid_run(const grid_layout *grid, const uint8_t *block, int
     return run;
 }
 
-static void read_trits(const uint8_t *block, int first, uint8_t *codes) {
-    for (int i = 0; i < HALF_RUN; i++)
-        codes[i] = (uint8_t)read_trit(block, first + i);
-}
-
 gguf_run gguf_read_run(nib_format format, const uint8_t *row, int64_t index) {
     const format_info *info = format_get(format);
     const gguf_layout *layout = &info->gguf;
@@ -86,7 +81,8 @@ gguf_run gguf_read_run(nib_format format, const uint8_t *row, int64_t index) {
     for (int half = 0; half < 2; half++, column += HALF_RUN) {
         uint8_t *codes = run.codes + half * HALF_RUN;
         if (layout->has_trits)
-            read_trits(block, column, codes);
+            for (int i = 0; i < HALF_RUN; i++)
+                codes[i] = (uint8_t)read_trit(block, column + i);
         read_plane(block, layout->codes.low, column, 0, codes);
         read_plane(block, layout->codes.high, column, layout->codes.low.width, codes);
         run.scales[half] = (int8_t)small_value(info, block, 0, column);
@@ -134,10 +130,7 @@ void gguf_decode(nib_format format, const uint8_t *row, int64_t col, int count, 
 /* ggml's reference: d = amax / 127 in FP32, and elements x * (1 / d) with ties away from zero. The
  * stored sum is d times the sum of the elements. */
 void q8_1_encode(const float values[GGUF_RUN], uint8_t *block) {
-    float amax = 0;
-    for (int i = 0; i < GGUF_RUN; i++)
-        amax = !isfinite(values[i]) ? NAN : fabsf(values[i]) > amax ? fabsf(values[i]) : amax;
-    float d = amax / 127, inverse = 1 / d;
+    float d = finite_amax(values, GGUF_RUN) / 127, inverse = 1 / d;
     int sum = 0;
     for (int i = 0; i < GGUF_RUN; i++) {
         int element = d >= FLT_MIN ? (int)roundf(values[i] * inverse) : 0;

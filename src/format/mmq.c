@@ -4,14 +4,6 @@
 
 enum { BLOCK = 32, READ_COLS = 128 };
 
-/* NaN unless every value is finite. */
-static float finite_amax(const float *values, int count) {
-    float amax = 0;
-    for (int i = 0; i < count; i++)
-        amax = !isfinite(values[i]) ? NAN : fabsf(values[i]) > amax ? fabsf(values[i]) : amax;
-    return amax;
-}
-
 /* Byte j of a block holds elements j and j + 16. Scales come in twos, with a gap of two bytes. */
 static void write_mxfp4(const float *values, uint8_t *record) {
     uint8_t *codes = record + MMQ_HEADER_BYTES;

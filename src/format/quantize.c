@@ -58,7 +58,6 @@ static int integer_encode(float value, float limit, bool searched) {
 static void write_elements(const nib_matrix *to, int64_t row, int64_t col, int count,
                            const float *values, float divisor, bool searched) {
     const format_info *info = format_get(to->encoding.format);
-    int zero = format_get(to->encoding.format)->zero;
     float limit = element_limit(info);
     uint8_t codes[CHUNK];
     for (int i = 0; i < count; i++) {
@@ -66,7 +65,7 @@ static void write_elements(const nib_matrix *to, int64_t row, int64_t col, int c
         codes[i] = info->element == ELEMENT_E2M1 ? (uint8_t)e2m1_encode(value)
                    : info->element == ELEMENT_E4M3
                        ? (uint8_t)e4m3_encode(value)
-                       : (uint8_t)(integer_encode(value, limit, searched) + zero);
+                       : (uint8_t)(integer_encode(value, limit, searched) + info->zero);
     }
     matrix_write_codes(to, row, col, count, codes);
 }

@@ -11,6 +11,10 @@
  * model is read. */
 #define UNSUPPORTED(...) FAIL(NIB_ERROR_UNSUPPORTED, __VA_ARGS__)
 
+static inline nib_status check_refusal(const refusal *why) {
+    return why->text[0] ? UNSUPPORTED("%s", why->text) : NIB_OK;
+}
+
 enum { MAX_EXPERTS = 1024, MAX_PARTS = 12 };
 
 typedef enum code_order {

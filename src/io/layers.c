@@ -108,8 +108,7 @@ static const char *foreign_tool(layer *l) {
 
 static nib_status describe(const anchor *kind, layer *l) {
     const model_config *config = &l->model->config;
-    if (config->unknown.text[0])
-        return UNSUPPORTED("%s", config->unknown.text);
+    NIB_TRY(check_refusal(&config->unknown));
     const char *tool = foreign_tool(l);
     if (tool) {
         l->convention = tool;
@@ -117,8 +116,8 @@ static nib_status describe(const anchor *kind, layer *l) {
                            strcmp(tool, "mlx") ? tool : "MLX");
     }
     bool quantised = !tensor_is(l->codes, DTYPES_FLOAT);
-    if (quantised && config->unsupported.text[0])
-        return UNSUPPORTED("%s", config->unsupported.text);
+    if (quantised)
+        NIB_TRY(check_refusal(&config->unsupported));
     if (quantised || kind->describe == describe_packed_weight || kind->describe == describe_qweight)
         NIB_TRY(describe_quantised(kind->describe, l));
     else

@@ -36,10 +36,6 @@ static nib_status describe_under(const scheme *stated, describer *describe, laye
     return NIB_OK;
 }
 
-static nib_status check_supported(const scheme *stated) {
-    return stated->unsupported.text[0] ? UNSUPPORTED("%s", stated->unsupported.text) : NIB_OK;
-}
-
 /* Two descriptions of the same tensors. `kept` becomes what holds under both. */
 static nib_status reconcile(layer *kept, const layer *other) {
     const scale_grid *a = &kept->grid, *b = &other->grid;
@@ -68,7 +64,7 @@ nib_status describe_quantised(describer *describe, layer *l) {
                          : config->scheme_count   ? config->schemes
                                                   : &unstated;
     if (only) {
-        NIB_TRY(check_supported(only));
+        NIB_TRY(check_refusal(&only->unsupported));
         return describe_under(only, describe, l);
     }
 
@@ -84,7 +80,7 @@ nib_status describe_quantised(describer *describe, layer *l) {
             return status;
         if (status != NIB_OK)
             continue;
-        NIB_TRY(check_supported(s));
+        NIB_TRY(check_refusal(&s->unsupported));
         if (l->scheme)
             NIB_TRY(reconcile(l, &tried));
         else
