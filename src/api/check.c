@@ -4,7 +4,6 @@
 #include "tables/epilogue.h"
 
 #include <math.h>
-#include <string.h>
 
 nib_status check_area(const char *what, int64_t rows, int64_t cols) {
     int64_t area;

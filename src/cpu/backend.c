@@ -1,5 +1,4 @@
 /* The CPU's table of calls. */
-#include "backend/backend.h"
 #include "cpu/norm.h"
 
 #include <stdio.h>

@@ -4,7 +4,6 @@
 
 #include "backend/backend.h"
 #include "backend/shape.h"
-#include "base/base.h"
 #include "base/float_mode.h"
 #include "cpu/kernels.h"
 

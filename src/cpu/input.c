@@ -1,7 +1,6 @@
 /* Activation functions, and quantisation after them. */
 #include "cpu/norm.h"
 #include "format/codec.h"
-#include "format/quantize.h"
 
 /* x * curve(at), by PyTorch's formulas and the C library's functions. Where the vector forms in
  * simd/activation.h keep their precision in a tail, these lose it just as PyTorch does. */

@@ -5,8 +5,6 @@
 
 #include "format/codec.h"
 
-#include <stdlib.h>
-
 enum { RUN = 256, MAX_TASKS = 64, LINE_FLOATS = 16 };
 
 typedef struct cpu_norm {

@@ -1,5 +1,4 @@
-#include "backend/backend.h"
-
+/* The GPU's table of calls, and the checks that they share. */
 #include "base/phrase.h"
 #include "cuda/moe.h"
 #include "cuda/norm.h"

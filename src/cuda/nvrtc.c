@@ -7,7 +7,6 @@
 #include <string.h>
 
 #include "backend/backend.h"
-#include "base/base.h"
 #include "cuda/driver.h"
 
 nvrtc_library nvrtc_libraries[NVRTC_NAMES];

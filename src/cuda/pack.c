@@ -1,11 +1,9 @@
 /* Packing and unpacking experts. */
 #include "common/args.h"
 #include "cuda/op.h"
-#include "format/matrix.h"
 
 #include <assert.h>
 #include <stdlib.h>
-#include <string.h>
 
 static_assert((int)PACK_FINDINGS <= MAILBOX_WORDS, "a mailbox holds the findings");
 

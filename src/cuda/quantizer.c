@@ -3,8 +3,6 @@
 
 #include "backend/epilogue.h"
 
-#include <stdlib.h>
-
 nib_status cuda_quantizer_create(const nib_quantizer_desc *desc, const void *consumer,
                                  void **quantizer) {
     cuda_quantizer q = {.consumer = consumer};

@@ -4,8 +4,6 @@
 #include "cuda/op.h"
 #include "input/norm_args.h"
 
-#include <stdlib.h>
-
 typedef struct cuda_sinkhorn {
     gpu device;
     const kernel *kernel;

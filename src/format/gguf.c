@@ -1,6 +1,5 @@
 #include "format/gguf.h"
 
-#include "base/base.h"
 #include "format/codec.h"
 #include "tables/grids.h"
 

@@ -2,7 +2,6 @@
  * that every convention offers the two stacked layers that GPT-OSS stores. */
 #include <ctype.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "layer.h"
 

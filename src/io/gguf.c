@@ -1,8 +1,6 @@
 /* The GGUF container: counts, typed keys, a table of tensors, then their aligned data. Every length
  * is checked against what is left of the file before it is used. */
 #include <errno.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include "model.h"
 

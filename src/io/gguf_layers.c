@@ -1,6 +1,4 @@
 /* The layers of a GGUF model. A tensor is [N, K], or [experts, N, K], in whole blocks along K. */
-#include <string.h>
-
 #include "format/matrix.h"
 #include "layer.h"
 

@@ -1,7 +1,6 @@
 /* A GGUF model: one file, or the parts NAME-00001-of-0000N.gguf and so on. */
 #include <limits.h>
 #include <stdio.h>
-#include <string.h>
 
 #include "model.h"
 

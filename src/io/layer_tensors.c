@@ -1,6 +1,4 @@
 /* Finds and checks the tensors that belong to a layer, for every convention. */
-#include <stdlib.h>
-#include <string.h>
 
 #include "layer.h"
 

@@ -1,6 +1,5 @@
 /* Finds the layers among a model's tensors. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "layer.h"
 

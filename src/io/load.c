@@ -1,7 +1,6 @@
 /* Brings a described layer into standard form, copying only what the file holds otherwise. */
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "layer.h"
 

@@ -1,6 +1,5 @@
 /* The public functions: argument checks over the model's tables. */
 #include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 
 #include "base/float_mode.h"

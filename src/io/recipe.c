@@ -1,7 +1,6 @@
 /* The choices that quantising a whole model takes, made once for the program and for Python. */
 #include <float.h>
 #include <fnmatch.h>
-#include <string.h>
 
 #include "base/float_mode.h"
 #include "layer.h"

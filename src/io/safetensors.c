@@ -1,7 +1,5 @@
 /* The safetensors container: a u64 header length, a JSON header, then the tensors' bytes, which
  * fill the rest of the file with no gap or overlap. */
-#include <string.h>
-
 #include "model.h"
 
 enum { LENGTH_BYTES = 8 };

@@ -1,6 +1,4 @@
 /* Layers stored row by row: unquantised, ModelOpt, compressed-tensors, DeepSeek and GPT-OSS. */
-#include <string.h>
-
 #include "store.h"
 
 enum { MX_BLOCK = 32, NVFP4_BLOCK = 16 };

@@ -1,6 +1,5 @@
 /* A matrix in standard form as the tensors of a checkpoint. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "store.h"
 

@@ -1,6 +1,5 @@
 /* Element types, reading single elements, and checks of a tensor's type and shape. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "format/codec.h"
 #include "model.h"
