@@ -19,30 +19,24 @@ static void rotate(float *values, int size) {
         values[i] *= factor;
 }
 
-/* The latest run of columns to be rotated. */
-typedef struct rotated_run {
-    int64_t row, first;
-    float values[MAX_ROTATION];
-} rotated_run;
-
 typedef struct rotation {
     const value_source *source;
     int size;
-    rotated_run *run;
+    int64_t row, first; /* of the latest run of columns to be rotated */
+    float run[MAX_ROTATION];
 } rotation;
 
-static void read_rotated(const void *context, int64_t row, int64_t col, int count, float *values) {
-    const rotation *r = context;
-    rotated_run *run = r->run;
+static void read_rotated(void *context, int64_t row, int64_t col, int count, float *values) {
+    rotation *r = context;
     for (int i = 0; i < count; i++) {
         int64_t first = (col + i) & -(int64_t)r->size;
-        if (row != run->row || first != run->first) {
-            r->source->read(r->source->context, row, first, r->size, run->values);
-            rotate(run->values, r->size);
-            run->row = row;
-            run->first = first;
+        if (row != r->row || first != r->first) {
+            r->source->read(r->source->context, row, first, r->size, r->run);
+            rotate(r->run, r->size);
+            r->row = row;
+            r->first = first;
         }
-        values[i] = run->values[col + i - first];
+        values[i] = r->run[col + i - first];
     }
 }
 
@@ -66,8 +60,7 @@ cpu_image cpu_start_image(const cpu_quantizer *quantizer, const image_job *job) 
 
 void cpu_write_image_row(const cpu_image *image, const value_source *source, int64_t row) {
     const nib_quantizer_desc *desc = image->desc;
-    rotated_run run = {.row = -1};
-    rotation r = {source, desc->rotation, &run};
+    rotation r = {source, desc->rotation, .row = -1};
     value_source rotated = {read_rotated, &r};
     if (desc->rotation)
         source = &rotated;

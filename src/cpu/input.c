@@ -47,8 +47,7 @@ typedef struct quantize_job {
 } quantize_job;
 
 /* `col` counts columns of the activation's result. */
-static void read_activated(const void *context, int64_t row, int64_t col, int count,
-                           float *values) {
+static void read_activated(void *context, int64_t row, int64_t col, int count, float *values) {
     const quantize_job *job = context;
     const nib_quantizer_desc *desc = job->image->desc;
     const nib_matrix *x = job->x;
@@ -76,7 +75,7 @@ static void read_activated(const void *context, int64_t row, int64_t col, int co
     }
 }
 
-static void quantize_q8_1_row(const quantize_job *job, int64_t row) {
+static void quantize_q8_1_row(quantize_job *job, int64_t row) {
     uint8_t *to = matrix_row(&job->image->matrix, row);
     int64_t blocks = job->image->matrix.cols / BLOCK;
     if (!job->image->desc->activation) {
@@ -96,7 +95,7 @@ static int64_t rows_of_a_scale(const cpu_image *image) {
 }
 
 static void quantize_task(void *argument, int64_t index) {
-    const quantize_job *job = argument;
+    quantize_job *job = argument;
     int64_t end = min_i64((index + 1) * job->task_rows, job->x->rows);
     for (int64_t row = index * job->task_rows; row < end; row += rows_of_a_scale(job->image))
         if (is_plain_q8_1(job->image))

@@ -187,12 +187,12 @@ static void normalise_group(const norm_run *r, int64_t index, float *values) {
     }
 }
 
-static void read_row(const void *context, int64_t row, int64_t col, int count, float *values) {
+static void read_row(void *context, int64_t row, int64_t col, int count, float *values) {
     (void)row;
     memcpy(values, (const float *)context + col, count * sizeof *values);
 }
 
-static void write_image_row(const norm_run *r, const float *values, int64_t row) {
+static void write_image_row(const norm_run *r, float *values, int64_t row) {
     const nib_matrix *to = &r->image.matrix;
     if (is_plain_q8_1(&r->image))
         r->kernels->quantize_q8_1(values, NIB_F32, to->cols / BLOCK, matrix_row(to, row));

@@ -6,8 +6,8 @@
 
 /* Produces the values to quantise. It may be asked for the same ones twice. */
 typedef struct value_source {
-    void (*read)(const void *context, int64_t row, int64_t col, int count, float *values);
-    const void *context;
+    void (*read)(void *context, int64_t row, int64_t col, int count, float *values);
+    void *context;
 } value_source;
 
 /* Writes the rows of `to` that share block scales with `row`, which is the first of them. Of the
