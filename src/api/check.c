@@ -29,10 +29,9 @@ nib_status struct_read(const char *name, const void *given, size_t oldest, void 
     size_t given_size = *(const size_t *)given;
     for (size_t i = size; i < given_size; i++)
         if (((const char *)given)[i])
-            return FAIL(NIB_ERROR_UNSUPPORTED,
-                        "%s->size is %zu and its byte %zu is set, but Nibble " NIB_VERSION
-                        " knows only the first %zu bytes",
-                        name, given_size, i, size);
+            return UNSUPPORTED("%s->size is %zu and its byte %zu is set, but Nibble " NIB_VERSION
+                               " knows only the first %zu bytes",
+                               name, given_size, i, size);
     struct_write(full, size, given, given_size);
     return NIB_OK;
 }

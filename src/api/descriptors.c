@@ -48,7 +48,7 @@ nib_status options_intake(const nib_weights_desc *desc, const nib_options *given
     NIB_TRY(check_enum(owner, "cpu_level", NAME_CPU_LEVEL, options->cpu_level));
     NIB_TRY(check_integer(owner, "cpu_threads", options->cpu_threads, 0, MAX_EXTENT));
     if (options->takes_f32 && desc->target != NIB_CPU)
-        return FAIL(NIB_ERROR_UNSUPPORTED, "options->takes_f32 is set; it is only for the cpu");
+        return UNSUPPORTED("options->takes_f32 is set; it is only for the cpu");
     NIB_TRY(check_activation(owner, options->activation, options->activation_alpha,
                              options->activation_limit, desc->halves));
     NIB_TRY(check_integer(owner, "range", options->range, 0, NIB_RANGE_ANY));

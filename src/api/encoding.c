@@ -64,8 +64,8 @@ static phrase describe(const nib_encoding *encoding) {
 
 nib_status check_activation_encoding(const char *name, const nib_encoding *encoding) {
     if (!format_is_activation(encoding->format))
-        return FAIL(NIB_ERROR_UNSUPPORTED, "%s is %s, which is not an activation format", name,
-                    describe(encoding).text);
+        return UNSUPPORTED("%s is %s, which is not an activation format", name,
+                           describe(encoding).text);
     if (format_get(encoding->format)->scale != SCALE_FLOAT)
         return NIB_OK;
     bool may_group = encoding->format != NIB_INT4;
@@ -73,9 +73,9 @@ nib_status check_activation_encoding(const char *name, const nib_encoding *encod
                         encoding->scale_type == NIB_F32;
     if (!encoding->flags && (!encoding->group || plain_groups))
         return NIB_OK;
-    return FAIL(NIB_ERROR_UNSUPPORTED, "%s is %s; %s activations take no flags, and group 0%s",
-                name, describe(encoding).text, nib_format_name(encoding->format),
-                may_group ? " or f32 scales per 1 x 128 group" : "");
+    return UNSUPPORTED("%s is %s; %s activations take no flags, and group 0%s", name,
+                       describe(encoding).text, nib_format_name(encoding->format),
+                       may_group ? " or f32 scales per 1 x 128 group" : "");
 }
 
 nib_status check_same_encoding(const char *name, const nib_encoding *given,

@@ -97,9 +97,8 @@ nib_status matrix_intake(const matrix_name *name, nib_target target, const nib_m
                          nib_matrix *matrix) {
     NIB_TRY(matrix_shape_intake(name, given, matrix));
     if (matrix->scale_layout == NIB_SCALES_GGUF)
-        return FAIL(NIB_ERROR_UNSUPPORTED,
-                    "%sscale_layout is gguf; that layout is only for weights on the cpu",
-                    name->fields);
+        return UNSUPPORTED("%sscale_layout is gguf; that layout is only for weights on the cpu",
+                           name->fields);
     return check_arrays(name, target, matrix);
 }
 

@@ -102,7 +102,7 @@ nib_status nib_norm_compile(const nib_norm_desc *desc, const nib_weights_desc *c
     if (problem.image)
         return BAD_ARGUMENT("desc->quantizer is given; it must be NULL, as consumer stands for it");
     if (problem.desc.target == NIB_CPU)
-        return FAIL(NIB_ERROR_UNSUPPORTED, NOTHING_TO_COMPILE);
+        return UNSUPPORTED(NOTHING_TO_COMPILE);
     if (!consumer)
         return QUIETLY(cuda_norm_compile(&problem, NULL, NULL, folder));
     nib_weights_desc weights;

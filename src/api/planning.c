@@ -55,7 +55,7 @@ nib_status nib_plan_record(const nib_weights_desc *desc, const nib_options *opti
     NIB_TRY(check_plan_struct("plan", plan));
     const backend *planner = backend_of(problem.target);
     if (!planner->plan_record)
-        return FAIL(NIB_ERROR_UNSUPPORTED, "the CPU has only one plan, so none can be recorded");
+        return UNSUPPORTED("the CPU has only one plan, so none can be recorded");
     return QUIETLY(planner->plan_record(&problem, &settings, m, plan));
 }
 
@@ -82,7 +82,7 @@ nib_status nib_compile(const nib_weights_desc *desc, const nib_options *options,
     REQUIRE(folder);
     const backend *compiler = backend_of(problem.target);
     if (!compiler->compile)
-        return FAIL(NIB_ERROR_UNSUPPORTED, NOTHING_TO_COMPILE);
+        return UNSUPPORTED(NOTHING_TO_COMPILE);
     int32_t written = 0;
     NIB_TRY(QUIETLY(compiler->compile(&problem, &settings, m ? m : 1, folder, &written)));
     if (files)

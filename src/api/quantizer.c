@@ -16,8 +16,8 @@ static nib_status complete_image(nib_quantizer_desc *desc) {
     if (desc->layer)
         desc->consumer = desc->layer->gate_up;
     if (desc->layer && desc->layer->layer.desc.weights_on_input)
-        return FAIL(NIB_ERROR_UNSUPPORTED, "desc->layer has weights_on_input, so it takes only "
-                                           "bf16 or f16 rows, and no prepared form");
+        return UNSUPPORTED("desc->layer has weights_on_input, so it takes only "
+                           "bf16 or f16 rows, and no prepared form");
     if (!desc->mmq)
         return NIB_OK;
     desc->rounding = NIB_ROUND_NEAREST;
@@ -32,9 +32,9 @@ static nib_status check_scale_search(const nib_quantizer_desc *desc) {
     if (!desc->scale_search)
         return NIB_OK;
     if (desc->target != NIB_CPU || desc->consumer || desc->mmq)
-        return FAIL(NIB_ERROR_UNSUPPORTED,
-                    "desc->scale_search is for weights: it needs target cpu, and no consumer, "
-                    "layer or mmq");
+        return UNSUPPORTED(
+            "desc->scale_search is for weights: it needs target cpu, and no consumer, "
+            "layer or mmq");
     if (format_is_gguf(desc->to.format) || !desc->to.group)
         return BAD_ARGUMENT("desc->scale_search is set, but %s has no block scales to search for",
                             nib_format_name(desc->to.format));
@@ -50,10 +50,10 @@ static nib_status quantizer_desc_intake(const nib_quantizer_desc *given, nib_qua
                              desc->activation_limit, desc->halves));
     NIB_TRY(encoding_complete("desc->to.", &desc->to));
     if (desc->to.flags)
-        return FAIL(NIB_ERROR_UNSUPPORTED,
-                    "desc->to.flags is %#x; it must be 0, as the quantisers make neither zero "
-                    "points nor a column order",
-                    desc->to.flags);
+        return UNSUPPORTED(
+            "desc->to.flags is %#x; it must be 0, as the quantisers make neither zero "
+            "points nor a column order",
+            desc->to.flags);
     if (desc->target != NIB_CPU || desc->to.format == NIB_F32 || format_is_gguf(desc->to.format))
         NIB_TRY(check_activation_encoding("desc->to", &desc->to));
     NIB_TRY(complete_image(desc));

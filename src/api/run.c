@@ -38,8 +38,8 @@ nib_status complete_ids_stride(nib_target target, const char *field, int64_t row
     int bytes = is_int64 ? 8 : 4;
     NIB_TRY(complete_stride(owner, field, rows, cols * bytes, stride));
     if (target != NIB_CPU && rows > 1 && *stride != cols * bytes)
-        return FAIL(NIB_ERROR_UNSUPPORTED,
-                    "args->%s is %" PRId64 "; on a GPU the ids must be adjacent", field, *stride);
+        return UNSUPPORTED("args->%s is %" PRId64 "; on a GPU the ids must be adjacent", field,
+                           *stride);
     return check_multiple(owner, field, *stride, bytes);
 }
 

@@ -16,6 +16,7 @@
 /* The status is spelled out so that static analysis can see it. */
 #define FAIL(status, ...) (nib_set_error(status, __VA_ARGS__), status)
 #define BAD_ARGUMENT(...) FAIL(NIB_ERROR_ARGUMENT, __VA_ARGS__)
+#define UNSUPPORTED(...) FAIL(NIB_ERROR_UNSUPPORTED, __VA_ARGS__)
 #define OUT_OF_MEMORY() FAIL(NIB_ERROR_MEMORY, "out of host memory in %s", __func__)
 
 /* As NIB_TRY, for what an allocator has given. */

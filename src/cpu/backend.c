@@ -69,10 +69,9 @@ static nib_status check_ggml_scales(const nib_matrix *to) {
         scale_row scales = matrix_scale_row(to, row);
         for (int64_t block = 0; block < matrix_scale_cols(to); block++)
             if (*scale_in(scales, block) >= 0x7F)
-                return nib_set_error(NIB_ERROR_UNSUPPORTED,
-                                     "row %lld has a negative or NaN scale, which "
-                                     "to->scale_layout gguf cannot hold",
-                                     (long long)row);
+                return UNSUPPORTED("row %lld has a negative or NaN scale, which "
+                                   "to->scale_layout gguf cannot hold",
+                                   (long long)row);
     }
     return NIB_OK;
 }
@@ -102,15 +101,13 @@ static const nib_plan only_plan = {
 static nib_status check_constraint(const char *name, int32_t wanted, int32_t only) {
     if (!wanted || wanted == only)
         return NIB_OK;
-    return nib_set_error(NIB_ERROR_UNSUPPORTED, "options->%s is %d; on the cpu it must be %d", name,
-                         wanted, only);
+    return UNSUPPORTED("options->%s is %d; on the cpu it must be %d", name, wanted, only);
 }
 
 static nib_status check_constraints(const nib_options *options) {
     if (options->kernel && options->kernel != NIB_KERNEL_CPU)
-        return nib_set_error(NIB_ERROR_UNSUPPORTED,
-                             "options->kernel is %s; on the cpu it must be auto or cpu",
-                             nib_kernel_name(options->kernel));
+        return UNSUPPORTED("options->kernel is %s; on the cpu it must be auto or cpu",
+                           nib_kernel_name(options->kernel));
     NIB_TRY(check_constraint("block_m", options->block_m, only_plan.block_m));
     NIB_TRY(check_constraint("block_n", options->block_n, only_plan.block_n));
     NIB_TRY(check_constraint("block_k", options->block_k, only_plan.block_k));
@@ -136,10 +133,9 @@ static nib_status describe_op(const nib_weights_desc *desc, const nib_options *o
     *op = (cpu_op){*desc, *options, .packing = cpu_packing_of(desc), .packed = packed};
     const cpu_level *level = cpu_level_of(options);
     if (!level)
-        return nib_set_error(NIB_ERROR_UNSUPPORTED,
-                             "options->cpu_level is %s, which this processor lacks; its best is %s",
-                             nib_cpu_level_name(options->cpu_level),
-                             nib_cpu_level_name(cpu_level_of(NULL)->name));
+        return UNSUPPORTED("options->cpu_level is %s, which this processor lacks; its best is %s",
+                           nib_cpu_level_name(options->cpu_level),
+                           nib_cpu_level_name(cpu_level_of(NULL)->name));
     op->options.cpu_level = level->name;
     op->options.cpu_threads = cpu_thread_count(options);
     op->route = route_of(desc, level);

@@ -28,18 +28,15 @@ nib_status pair_check(nib_format weights, nib_format acts) {
     if (allowed & format_get(acts)->as_x)
         return NIB_OK;
     if (weights == NIB_Q8_1)
-        return nib_set_error(NIB_ERROR_UNSUPPORTED, "q8_1 is for activations; weights use q8_0");
+        return UNSUPPORTED("q8_1 is for activations; weights use q8_0");
     if (!allowed)
-        return nib_set_error(NIB_ERROR_UNSUPPORTED,
-                             "%s weights are not supported: quantise them, or use bf16 or f16",
-                             name);
+        return UNSUPPORTED("%s weights are not supported: quantise them, or use bf16 or f16", name);
     phrase list = {""};
     for (nib_format format = NIB_F32; format_get(format); format++)
         if (allowed & format_get(format)->as_x)
             list = phrase_of("%s%s%s", list.text, *list.text ? ", " : "", format_get(format)->name);
-    return nib_set_error(NIB_ERROR_UNSUPPORTED,
-                         "%s weights do not go with %s activations: %s; they take %s", name,
-                         format_get(acts)->name, refusal_reason(weights, acts), list.text);
+    return UNSUPPORTED("%s weights do not go with %s activations: %s; they take %s", name,
+                       format_get(acts)->name, refusal_reason(weights, acts), list.text);
 }
 
 nib_status pair_check_encodings(const nib_encoding *weights, const nib_encoding *acts) {
@@ -47,9 +44,8 @@ nib_status pair_check_encodings(const nib_encoding *weights, const nib_encoding 
     const format_info *w = format_get(weights->format), *x = format_get(acts->format);
     bool zero_points = weights->flags & NIB_HAS_ZERO_POINTS;
     if (w->element == ELEMENT_INT && x->element == ELEMENT_E2M1 && (weights->group || zero_points))
-        return nib_set_error(NIB_ERROR_UNSUPPORTED,
-                             "%s weights with group %d and %szero points do not go with %s "
-                             "activations: E2M1 holds them only with group 0 and no zero points",
-                             w->name, weights->group, zero_points ? "" : "no ", x->name);
+        return UNSUPPORTED("%s weights with group %d and %szero points do not go with %s "
+                           "activations: E2M1 holds them only with group 0 and no zero points",
+                           w->name, weights->group, zero_points ? "" : "no ", x->name);
     return NIB_OK;
 }

@@ -7,10 +7,8 @@
 
 #include "model.h"
 
-/* From a convention, this or a FILE_ERROR lists the layer with the reason, and the rest of the
- * model is read. */
-#define UNSUPPORTED(...) FAIL(NIB_ERROR_UNSUPPORTED, __VA_ARGS__)
-
+/* From a convention, UNSUPPORTED or a FILE_ERROR lists the layer with the reason, and the rest of
+ * the model is read. */
 static inline nib_status check_refusal(const refusal *why) {
     return why->text[0] ? UNSUPPORTED("%s", why->text) : NIB_OK;
 }

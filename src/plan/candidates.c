@@ -225,8 +225,7 @@ static void keep_one_order(plan_list *list) {
 
 nib_status plans_list(const gemm_problem *problem, plan_list *list) {
     *list = (plan_list){malloc(MAX_PLANS * sizeof(gemm_plan)), 0};
-    if (!list->plans)
-        return nib_set_error(NIB_ERROR_MEMORY, "out of memory while planning");
+    CHECK_ALLOCATED(list->plans);
     search s = {problem, list, 0, "the cpu kernel does not run on a GPU"};
     nib_kernel wanted = problem->options->kernel;
     for (int i = 0; i < NIB_COUNT(families); i++) {

@@ -127,8 +127,7 @@ static void adopt(plan_schedule *s, const contender *c) {
 nib_status schedule_make(const gemm_problem *problem, const plan_list *list,
                          const gemm_plan *const tuned[BUCKETS], plan_schedule *schedule) {
     contender *contenders = calloc((size_t)list->count, sizeof *contenders);
-    if (!contenders)
-        return nib_set_error(NIB_ERROR_MEMORY, "out of memory while planning");
+    CHECK_ALLOCATED(contenders);
     int64_t max_m = problem->options->max_m;
     schedule->bucket_count = max_m ? bucket_of(max_m) + 1 : BUCKETS;
     schedule->variant_count = 0;

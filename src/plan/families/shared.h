@@ -4,8 +4,6 @@
 
 #include "plan/cost.h"
 
-#define UNSUPPORTED(...) nib_set_error(NIB_ERROR_UNSUPPORTED, __VA_ARGS__)
-
 enum { SM_REGISTERS = 65536, RING_BYTES = 16 * MAX_STAGES + 32 };
 
 /* Sets the OPERAND_ type, or says why that cannot take the problem. */
