@@ -40,9 +40,10 @@ static nib_status complete(const gemm_problem *p, gemm_tiling *t) {
         return refuse_tile(t, tiled ? "their product is 2^18 or 2^19"
                                     : "block_n times block_k is 16384 or 32768");
 
-    /* Two shares to a thread halve its loads of activations, which VMAD is too slow to notice. */
+    /* Two shares to a thread halve its loads of activations, which VMAD is too slow to notice.
+     * Bytes, grids and groups of 16 would spill. */
     bool two = tiled && shares_of(t) == 256 && t->block_n > 16 && !uses_vmad(p) &&
-               p->packing.bits < 8 && !p->packing.grid_bytes;
+               p->packing.bits < 8 && p->packing.group != 16 && !p->packing.grid_bytes;
     t->threads = two ? 128 : (int)shares_of(t);
     t->warps_k = t->block_k / 64;
     t->most_ctas_per_sm = (two ? 384 : 512) / t->threads;
