@@ -214,7 +214,9 @@ DEVICE void decode_step(const lane_weights &w, int step, u32 a[4]) {
         widen_elements(w, step, a);
     int group = group_of_step(step);
     constexpr bool OTHER_TYPE = W_SCALE_TYPE != (TO_BF16 ? FORMAT_BF16 : FORMAT_F16);
-    if constexpr (W_FLOAT_SCALES && (OTHER_TYPE || W_HAS_SMALL_SCALES)) {
+    if constexpr (LATE_SCALES) {
+        return;
+    } else if constexpr (W_FLOAT_SCALES && (OTHER_TYPE || W_HAS_SMALL_SCALES)) {
         // The scale goes in two parts, so that the product is still rounded only once.
         float first = group_scale(w, group, 0), second = group_scale(w, group, 1);
         u32 high = pack_pair(first, second);

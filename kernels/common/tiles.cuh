@@ -5,6 +5,7 @@
 //   ACTIVATION         the row of ACTIVATIONS           RESIDUAL      a run may add one
 //   GROUPED            its tiles come from the table that the routing kernel wrote
 //   X_GROUP            columns to a token's scale where the tensor cores apply it, and else 0
+//   LATE_SCALES        the weights' group scales multiply sums, and not 16-bit operands
 //   THREADS            of a block                       CTAS_PER_SM   that registers must allow
 //   HEADER_BYTES       of shared memory before the ring STAGE_BYTES   of each stage, with padding
 //   STAGES             of the ring; or MAX_STAGES, where their number is a run-time value

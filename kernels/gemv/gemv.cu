@@ -10,6 +10,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     u32 warp = uniform_warp();
     start_ring(gemm, warp);
     wait_for_previous_kernel();
+    let_next_kernel_start();
     // X goes first: behind the weights, even a load from L2 takes microseconds.
     row_piece piece;
     block_work work = find_work(args, warp, [&](const block_work &guess) {
@@ -20,7 +21,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
         return;
 
     step_loader loader = fill_ring(gemm, work, warp);
-    let_next_kernel_start();
     stage_rows(args, work, piece);
     own_run own = request_run(gemm, work);
     i64 y_row = y_row_of(gemm, work.slot);

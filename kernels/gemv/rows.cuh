@@ -26,9 +26,16 @@ struct row_piece {
     u32 live_index, chunk;
     const u8 *row;
     words<8> early;
+    float scale; // of their group, if they are FP8 already
 };
 
-DEVICE u32 row_pieces(const gemm_args &gemm) { return row_bytes(gemm) / 32; }
+template <int N> DEVICE words<8> with_zeros(const words<N> &first) {
+    words<8> w = {};
+    UNROLL for (int i = 0; i < N; i++) w.at[i] = first.at[i];
+    return w;
+}
+
+DEVICE u32 row_pieces(const gemm_args &gemm) { return BLOCK_K / CHUNK_COLS * run_steps(gemm); }
 
 // Whole warps call it. Pieces past the block's last repeat that slot's row, and are not stored.
 DEVICE row_piece request_piece(const gemv_args &args, const block_work &work, u32 index) {
@@ -38,9 +45,15 @@ DEVICE row_piece request_piece(const gemv_args &args, const block_work &work, u3
     const input_args &floats = args.floats;
     p.row = quantises(args) ? floats.from + row * floats.from_stride
                             : args.gemm.x + row * args.gemm.x_stride;
+    bool is_inside = p.chunk < (u32)args.gemm.x_cols / CHUNK_COLS;
     if (quantises(args) ? floats.float_type != FORMAT_F32 && is_vector_source(floats, p.chunk)
-                        : p.chunk < (u32)args.gemm.x_cols / CHUNK_COLS)
+                        : is_inside && !WIDENS_FP8) {
         p.early = load_words<8>(p.row + 32 * p.chunk);
+    } else if (WIDENS_FP8 && !quantises(args) && is_inside) {
+        p.early = with_zeros(load_words<4>(p.row + 16 * p.chunk));
+        if (STEP_SCALES)
+            p.scale = args.gemm.x_group_scales[row * args.gemm.x_group_stride + p.chunk / 8];
+    }
     return p;
 }
 
@@ -75,19 +88,31 @@ DEVICE void survey_rows(const gemv_args &args, const block_work &work, const row
     __syncthreads();
 }
 
+// A lane's four FP8 columns of a step are neighbours, and its operand registers eight columns
+// apart.
+DEVICE words<8> widen_codes(const u32 *codes) {
+    words<8> w;
+    UNROLL for (int i = 0; i < 8; i++) w.at[i] = e4m3_to_f16_pair(codes[i % 4] >> i / 4 * 16);
+    return w;
+}
+
 // The whole block calls it, and may then read the rows.
 DEVICE void stage_rows(const gemv_args &args, const block_work &work, const row_piece &first) {
     if (NEEDS_OUTER_SCALE && quantises(args) && args.floats.survey)
         survey_rows(args, work, first);
-    for_each_piece(args, work, first, [&](const row_piece &p, u32 index, bool inside) {
-        words<8> operands = p.early;
+    for_each_piece(args, work, first, [&](row_piece p, u32 index, bool inside) {
         if (quantises(args)) {
             float outer = outer_scale(args, min(p.live_index, work.live - 1));
-            operands = to_operands(quantize(args.floats, floats_of(args, p), outer), {});
-            operands = QUAD_ORDER ? in_quad_order(operands) : operands;
+            coded_chunk coded = quantize(args.floats, floats_of(args, p), outer);
+            words<OPERAND_WORDS> w = to_operands(coded, {});
+            p.early = with_zeros(QUAD_ORDER ? in_quad_order(w) : w);
+            p.scale = as_float(coded.scale);
         }
+        u8 *step = staged_rows(args.gemm) + index / 8 * OPERAND_STEP_BYTES;
         if (inside)
-            store_words(staged_rows(args.gemm) + 32 * index, operands);
+            store_words(step + index % 8 * 32, WIDENS_FP8 ? widen_codes(p.early.at) : p.early);
+        if (STEP_SCALES && inside && index % 8 == 0)
+            *(float *)(step + 2 * BLOCK_K) = p.scale;
     });
     __syncthreads();
 }

@@ -60,21 +60,37 @@ DEVICE step_loader fill_ring(const gemm_args &gemm, const block_work &work, u32 
     return loader;
 }
 
-// Two chains of sums, since each mma must wait for the one before it.
+// Two chains of sums, since each mma must wait for the one before it. With any group scales still
+// to apply, a step's sums start from zero.
 template <int UNITS>
-DEVICE void multiply_units(float4 (&sums)[2], const u8 *chunks, const lane_offsets &at,
-                           u32 operands) {
+DEVICE void multiply_units(float4 (&totals)[2], const u8 *chunks, const lane_offsets &at,
+                           const u8 *operands) {
+    constexpr bool SCALES_SUMS = WIDENS_FP8 || LATE_SCALES;
+    float4 unscaled[2] = {}, *sums = SCALES_SUMS ? unscaled : totals;
+    lane_weights w;
     UNROLL for (int unit = 0; unit < UNITS; unit++) {
-        lane_weights w = load_weights(chunks, unit, at);
+        w = load_weights(chunks, unit, at);
         UNROLL for (int step = 0; step < 4; step += 2) {
             u32 b[4];
-            load_matrices(b, operands + 128 * unit + 32 * step);
+            load_matrices(b, shared_address(operands) + threadIdx.x % 32 / 8 * 16 + 128 * unit +
+                                 32 * step);
             UNROLL for (int i = 0; i < 2; i++) {
                 u32 a[4];
-                decode_step(w, step + i, a);
+                if constexpr (WIDENS_FP8) {
+                    UNROLL for (int j = 0; j < 4; j++) a[j] =
+                        e4m3_to_f16_pair(w.words[2 * (step + i) + j % 2] >> j / 2 * 16);
+                } else {
+                    decode_step(w, step + i, a);
+                }
                 mma(sums[i], a, b + 2 * i);
             }
         }
+    }
+    if constexpr (SCALES_SUMS) {
+        float x_scale = STEP_SCALES ? *(const float *)(operands + 2 * BLOCK_K) : 1.0f;
+        auto scale = [&](int row) { return W_GROUP ? group_scale(w, 0, row) * x_scale : x_scale; };
+        totals[0].x = fmaf(sums[0].x + sums[1].x, scale(0), totals[0].x);
+        totals[0].z = fmaf(sums[0].z + sums[1].z, scale(1), totals[0].z);
     }
 }
 
@@ -84,11 +100,11 @@ DEVICE void multiply_share(step_loader loader, const gemm_args &gemm, block_work
     lane_offsets offsets = kept(offsets_of(0, lane));
     ring_cursor cursor = {0, 0};
     for (; at.steps > 0; at.run++, at.step = 0) {
-        u32 operands = shared_address(staged_rows(gemm)) + lane / 8 * 16 + 2 * BLOCK_K * at.step +
-                       at.live_index * row_bytes(gemm);
+        const u8 *operands =
+            staged_rows(gemm) + (at.live_index * run_steps(gemm) + at.step) * OPERAND_STEP_BYTES;
         float4 sums[2] = {};
         NO_UNROLL for (int chunks = gemm.chunks - at.step * STEP_CHUNKS; chunks > 0 && at.steps > 0;
-                       chunks -= STEP_CHUNKS, at.steps--, operands += 2 * BLOCK_K) {
+                       chunks -= STEP_CHUNKS, at.steps--, operands += OPERAND_STEP_BYTES) {
             const u8 *held = ring_of(gemm, warp) + cursor.stage * STEP_BYTES;
             barrier_wait(&header().full[warp][cursor.stage], cursor.parity);
             if (chunks >= STEP_CHUNKS)

@@ -1,6 +1,6 @@
 // What a block of a gemv kernel takes: the same weight tiles of one or several slots' experts.
-// It reads the ids itself, so no routing kernel comes first. A live slot is one with a local
-// expert.
+// It reads the ids itself, or one token's logits, so no routing kernel comes first. A live slot is
+// one with a local expert.
 //
 // A run is one weight tile of one live slot. The block's runs, slot after slot, make one sequence
 // of steps of BLOCK_K columns, of which each warp takes an equal share, wherever that starts and
@@ -17,15 +17,22 @@
 #pragma once
 
 #include "gemv/args.h"
+#include "routing/choice.cuh"
 #include "routing/ids.cuh"
 #include "tma/async.cuh"
 
 constexpr int STEP_CHUNKS = BLOCK_K / CHUNK_K, STEP_BYTES = STEP_CHUNKS * CHUNK_BYTES;
 
+// Hopper's mma.sync multiplies FP8 as F16, so on that route a row's operands are kept widened. Any
+// group scale follows each step's.
+constexpr bool WIDENS_FP8 = OPERAND == OPERAND_E4M3, STEP_SCALES = WIDENS_FP8 && FLOAT_GROUPS;
+constexpr int OPERAND_STEP_BYTES = 2 * BLOCK_K + 16 * STEP_SCALES;
+
 struct gemv_header {
     float2 partials[GEMV_RUNS + GEMV_WARPS][8]; // of channels 2g and 2g + 1
     u64 full[GEMV_WARPS][GEMV_STAGES];
     u32 amax[GEMV_GROUP_SLOTS];
+    int chosen[GEMV_GROUP_SLOTS];
 };
 static_assert(sizeof(gemv_header) == HEADER_BYTES && THREADS == 32 * GEMV_WARPS &&
                   STAGE_BYTES == GEMV_WARPS * STEP_BYTES,
@@ -48,7 +55,6 @@ DEVICE u32 quotient(u32 a, u32 b) {
 }
 
 DEVICE u32 run_steps(const gemm_args &gemm) { return divide_up(gemm.chunks, STEP_CHUNKS); }
-DEVICE u32 row_bytes(const gemm_args &gemm) { return 2 * BLOCK_K * run_steps(gemm); }
 
 // The block's runs, and where a warp's share of them starts.
 struct block_work {
@@ -94,9 +100,16 @@ template <typename Divided>
 DEVICE block_work find_work(const gemv_args &args, u32 warp, Divided divided) {
     u32 lane = threadIdx.x % 32, first = blockIdx.x * args.group_slots;
     u32 slots = min(args.group_slots, args.gemm.m - first);
-    i64 id = routing_at(args.ids, first + min(lane, slots - 1));
+    const u8 *logits = args.choice.logits;
+    i64 id = logits ? 0 : routing_at(args.ids, first + min(lane, slots - 1));
     block_work work = divide_work(args.gemm, slots, first + lane, warp);
     divided(work);
+    if (logits) {
+        if (warp == 0)
+            header().chosen[lane] = choose_ids(args.choice, logits);
+        __syncthreads();
+        id = header().chosen[lane];
+    }
     u32 expert = expert_of(args.ids, narrow_id(id));
     u32 mask = __ballot_sync(~0u, lane < slots && expert < args.ids.experts);
     if (__popc(mask) < slots) {

@@ -1,4 +1,4 @@
-// The instructions that the input kernel needs by name.
+// The instructions that the input and routing kernels need by name.
 #pragma once
 
 #include "common/base.cuh"
@@ -54,11 +54,16 @@ DEVICE u32 pack_e4m3(float low, float high) {
 #endif
 }
 
-// The values of the two E4M3 codes in the low 16 bits.
-DEVICE void unpack_e4m3(u32 pair, float &low, float &high) {
-#if __CUDA_ARCH__ >= 890
+// Of the two E4M3 codes in the low 16 bits. It needs sm89.
+DEVICE u32 e4m3_to_f16_pair(u32 pair) {
     u32 halves;
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"((u16)pair));
+    return halves;
+}
+
+DEVICE void unpack_e4m3(u32 pair, float &low, float &high) {
+#if __CUDA_ARCH__ >= 890
+    u32 halves = e4m3_to_f16_pair(pair);
     low = f16_to_float(halves);
     high = f16_to_float(halves >> 16);
 #else

@@ -22,10 +22,20 @@ DEVICE stage_reader reader_of(const u8 *stages, u32 warp, u32 lane, int = BLOCK_
             64 * (int)unit};
 }
 
+DEVICE void add_scaled(warp_sums &totals, const warp_sums &sums, const lane_weights *w) {
+    UNROLL for (int i = 0; i < WARP_TILES * TOKEN_GROUPS; i++) {
+        int tile = i / TOKEN_GROUPS, group = i % TOKEN_GROUPS;
+        float even = group_scale(w[tile], 0, 0), odd = group_scale(w[tile], 0, 1);
+        float4 &total = totals.of[tile][group], sum = sums.of[tile][group];
+        total = make_float4(fmaf(sum.x, even, total.x), fmaf(sum.y, even, total.y),
+                            fmaf(sum.z, odd, total.z), fmaf(sum.w, odd, total.w));
+    }
+}
+
 // `columns` is a multiple of 32, and at least BLOCK_K if WHOLE. Rows past the tile's edges may hold
 // any bytes: they reach only sums that are never stored.
 template <bool WHOLE>
-DEVICE void multiply_units(warp_sums &sums, const stage_reader &reader, int stage, int columns) {
+DEVICE void multiply_units(warp_sums &totals, const stage_reader &reader, int stage, int columns) {
     const u8 *weights = reader.stages + stage * STAGE_BYTES;
     u32 tokens = reader.tokens + stage * STAGE_BYTES;
     columns -= reader.column;
@@ -36,10 +46,11 @@ DEVICE void multiply_units(warp_sums &sums, const stage_reader &reader, int stag
         UNROLL for (int i = 0; i < WARP_TILES; i++) {
             w[i] = load_weights(weights + i * TILE_BYTES, unit, reader.weights);
         }
+        warp_sums unscaled = {}, &sums = LATE_SCALES ? unscaled : totals;
         UNROLL for (int batch = 0; batch < UNIT_BATCHES; batch++) {
             int left = columns - 64 * unit - BATCH_K * batch;
             if (!WHOLE && left <= 0)
-                return;
+                break;
             u32 a[WARP_TILES][2][4];
             UNROLL for (int i = 0; i < 2 * WARP_TILES; i++)
                 decode_step(w[i / 2], 2 * batch + i % 2, a[i / 2][i % 2]);
@@ -57,5 +68,7 @@ DEVICE void multiply_units(warp_sums &sums, const stage_reader &reader, int stag
                 }
             }
         }
+        if constexpr (LATE_SCALES)
+            add_scaled(totals, sums, w);
     }
 }

@@ -16,7 +16,7 @@ typedef struct expert_ids {
 } expert_ids;
 
 typedef struct tile_table {
-    int *count; /* then the number of routed rows, and a zero to draw tiles by; or NULL */
+    int *count; /* then a zero to draw tiles by; or NULL */
     row_tile *tiles;
     int block_m, capacity;
 } tile_table;
@@ -30,6 +30,14 @@ typedef struct choose_args {
     int logits_type, logit_count, softmax_before, tokens, top_k;
 } choose_args;
 
+/* Block b asks L2 for the b-th `share` of bytes of each expert that has rows. */
+enum { ROUTE_PREFETCH_BLOCKS = 32 };
+typedef struct expert_prefetch {
+    const unsigned char *weights;
+    long long slice_bytes;
+    int share;
+} expert_prefetch;
+
 /* Block b writes tables[b], and the places of `share` slots from b * share. */
 typedef struct route_args {
     expert_ids ids;
@@ -37,17 +45,18 @@ typedef struct route_args {
     int beside_input_pass; /* the previous kernel is that, and all before it have ended */
     tile_table tables[2];
     int *order;         /* the slot at each position */
-    int *positions;     /* optional: of each slot, or -1 if it has no local expert */
+    int *positions;     /* of each slot, or -1 if it has no local expert */
     choose_args choice; /* with logits, warp t of every block first chooses token t's ids */
+    expert_prefetch prefetch;
 } route_args;
 
-/* Row p of `to` becomes row order[p] / top_k of `from`, for each routed row. */
+/* For each of m slots, row positions[s] of `to` becomes row s / top_k of `from`. */
 typedef struct gather_args {
     const unsigned char *from;
     unsigned char *to;
-    const int *order, *routed_rows;
+    const int *positions;
     long long from_stride, row_bytes;
-    int top_k;
+    int top_k, m;
 } gather_args;
 
 #endif

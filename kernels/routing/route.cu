@@ -33,8 +33,7 @@ DEVICE void write_tiles(const tile_table &table, i64 first_tile, u32 tiles, row_
                                        min(table.block_m, rows.count - i * table.block_m)};
     if (rows.expert == experts - 1) {
         table.count[0] = min(first_tile + tiles, (i64)table.capacity);
-        table.count[1] = rows.first + rows.count;
-        table.count[2] = 0;
+        table.count[1] = 0;
     }
 }
 
@@ -70,8 +69,7 @@ extern "C" __global__ void __launch_bounds__(ROUTE_MAX_THREADS)
         wait_for_previous_kernel();
 
     if (args.choice.logits) {
-        if (threadIdx.x / 32 < args.choice.tokens)
-            choose(args.choice, threadIdx.x / 32);
+        write_choice(args.choice, threadIdx.x / 32);
         __syncthreads();
     }
     if (indexed) {
@@ -110,9 +108,11 @@ extern "C" __global__ void __launch_bounds__(ROUTE_MAX_THREADS)
             int position = owner < ids.experts ? atomicAdd(&earlier[owner], 1) : -1;
             if (position >= 0)
                 args.order[position] = slot;
-            if (args.positions)
-                args.positions[slot] = position;
+            args.positions[slot] = position;
         });
     }
+    const expert_prefetch &p = args.prefetch;
+    if (p.share && count)
+        prefetch_bytes(p.weights + expert * p.slice_bytes + blockIdx.x * p.share, p.share);
     wait_for_previous_kernel(); // the next kernel waits only for this one
 }

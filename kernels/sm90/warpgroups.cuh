@@ -5,7 +5,8 @@
 // tile (split_k).
 //
 // With INDEXED, a block that shares no loads gathers its tokens: the warps of the two TMA threads
-// then copy them, and all of their lanes arrive at full[s].
+// then copy them, and all of their lanes arrive at full[s]. As in NVIDIA's own cp.async loops for
+// wgmma, no proxy fence follows: a copy has reached shared memory when its arrival counts.
 //
 // Shared memory is [header][ring][output staging or inbox]. With X_GROUP_SCALES a stage ends with a
 // scale for each token.
@@ -63,14 +64,6 @@ DEVICE void look_up_scale_rows(const gemm_args &args, const tile &at) {
 }
 
 DEVICE bool gathers(const gemm_args &args) { return INDEXED && args.gathers; }
-
-// wgmma reads through the async proxy, and gathered tokens were written through the generic one. A
-// branch on gathers() would cost more than the fence does.
-DEVICE void wait_for_stage_at(u32 full, int parity) {
-    barrier_wait_at(full, parity);
-    if (INDEXED)
-        fence_for_copies();
-}
 
 // A stage is free once every block that its loads are copied to has finished with it, so a
 // warp's first cluster_n lanes each tell one block.

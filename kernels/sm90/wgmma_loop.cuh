@@ -24,7 +24,7 @@ constexpr bool LANE_BLOCKS = W_LANE_BLOCKS && OPERAND_BYTES(OPERAND) == 1;
 // The 8-bit tensor cores keep few bits, so their sums are added into FP32 after each round, which
 // is also where scales of 128 columns apply. Every 512 columns is too seldom: sums of one sign and
 // varied sizes then come out 0.55% low.
-constexpr bool PROMOTES = OPERAND_BYTES(OPERAND) == 1;
+#define PROMOTES (OPERAND_BYTES(OPERAND) == 1 || LATE_SCALES)
 constexpr bool W_GROUP_SCALES = PROMOTES && W_FLOAT_SCALES;
 constexpr bool GROUP_SCALES = W_GROUP_SCALES || X_GROUP_SCALES;
 constexpr int ROUND_K = PROMOTES && !GROUP_SCALES ? 256 : BLOCK_K;
@@ -57,8 +57,7 @@ struct operands {
 
 DEVICE void load_batch(operands &next, const weight_reader &reader, int column) {
     if (column % BLOCK_K == 0)
-        wait_for_stage_at(shared_address(&header().ring.full[reader.cursor.stage]),
-                          reader.cursor.parity);
+        barrier_wait(&header().ring.full[reader.cursor.stage], reader.cursor.parity);
     UNROLL for (int i = 0; i < TILES && (column % 64 == 0 || !LOADS_EARLY); i++) {
         next.packed[i] = weights_in(reader, reader.cursor.stage, i, column % BLOCK_K / 64);
     }
@@ -161,7 +160,7 @@ DEVICE void multiply_tile(float (&totals)[TILES][SUMS], const gemm_args &args,
     if (LOADS_EARLY)
         load_batch(next, reader, 0);
     decode_batch(next, reader, 0);
-#if OPERAND_BYTES(OPERAND) == 2
+#if !PROMOTES
     define_sums<TOKENS>(totals);
     NO_UNROLL for (bool started = false;
                    multiply_round<TOKENS>(totals, args, reader, next, columns, started, held);

@@ -35,7 +35,7 @@ DEVICE operand_reader start_reading_operands(const gemm_args &args, u32 warp, u3
 }
 
 DEVICE void wait_for_stage(const operand_reader &reader) {
-    wait_for_stage_at(reader.full + 8 * reader.cursor.stage, reader.cursor.parity);
+    barrier_wait_at(reader.full + 8 * reader.cursor.stage, reader.cursor.parity);
 }
 
 DEVICE void start_piece(float (&sums)[SUMS], const operand_reader &reader, int i) {

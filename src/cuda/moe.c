@@ -41,8 +41,7 @@ static int layer_specs(const moe_layer *layer, const nib_options *down_options,
 nib_status cuda_moe_prepare(moe_layer *layer) {
     const cuda_op *down = layer->parts[DOWN].op;
     moe_steps *steps = layer->steps = calloc(1, sizeof *steps);
-    if (!steps)
-        return nib_set_error(NIB_ERROR_MEMORY, "out of memory for a layer");
+    CHECK_ALLOCATED(steps);
     if (!down)
         return NIB_OK;
     kernel_spec specs[MOE_KERNELS];
@@ -57,13 +56,10 @@ nib_status cuda_moe_compile(const moe_layer *layer, const char *folder) {
     return kernels_write_bundle(specs, count, folder, NULL);
 }
 
-static bool gate_up_routes_itself(const moe_layer *layer, int64_t slots, int64_t expected_m) {
-    return routes_itself(&op_plan_for(layer->parts[GATE_UP].op, slots, expected_m)->tiling);
-}
-
 static bool takes_two_kernels(const moe_layer *layer, int64_t slots, int64_t expected_m) {
     const moe_steps *steps = layer->steps;
-    return steps->kernels[MOE_GEMV_SUM] && gate_up_routes_itself(layer, slots, expected_m);
+    const gemm_plan *gate_up = op_plan_for(layer->parts[GATE_UP].op, slots, expected_m);
+    return steps->kernels[MOE_GEMV_SUM] && routes_itself(&gate_up->tiling);
 }
 
 bool cuda_moe_plan(const moe_layer *layer, int64_t slots, int64_t expected_m, nib_plan *down) {
@@ -164,7 +160,7 @@ static nib_status take_tokens(moe_job *job, bool *pdl) {
     return launch_step(job, MOE_COPY, by_rows(run->x->rows, copy.x.bytes), pdl, &copy);
 }
 
-static nib_status multiply_and_sum(const moe_job *job) {
+static nib_status multiply_and_sum(const moe_job *job, choose_args choice) {
     const nib_moe_args *args = job->args;
     const cuda_op *down = op_of(job, DOWN);
     const gemm_plan *plan = &((const moe_steps *)job->layer->steps)->gemv_sum;
@@ -177,6 +173,8 @@ static nib_status multiply_and_sum(const moe_job *job) {
     gemv_args all = op_gemv_args(down, plan, &run, true);
     gemv_grid grid = gemv_sum_grid(&down->problem, job->tokens, job->top_k);
     all.group_slots = grid.group_slots;
+    all.choice = choice;
+    all.slot_clocks = gemv_sum_delay(&op_of(job, GATE_UP)->problem, grid);
     launch how = {
         {(unsigned)grid.groups, (unsigned)grid.blocks}, plan->tiling.threads, plan->smem_bytes};
     return launch_step(job, MOE_GEMV_SUM, how, &(bool){true}, &all);
@@ -211,21 +209,24 @@ static nib_status sum_results(const moe_job *job, bool *pdl) {
     return launch_step(job, MOE_SUM, by_rows(job->tokens, sum.y.bytes), pdl, &sum);
 }
 
+/* For one token, both kernels choose for themselves in less time than a launch takes. */
 static nib_status run_by_slots(moe_job *job, bool pdl) {
-    if (job->args->logits)
+    choose_args choice = {0};
+    if (job->args->logits && job->tokens == 1 && !job->layer->desc.weights_on_input)
+        choice = choice_of(job);
+    else if (job->args->logits)
         NIB_TRY(choose_experts(job, &pdl));
     NIB_TRY(take_tokens(job, &pdl));
-    NIB_TRY(op_launch(op_of(job, GATE_UP), &job->runs[GATE_UP], (run_link){pdl}));
-    return multiply_and_sum(job);
+    run_link link = {pdl, .choice = choice};
+    NIB_TRY(op_launch(op_of(job, GATE_UP), &job->runs[GATE_UP], link));
+    return multiply_and_sum(job, choice);
 }
 
 /* Whichever its kernel, gate_up writes its rows in the order of their experts. */
 static nib_status run_by_experts(moe_job *job, bool pdl) {
     NIB_TRY(sort_slots(job, &pdl));
     NIB_TRY(take_tokens(job, &pdl));
-    run_link link = {pdl, .routed = true, .order = job->order};
-    if (gate_up_routes_itself(job->layer, job->slots, job->args->expected_m))
-        link.y_order = job->positions;
+    run_link link = {pdl, .routed = true, .order = job->order, .positions = job->positions};
     NIB_TRY(op_launch(op_of(job, GATE_UP), &job->runs[GATE_UP], link));
     link = (run_link){pdl, .routed = true, .old_tiles = true};
     NIB_TRY(op_launch(op_of(job, DOWN), &job->runs[DOWN], link));

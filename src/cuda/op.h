@@ -78,9 +78,10 @@ nib_status cuda_run(const void *op, const nib_run_args *args);
 
 /* How a run joins the other kernels of a layer. Alone, it has only the options' `pdl`. */
 typedef struct run_link {
-    bool pdl;                   /* for its first kernel */
-    bool routed, old_tiles;     /* its tiles are written; and before the previous kernel started */
-    const int *order, *y_order; /* then as in gemm_args */
+    bool pdl;               /* for its first kernel */
+    bool routed, old_tiles; /* its tiles are written; and before the previous kernel started */
+    const int *order, *positions; /* as in route_args. Y's rows are then in that order. */
+    choose_args choice;           /* as in gemv_args */
 } run_link;
 
 /* cuda_run, for a caller that has entered the context and checked the pointers. */
@@ -99,12 +100,5 @@ launch route_launch(route_args *routing);
  * reads args->x, and otherwise `gemm` is to be told where its operands are. */
 gemv_args op_gemv_args(const cuda_op *op, const gemm_plan *plan, const nib_run_args *args,
                        bool quantises);
-
-nib_status cuda_quantizer_create(const nib_quantizer_desc *desc, const void *consumer,
-                                 void **quantizer);
-nib_status cuda_quantize(const void *quantizer, const nib_matrix *x, const nib_matrix *to,
-                         void *stream);
-nib_status cuda_quantize_prepared(const void *quantizer, const nib_matrix *x, int64_t m,
-                                  void *prepared, void *stream);
 
 #endif

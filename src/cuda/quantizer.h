@@ -22,6 +22,8 @@ static inline int quantizer_config_for(const cuda_quantizer *q, int64_t m) {
     return q->consumer ? 1 + q->consumer->schedule.variant_of[op_bucket(q->consumer, m, m)] : 0;
 }
 
+nib_status cuda_quantizer_create(const nib_quantizer_desc *desc, const void *consumer,
+                                 void **quantizer);
 nib_status cuda_quantizer_run(const void *quantizer, const image_job *job);
 
 #endif

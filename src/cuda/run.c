@@ -7,7 +7,7 @@
 
 /* Byte offsets. The prepared form comes first. */
 typedef struct workspace_layout {
-    int64_t partials, tile_count, tiles, order, gathered, bytes;
+    int64_t partials, tile_count, tiles, order, positions, gathered, bytes;
 } workspace_layout;
 
 typedef struct run {
@@ -19,6 +19,7 @@ typedef struct run {
     int64_t x_rows, row_tiles; /* the latter at most, under a grouped layout */
     bool pdl;                  /* for the next launch */
     bool weights_prefetched, quantises;
+    const int *positions; /* of each slot, under the indexed layout */
     gemm_args gemm;
 } run;
 
@@ -62,7 +63,9 @@ static workspace_layout workspace_of(const cuda_op *op, int variant, int64_t m) 
     w.tile_count = w.bytes;
     w.tiles = w.tile_count + 16;
     w.order = w.tiles + round_up(most_row_tiles(op, m, t->block_m) * (int64_t)sizeof(row_tile), 16);
-    w.bytes = w.gathered = w.order + (op->options.layout == NIB_INDEXED ? round_up(4 * m, 16) : 0);
+    int64_t slot_words = op->options.layout == NIB_INDEXED ? round_up(4 * m, 16) : 0;
+    w.positions = w.order + slot_words;
+    w.bytes = w.gathered = w.positions + slot_words;
     if (kernels[ROLE_GATHER])
         w.bytes += m * prepared_layout_of(t->operand, m, op->desc.k).row_bytes;
     return w;
@@ -172,7 +175,8 @@ static expert_ids ids_of(const cuda_op *op, const nib_run_args *args) {
 
 route_args op_route_args(const cuda_op *op, const nib_run_args *args) {
     return (route_args){ids_of(op, args), (int)op->options.layout, (int)args->m,
-                        .tables = {tile_table_of(op, args)}};
+                        .tables = {tile_table_of(op, args)},
+                        .prefetch = prefetch_under_routing(&op->problem, args->m, op->packed)};
 }
 
 /* Every block reads all of the ids, so more blocks would only cost more. */
@@ -182,7 +186,9 @@ launch route_launch(route_args *routing) {
     int64_t threads = max_i64(max_i64(routing->ids.experts, slots), 32LL * routing->choice.tokens);
     threads = min_i64(round_up(threads, 32), ROUTE_MAX_THREADS);
     int64_t blocks = min_i64(ceil_div(slots, ROUTE_MAX_THREADS), MOST_BLOCKS);
-    blocks = max_i64(blocks, routing->tables[1].count ? 2 : 1);
+    blocks = max_i64(blocks, routing->prefetch.share    ? ROUTE_PREFETCH_BLOCKS
+                             : routing->tables[1].count ? 2
+                                                        : 1);
     routing->share = (int)ceil_div(slots, blocks);
     return (launch){{(unsigned)blocks}, .threads = (int)threads};
 }
@@ -193,8 +199,10 @@ static nib_status route(run *r, run_link link) {
     r->gemm.tiles = routing.tables[0].tiles;
     if (link.routed)
         return NIB_OK;
-    if (r->op->options.layout == NIB_INDEXED)
+    if (r->op->options.layout == NIB_INDEXED) {
         r->gemm.order = r->gemm.y_order = routing.order = in_workspace(r, r->workspace.order);
+        r->positions = routing.positions = in_workspace(r, r->workspace.positions);
+    }
     routing.beside_input_pass = r->pdl && !link.pdl;
     launch how = route_launch(&routing);
     return launch_role(r, ROLE_ROUTE, how, &routing);
@@ -289,13 +297,16 @@ static nib_status launch_persistent(run *r, launch how) {
     gemm_args *g = &all.gemm;
     g->gathers = g->order && !needs_gather_pass(&r->op->problem, p);
     if (g->gathers && p->split_k == 1 && ceil_div(g->k, p->tiling.block_k) >= p->stages)
-        g->tiles_drawn = (int *)g->tile_count + 2;
+        g->tiles_drawn = (int *)g->tile_count + 1;
     if (g->order && !g->gathers) {
-        gather_args gather = {g->x,        in_workspace(r, r->workspace.gathered),
-                              g->order,    g->tile_count + 1,
-                              g->x_stride, x_row_bytes(r),
-                              g->top_k};
-        NIB_TRY(launch_role(r, ROLE_GATHER, (launch){{g->m}, .threads = GATHER_THREADS}, &gather));
+        gather_args gather = {g->x,
+                              in_workspace(r, r->workspace.gathered),
+                              r->positions,
+                              g->x_stride,
+                              x_row_bytes(r),
+                              g->top_k,
+                              g->m};
+        NIB_TRY(launch_role(r, ROLE_GATHER, (launch){{r->x_rows}, GATHER_THREADS}, &gather));
         g->x = gather.to;
         g->x_stride = gather.row_bytes;
     }
@@ -395,11 +406,12 @@ gemv_args op_gemv_args(const cuda_op *op, const gemm_plan *plan, const nib_run_a
     return all;
 }
 
-static nib_status multiply_by_slots(run *r) {
+static nib_status multiply_by_slots(run *r, choose_args choice) {
     gemv_args all = op_gemv_args(r->op, r->plan, r->args, r->quantises);
     gemv_grid grid = gemv_grid_of(&r->op->problem, r->args->m);
     all.gemm = r->gemm;
     all.group_slots = grid.group_slots;
+    all.choice = choice;
     launch how = {{(unsigned)grid.groups, (unsigned)grid.blocks},
                   r->plan->tiling.threads,
                   r->plan->smem_bytes};
@@ -433,14 +445,15 @@ nib_status op_launch(const cuda_op *op, const nib_run_args *args, run_link link)
                                                     : y_rows(op, args->m),
         .row_tiles = most_row_tiles(op, args->m, p->tiling.block_m),
         .pdl = link.pdl,
+        .positions = link.positions,
         .gemm = gemm_args_of(op, p, args),
     };
     r.gemm.order = link.order;
-    r.gemm.y_order = link.y_order;
+    r.gemm.y_order = routes_itself(&p->tiling) ? link.positions : NULL;
     r.gemm.old_tiles = link.old_tiles;
     NIB_TRY(take_input(&r));
     if (routes_itself(&p->tiling))
-        return multiply_by_slots(&r);
+        return multiply_by_slots(&r, link.choice);
     if (r.kernels[ROLE_ROUTE])
         NIB_TRY(route(&r, link));
     NIB_TRY(multiply(&r));

@@ -73,6 +73,8 @@ loop_costs usual_costs(const gemm_problem *p, const gemm_plan *plan, loop_rates 
         rates.decode /= 3;
     else if (OPERAND_BYTES(p->packing.placement) != OPERAND_BYTES(t->operand))
         rates.decode *= f->decode_misplaced;
+    if (has_split_scales(p, t))
+        rates.decode *= scales_late(p, t) ? f->decode_late_scales : f->decode_split_scales;
     if (format_is_gguf(p->desc->weights.format))
         rates.decode *= p->packing.grid_bytes   ? f->decode_gguf_grid
                         : p->packing.small_bits ? f->decode_gguf_small_scales

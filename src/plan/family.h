@@ -36,6 +36,7 @@ typedef struct kernel_family {
     bool bare_weights;     /* a stage holds their codes alone, a unit after another */
     bool splits_in_memory; /* a K split goes through the workspace, and not through a cluster */
     bool halves_chunks;    /* a stage may hold one of a chunk's two units */
+    int late_scale_rows;   /* the tallest tile that may apply group scales to its sums */
     bool gathers;          /* a persistent block that shares no loads reads indexed rows */
 
     /* The values to try where there is no constraint. Each list ends with 0, and an empty one

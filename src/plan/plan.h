@@ -101,6 +101,20 @@ static inline bool shares_weights(const gemm_problem *problem, const gemm_plan *
            problem->options->layout == NIB_DENSE && (m + t->block_m - 1) / t->block_m % 2 == 0;
 }
 
+/* Whether the weights' float scales are of a type that 16-bit operands take in two parts. */
+static inline bool has_split_scales(const gemm_problem *p, const gemm_tiling *t) {
+    nib_format own_type = t->operand == OPERAND_BF16 ? NIB_BF16 : NIB_F16;
+    return OPERAND_BYTES(t->operand) == 2 && p->packing.scale_type &&
+           p->packing.scale_type != own_type && !format_is_gguf(p->desc->weights.format);
+}
+
+/* Whether those multiply each group's sums instead, which takes a short tile fewer instructions. A
+ * stage of wgmma's must then be one group. */
+static inline bool scales_late(const gemm_problem *p, const gemm_tiling *t) {
+    return has_split_scales(p, t) && p->packing.group == 128 && !p->options->batch_invariant &&
+           t->block_m <= t->family->late_scale_rows && (!uses_tma(t) || t->block_k == 128);
+}
+
 /* Those that the no_native option turns off, and that are checked before their first use. */
 static inline bool is_native(const gemm_problem *problem, const kernel_family *family) {
     return problem->profile->has & HAS_UNPROVEN_KERNELS && !family->fallback;

@@ -27,6 +27,17 @@ weight_prefetch prefetch_under_input_pass(const gemm_problem *p, const gemm_plan
     };
 }
 
+/* As much as memory delivers before the multiplication asks for its weights. */
+expert_prefetch prefetch_under_routing(const gemm_problem *p, int64_t m, const void *packed) {
+    enum { MOST_SLOTS = 64, ROUTING_NS = 2500 };
+    if (!(p->profile->has & HAS_BULK_PREFETCH) || p->options->layout != NIB_INDEXED ||
+        m > MOST_SLOTS)
+        return (expert_prefetch){0};
+    int64_t slice_bytes = p->packing.slice_bytes, experts = min_i64(m, p->desc->experts);
+    int64_t each = min_i64(ROUTING_NS * bytes_per_ns(p) / experts, slice_bytes);
+    return (expert_prefetch){packed, slice_bytes, (int)(each / ROUTE_PREFETCH_BLOCKS / 16 * 16)};
+}
+
 /* A larger prefetch delays all else that a block needs in order to start. */
 int prefetch_at_start(const gemm_problem *p, const gemm_plan *plan, int64_t column_tiles) {
     enum { LEAST_PREFETCH_NS = 700, MOST_PREFETCH_NS = 1150 };

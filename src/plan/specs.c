@@ -56,6 +56,7 @@ static kernel_spec multiply_spec(const gemm_problem *problem, const gemm_tiling 
     kernel_spec spec = weights_spec(problem->desc, family->source, family->entry);
     kernel_define(&spec, "OPERAND", t->operand);
     kernel_define(&spec, "X_GROUP", OPERAND_IS_SCALED(t->operand) ? problem->desc->acts.group : 0);
+    kernel_define(&spec, "LATE_SCALES", scales_late(problem, t));
     kernel_define(&spec, "OUT_TYPE", (int)problem->options->out_type);
     kernel_define(&spec, "ACTIVATION", (int)problem->options->activation);
     kernel_define(&spec, "RESIDUAL", problem->options->adds_residual);

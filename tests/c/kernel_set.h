@@ -43,9 +43,9 @@ static const struct {
     const char *name;
     bool shared;
 } selectors[] = {
-    {"OPERAND"},        {"GROUPED"},       {"X_GROUP_SCALES"},
-    {"W_FORMAT", true}, {"W_ZEROS", true}, {"ACTIVATION", true},
-    {"OUT_TYPE", true}, {"RESIDUAL"},      {"INDEXED"},
+    {"OPERAND"},       {"GROUPED"},          {"X_GROUP_SCALES"}, {"W_FORMAT", true},
+    {"W_ZEROS", true}, {"ACTIVATION", true}, {"OUT_TYPE", true}, {"RESIDUAL"},
+    {"INDEXED"},       {"LATE_SCALES"},
 };
 
 enum { TRAITS = NIB_COUNT(selectors) + 1 };

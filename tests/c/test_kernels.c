@@ -146,6 +146,7 @@ static void scales_and_zero_points(void) {
         {FP8_BLOCKS, FP8_GROUPS},
         {{NIB_INT4, 128, 1, NIB_BF16, 0}, FP8_GROUPS},
         {{NIB_INT4, 128, 1, NIB_F16, NIB_HAS_ZERO_POINTS | NIB_HAS_COLUMN_ORDER}, plain(NIB_F16)},
+        {{NIB_INT4, 128, 1, NIB_F16, 0}, plain(NIB_BF16)},
         {{NIB_INT3, 32, 1, NIB_F32, NIB_HAS_ZERO_POINTS}, plain(NIB_F16)},
         {{NIB_INT8, 64, 1, NIB_F16, NIB_HAS_ZERO_POINTS}, plain(NIB_BF16)},
         {plain(NIB_MXFP4), FP8_GROUPS},
@@ -155,6 +156,7 @@ static void scales_and_zero_points(void) {
         add_spec(pack_spec(&desc));
         add_spec(unpack_spec(&desc));
         add_main_loops(&desc, NIB_DENSE);
+        add_main_loop(&desc, (nib_options){.kernel = NIB_KERNEL_WGMMA}, 32);
         add_plans(&desc, (nib_options){.range = NIB_RANGE_ANY}, 1);
     }
 }

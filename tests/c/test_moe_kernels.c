@@ -27,6 +27,7 @@ static void kernels_stay_in_registers(void **state) {
     compile_cleanly(oldest_target(), NIB_F16);
     compile_cleanly(NIB_SM90, NIB_BF16);
     compile_gemv_sum(NIB_NVFP4, NIB_NVFP4);
+    compile_gemv_sum(NIB_FP8, NIB_FP8);
     if (is_full_run())
         compile_cleanly(NIB_SM80, NIB_F32);
     else

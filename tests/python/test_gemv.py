@@ -1,6 +1,7 @@
 """The gemv kernels, alone and as a layer of two kernels."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -19,6 +20,9 @@ PAIRS = [
     ("bf16", "bf16"),
     (Encoding.of("fp8_g128x128"), Encoding.of("fp8_g128")),
     (Encoding.of("int4_g128"), "f16"),
+    (Encoding("int4", 128, scale_type="f16", zero_points=True), "bf16"),
+    (Encoding.of("fp8_g128x128"), "fp8"),
+    ("fp8", Encoding.of("fp8_g128")),
     ("fp8", "fp8"),
     ("int8", "int8"),
 ]
@@ -45,6 +49,8 @@ def test_the_planner_takes_it_for_a_token_or_two():
     options = {"layout": "indexed", "activation": "swiglu"}
     assert nibble.plan(QWEN, 8, **options).kernel == "gemv"
     assert nibble.plan(QWEN, 128, **options).kernel != "gemv"
+    wide = nibble.Problem("sm90", "mxfp4", "bf16", 5760, 2880, 32, "split")
+    assert nibble.plan(wide, 12, **options).kernel != "gemv"
     assert nibble.plan(QWEN, 8, batch_invariant=True, **options).kernel != "gemv"
     with pytest.raises(nibble.Error, match="only the indexed layout"):
         nibble.plan(QWEN, 8, kernel="gemv", layout="contiguous", activation="swiglu")
@@ -81,6 +87,23 @@ def test_layers(on, weights, acts):
         x, residual = (on.sample.floats(tokens, 2336, dtype) for _ in range(2))
         moe.check(x, **routing(on, tokens, 7, 5), **biases, residual=residual, out_padding=3)
     moe.check(x[:1], logits=on.sample.normal(1, 9), expert_map=on.sample.integers(0, 6, 9))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scoring", ["softmax_after", "softmax_before"])
+@pytest.mark.parametrize("weights_on_input", [False, True])
+def test_the_logits_of_one_token(on, scoring, weights_on_input):
+    """With ties, logits that cannot be chosen, more than a warp holds, and experts elsewhere."""
+    settings = {"scoring": scoring, "weights_on_input": weights_on_input}
+    moe = layer_of(on, "mxfp4", "bf16", 5, 4, 192, 96, **settings)
+    x = on.sample.floats(1, 192, torch.bfloat16)
+    for count, dtype in ((4, torch.float16), (128, torch.bfloat16), (300, torch.float32)):
+        logits = ((on.sample.normal(1, count) * 3).round() / 2).to(dtype)
+        expert_map = on.sample.integers(0, 7, count)
+        moe.check(x, logits=logits, expert_map=expert_map)
+        logits[0, : count - 2] = on.tensor([math.nan, -math.inf] * (count // 2 - 1), dtype)
+        moe.check(x, logits=logits, expert_map=expert_map % 5)
+    assert_equal(moe.check(x, logits=on.full((1, 5), math.nan)), 0)
 
 
 @pytest.mark.gpu

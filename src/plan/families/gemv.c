@@ -10,7 +10,7 @@
 enum { STEP_K = 128 };
 
 static nib_status route(const gemm_problem *p, gemm_tiling *t) {
-    NIB_TRY(take_wide_route(p, t));
+    NIB_TRY((p->packing.core_matrices ? take_main_route : take_wide_route)(p, t));
     if (p->options->layout != NIB_INDEXED || p->options->batch_invariant)
         return UNSUPPORTED(
             "the gemv kernel takes only the indexed layout, without batch_invariant");
@@ -22,7 +22,9 @@ static nib_status route(const gemm_problem *p, gemm_tiling *t) {
     return NIB_OK;
 }
 
-static int64_t row_bytes(const gemm_problem *p) { return 2 * round_up(p->desc->k, STEP_K); }
+static int64_t row_bytes(const gemm_problem *p, const gemm_tiling *t) {
+    return ceil_div(p->desc->k, STEP_K) * (2 * STEP_K + 16 * has_x_group_scales(p, t));
+}
 
 /* That share `slots` slots, so that none has too many runs. */
 static int64_t least_blocks(const gemm_problem *p, int64_t slots) {
@@ -32,13 +34,13 @@ static int64_t least_blocks(const gemm_problem *p, int64_t slots) {
 static nib_status complete(const gemm_problem *p, gemm_tiling *t) {
     if (t->block_m != 1 || t->block_n != 16 || t->block_k != STEP_K)
         return refuse_tile(t, "it has only block_m 1, block_n 16 and block_k 128");
-    if (p->packing.tiles > MAX_GRID_Y || row_bytes(p) > p->profile->smem_per_block)
+    if (p->packing.tiles > MAX_GRID_Y || row_bytes(p, t) > p->profile->smem_per_block)
         return UNSUPPORTED("N or K is too large for the gemv kernel");
     t->threads = 32 * GEMV_WARPS;
     t->most_ctas_per_sm = 1;
     t->header_bytes = GEMV_HEADER_BYTES;
     t->stage_bytes = GEMV_WARPS * stage_weight_bytes(p, t);
-    t->staging_bytes = (int)row_bytes(p);
+    t->staging_bytes = (int)row_bytes(p, t);
     return NIB_OK;
 }
 
@@ -53,17 +55,17 @@ static void define(const gemm_problem *p, const gemm_tiling *t, kernel_spec *spe
     define_activations(&input, spec);
 }
 
-/* A layer's second kernel slows as experts widen, and the cost of a channel stands for that. Past
- * one group of slots, blocks wait for each other's places. */
+/* A layer's second kernel slows as experts widen and its rings hold less of them, and the cost of
+ * the width stands for that. Past one group of slots, blocks wait for each other's places. It
+ * quantises for itself, so no input pass counts. */
 static double microseconds(const gemm_problem *p, const gemm_plan *plan, int64_t m) {
+    (void)plan;
     const fitted_costs *f = p->costs;
-    double slots = (double)max_i64(m, 1), weights = (double)p->desc->n * (double)p->desc->k;
+    double slots = (double)max_i64(m, 1), n = (double)p->desc->n;
     double memory = (double)p->packing.slice_bytes / (1e-6 * p->profile->bytes_per_second);
-    double decode = weights * f->gemv_decode * 1e-6 / p->profile->multiprocessors;
-    double each = fmax(memory * f->gemv_memory, decode) + f->gemv_per_slot;
-    double pass = needs_input_pass(p, &plan->tiling) ? f->input_pass_start : 0;
-    return pass + f->gemv_start + f->gemv_per_channel * (double)p->desc->n +
-           slots * each * (m > GEMV_GROUP_SLOTS ? 2 : 1);
+    double decode = n * (double)p->desc->k * f->gemv_decode * 1e-6 / p->profile->multiprocessors;
+    double each = fmax(memory * f->gemv_memory, decode) + f->gemv_per_slot + f->gemv_width * n * n;
+    return f->gemv_start + slots * each * (m > GEMV_GROUP_SLOTS ? 2 : 1);
 }
 
 const kernel_family gemv_family = {
@@ -73,6 +75,7 @@ const kernel_family gemv_family = {
     "nibble_gemv",
     .needs = HAS_WGMMA,
     .grid = GRID_SLOTS,
+    .late_scale_rows = 1,
     .block_m = {1},
     .block_n = {16},
     .block_k = {STEP_K},
@@ -94,6 +97,14 @@ gemv_grid gemv_grid_of(const gemm_problem *p, int64_t m) {
 gemv_grid gemv_sum_grid(const gemm_problem *p, int64_t tokens, int top_k) {
     int64_t least = ceil_div(p->packing.tiles, GEMV_RUNS / top_k);
     return (gemv_grid){tokens, max_i64(p->profile->multiprocessors / tokens, least), top_k};
+}
+
+unsigned gemv_sum_delay(const gemm_problem *gate_up, gemv_grid grid) {
+    const profile *gpu = gate_up->profile;
+    if (grid.groups > 1 || grid.blocks > gpu->multiprocessors)
+        return 0;
+    double seconds = (double)gate_up->packing.slice_bytes / gpu->bytes_per_second;
+    return (unsigned)(gate_up->costs->gemv_sum_delay * seconds * gpu->clock_hz);
 }
 
 /* With its usual ring. False if the family cannot take the problem. */
@@ -120,7 +131,7 @@ bool gemv_sum_plan(const gemm_problem *gate_up, const gemm_problem *p, int top_k
         return false;
     const gemm_tiling *t = &plan->tiling;
     const profile *gpu = p->profile;
-    int64_t others = t->header_bytes + top_k * row_bytes(p);
+    int64_t others = t->header_bytes + top_k * row_bytes(p, t);
     int64_t room = gpu->smem_per_sm - 2 * gpu->smem_reserved - first.smem_bytes - others;
     int64_t tiles = ceil_div(p->packing.tiles, gemv_sum_grid(p, 1, top_k).blocks);
     int64_t all = ceil_div(tiles * top_k * ceil_div(p->desc->k, STEP_K), GEMV_WARPS);

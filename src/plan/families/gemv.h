@@ -18,4 +18,7 @@ bool gemv_sum_plan(const gemm_problem *gate_up, const gemm_problem *down, int to
                    gemm_plan *plan, kernel_spec *spec);
 gemv_grid gemv_sum_grid(const gemm_problem *down, int64_t tokens, int top_k);
 
+/* gemv_args's slot_clocks. It is 0 unless the grid is one token's, and starts all at once. */
+unsigned gemv_sum_delay(const gemm_problem *gate_up, gemv_grid grid);
+
 #endif

@@ -55,7 +55,8 @@ static nib_status share_tile(const gemm_problem *p, gemm_tiling *t, warp_rules r
     t->threads = 32 * (t->warps_n * t->warps_k + rules.copying_warps);
 
     /* Each of the four schedulers has a quarter of the registers. */
-    int need = warp_tiles * (t->block_m / 2 + 8 + packed_registers(p)) + rules.other_registers +
+    int sums = t->block_m / 2 * (1 + scales_late(p, t));
+    int need = warp_tiles * (sums + 8 + packed_registers(p)) + rules.other_registers +
                copy_registers(p, t, rules);
     int limit = SM_REGISTERS / (int)round_up(t->threads, 128) / 8 * 8;
     NIB_TRY(check_registers(t, need, (int)min_i64(limit, 255)));
@@ -125,8 +126,13 @@ static loop_costs stream_costs(const gemm_problem *p, const gemm_plan *plan) {
     return c;
 }
 
+/* Real routing is uneven, and an expert that outgrows so short a tile is read again. */
 static double stream_microseconds(const gemm_problem *p, const gemm_plan *plan, int64_t m) {
     loop_costs c = stream_costs(p, plan);
+    int rows = plan->tiling.block_m;
+    if (p->desc->experts > 1)
+        c.busy_factor +=
+            p->costs->uneven_routing * (workload_of(p, rows, m).rows_per_tile - 1) / rows;
     return loop_microseconds(p, plan, m, &c);
 }
 
@@ -138,6 +144,7 @@ static double stream_microseconds(const gemm_problem *p, const gemm_plan *plan, 
 
 const kernel_family stream_family = {
     STREAM_LOOP,
+    .late_scale_rows = 16,
     .block_m = {8, 16, 32},
     .block_n = {16, 32, 64, 96, 128, 192, 224},
     .block_k = {256, 512},

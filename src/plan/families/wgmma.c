@@ -4,10 +4,14 @@
 #include "common/args.h"
 #include "sm90/heights.h"
 
+static bool scales_weight_sums(const gemm_problem *p, const gemm_tiling *t) {
+    return OPERAND_BYTES(t->operand) == 1 ? p->desc->weights.group == 128 : scales_late(p, t);
+}
+
 static nib_status complete_wgmma(const gemm_problem *p, gemm_tiling *t) {
     bool bytes = OPERAND_BYTES(t->operand) == 1;
     bool x_scales = has_x_group_scales(p, t);
-    bool scaled = x_scales || (bytes && p->desc->weights.group == 128);
+    bool scaled = x_scales || scales_weight_sums(p, t);
     if (t->block_m % 16 || t->block_m > 256)
         return refuse_tile(t, "block_m is a multiple of 16, up to 256");
     if (t->block_n % 64 || t->block_n > 256)
@@ -20,7 +24,8 @@ static nib_status complete_wgmma(const gemm_problem *p, gemm_tiling *t) {
     int warpgroups = t->block_n == 256 ? 2 : t->block_n / 64, tiles = t->block_n / 64 / warpgroups;
     bool widens_int4 = bytes && p->desc->weights.format == NIB_INT4;
     int operands = tiles == 1 && (bytes || t->block_k == 64) ? 16 : 32;
-    int need = tiles * (t->block_m / 2 * (bytes ? 2 : 1) + packed_registers(p)) + operands + 16 +
+    int need = tiles * (t->block_m / 2 * (bytes || scaled ? 2 : 1) + packed_registers(p)) +
+               operands + 16 +
                (scaled        ? 16
                 : widens_int4 ? 4
                               : 0);
@@ -53,6 +58,7 @@ static nib_status complete_wgmma(const gemm_problem *p, gemm_tiling *t) {
     /* ptxas keeps half of each height's operands throughout; fitted to its counts. */
     int more_heights = (t->consumer_registers - need + 14 - operands / 2) / (operands / 2 + 2);
     bool ragged = p->options->layout != NIB_DENSE && t->staging_bytes;
+    ragged &= warpgroups > 1 || bytes || t->block_k < 256; /* or ptxas serialises its wgmmas */
     t->heights = ragged ? (int)min_i64(1 + more_heights, MAX_HEIGHTS) : 1;
     return NIB_OK;
 }
@@ -85,7 +91,7 @@ static double microseconds(const gemm_problem *p, const gemm_plan *plan, int64_t
         c.rates.tensor *= f->wgmma_token_scales;
         c.rates.fixed += f->wgmma_per_token_scale * t->block_m;
     }
-    if (!wide && p->desc->weights.group == 128) /* it waits for its sums in every stage */
+    if (scales_weight_sums(p, t)) /* it waits for its sums in every stage */
         c.rates.stage += f->wgmma_weight_scales;
     if (!wide && p->desc->weights.format == NIB_INT4)
         c.rates.decode *= f->wgmma_decode_int4;
@@ -115,6 +121,7 @@ const kernel_family wgmma_family = {
     .claims_sm = true,
     .trims = true,
     .gathers = true,
+    .late_scale_rows = 64,
     .block_m = {16, 32, 48, 64, 96, 128, 160, 176, 192, 256},
     .block_n = {64, 128, 192, 256},
     .block_k = {64, 128, 256},

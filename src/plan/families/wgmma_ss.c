@@ -74,6 +74,8 @@ static double microseconds(const gemm_problem *p, const gemm_plan *plan, int64_t
             t->block_n;
     if (t->block_m == 192)
         c.stage_factor = f->wgmma_ss_three_warpgroups;
+    if (workload_of(p, t->block_m, m).rows_per_tile <= 16)
+        c.busy_factor = f->wgmma_ss_few_rows;
     c.restart_per_row = f->wgmma_ss_per_staged_output * t->block_n;
     if (plan->split_k > 1)
         c.output = f->wgmma_ss_per_partial_sum * t->block_m * t->block_n;
