@@ -81,6 +81,14 @@ DEVICE float e8m0_to_float(u32 code) {
     return as_float(code == 0 ? 0x00400000 : code == 255 ? 0x7FC00000 : code << 23);
 }
 
+// Unlike __byte_perm, it spends no instruction on masking a selector's top bit, which replicates
+// the chosen byte's sign.
+DEVICE u32 permute(u32 low, u32 high, u32 selectors) {
+    u32 bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
+    return bytes;
+}
+
 DEVICE u32 shared_address(const void *pointer) { return __cvta_generic_to_shared(pointer); }
 
 // The same value, which ptxas now keeps in a register and does not work out again in loops.

@@ -42,9 +42,9 @@ struct normalisation {
 // Eight E2M1 codes as 8-bit floats, given those of the eight magnitudes.
 DEVICE words<2> look_up_e2m1(u32 codes, const words<2> &table) {
     u32 magnitudes = codes & 0x77777777;
-    return {look_up_bytes(table.at[0], table.at[1], magnitudes) |
+    return {permute(table.at[0], table.at[1], magnitudes) |
                 (__byte_perm(codes << 4, codes, 0x5140) & 0x80808080),
-            look_up_bytes(table.at[0], table.at[1], magnitudes >> 16) |
+            permute(table.at[0], table.at[1], magnitudes >> 16) |
                 (__byte_perm(codes << 4, codes, 0x7362) & 0x80808080)};
 }
 

@@ -27,14 +27,6 @@ DEVICE u32 warp_max(u32 value) {
     return value;
 }
 
-// Bytes of `high:low`, chosen by the four low nibbles of `selector`, each below 8. Unlike
-// __byte_perm, it spends no instruction on masking a selector that is not a constant.
-DEVICE u32 look_up_bytes(u32 low, u32 high, u32 selector) {
-    u32 bytes;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
-    return bytes;
-}
-
 // Two E4M3 codes in the low 16 bits: nearest even, saturating, and 0x7F for NaN.
 DEVICE u32 pack_e4m3(float low, float high) {
 #if __CUDA_ARCH__ >= 890

@@ -33,37 +33,27 @@ static unsigned round_up_bias(const input_config *config) {
     return ALL - (config->acts.format == NIB_MXFP4 ? ONE_AND_A_HALF : SEVEN_QUARTERS);
 }
 
-static int64_t data_stride(const nib_matrix *matrix) {
-    return matrix->data_stride ? matrix->data_stride : matrix_row_bytes(matrix);
-}
-
 /* Whether every row starts where the kernel's vectors can: a chunk's bytes, or at most 16. */
 static bool is_aligned(const nib_matrix *matrix) {
     int64_t vector = min_i64(16, format_get(matrix->encoding.format)->bits * CHUNK_COLS / 8);
     return (uintptr_t)matrix->data % (uintptr_t)vector == 0 &&
-           (matrix->rows == 1 || data_stride(matrix) % vector == 0);
+           (matrix->rows == 1 || matrix->data_stride % vector == 0);
 }
 
-static void describe_scales(const input_config *config, const nib_matrix *matrix,
-                            input_args *args) {
-    int block = format_get(config->acts.format)->block;
+static void describe_scales(const nib_matrix *matrix, input_args *args) {
     args->scales = matrix->scales;
     args->scale_stride = matrix->scale_stride;
-    args->scales_128x4 = block != 0 && matrix->scale_layout == NIB_SCALES_128X4;
-    if (args->scale_stride == 0 && block != 0)
-        args->scale_stride = round_up(matrix->cols / block, args->scales_128x4 ? 4 : 1);
-    else if (args->scale_stride == 0)
-        args->scale_stride = (int64_t)sizeof(float) * ceil_div(matrix->cols, FLOAT_SCALE_GROUP);
+    args->scales_128x4 = matrix->scale_layout == NIB_SCALES_128X4;
 }
 
 static void describe_source(const input_config *config, const nib_matrix *x, input_args *args) {
     args->from = x->data;
-    args->from_stride = data_stride(x);
+    args->from_stride = x->data_stride;
     args->from_aligned = is_aligned(x);
     args->rows = args->padded_rows = (unsigned)x->rows;
     args->cols = (unsigned)(input_is_gated(config) ? x->cols / 2 : x->cols);
     if (!config->from_float) {
-        describe_scales(config, x, args);
+        describe_scales(x, args);
         args->from_row_scales = x->row_scales;
         return;
     }
@@ -78,10 +68,10 @@ static void describe_source(const input_config *config, const nib_matrix *x, inp
 static void describe_standard_sink(const input_config *config, const nib_matrix *to,
                                    input_args *args) {
     args->to = to->data;
-    args->to_stride = data_stride(to);
+    args->to_stride = to->data_stride;
     args->to_aligned = is_aligned(to);
     args->row_chunks = (unsigned)ceil_div(args->cols, CHUNK_COLS);
-    describe_scales(config, to, args);
+    describe_scales(to, args);
     if (args->scales_128x4) {
         int block = format_get(config->acts.format)->block;
         args->padded_rows = (unsigned)round_up(args->rows, 128);
@@ -169,9 +159,6 @@ static launch divide_work(const gpu *device, const input_config *config, input_a
 
 nib_status input_launch(const gpu *device, const kernel *loaded, const input_config *config,
                         const input_job *job) {
-    if (!config->from_float && !config->to_prepared)
-        return nib_set_error(NIB_ERROR_ARGUMENT, "x is %s, but a quantiser takes bf16, f16 or f32",
-                             format_get(config->acts.format)->name);
     if (job->x->rows == 0)
         return NIB_OK;
 

@@ -222,6 +222,7 @@ nib_status cuda_norm_run(const void *handle, const norm_job *job) {
                          .rows = job->image_rows,
                          .cols = desc->image_cols,
                          .data = args->workspace,
+                         .data_stride = (int64_t)sizeof(float) * desc->image_cols,
                          .tensor_scales = args->tensor_scale};
     input_job image = {.x = &values,
                        .to = args->to,

@@ -232,6 +232,11 @@ static int pipeline_stages(const gemm_problem *p, const gemm_plan *plan, int cta
     return (int)min_i64(t->block_m >= 64 ? 3 : 4, room / t->stage_bytes);
 }
 
+#define PIPELINE_LOOP                                                                              \
+    .grid = GRID_BANDED, .compiles_stages = true, .splits_in_memory = true,                        \
+    .split_k = {1, 2, 4, 8}, .most_split_k = MAX_SPLIT, .least_stages = 2,                         \
+    .most_stages = MAX_STAGES, .useful_stages = pipeline_stages, .define = define_pipeline
+
 /* Partial sums for every row that an expert might have would take too much memory. */
 static nib_status share_pipeline(const gemm_problem *p, gemm_tiling *t, warp_rules rules) {
     t->split_fragments = p->options->layout == NIB_DENSE ? 0 : NO_SPLIT;
@@ -322,21 +327,13 @@ const kernel_family portable_family = {
     "nibble_portable",
     .needs = HAS_F16_MMA,
     .fallback = true,
-    .grid = GRID_BANDED,
-    .compiles_stages = true,
-    .splits_in_memory = true,
+    PIPELINE_LOOP,
     .halves_chunks = true,
     .block_m = {8, 16, 32, 64, 96, 128},
     .block_n = {32, 64, 128, 192, 256},
     .block_k = {64, 128, 256, 512},
-    .split_k = {1, 2, 4, 8},
-    .most_split_k = MAX_SPLIT,
-    .least_stages = 2,
-    .most_stages = MAX_STAGES,
     .route = route_portable,
     .complete = complete_portable,
-    .useful_stages = pipeline_stages,
-    .define = define_pipeline,
     .microseconds = portable_microseconds,
 };
 
@@ -367,20 +364,12 @@ const kernel_family scaled_family = {
     "sm120/scaled.cu",
     "nibble_scaled",
     .needs = HAS_SCALED_MMA,
-    .grid = GRID_BANDED,
-    .compiles_stages = true,
-    .splits_in_memory = true,
+    PIPELINE_LOOP,
     .block_m = {8, 16, 32, 64, 128},
     .block_n = {32, 64, 128, 256},
     .block_k = {128, 256, 1024},
-    .split_k = {1, 2, 4, 8},
-    .most_split_k = MAX_SPLIT,
-    .least_stages = 2,
-    .most_stages = MAX_STAGES,
     .route = route_scaled,
     .complete = complete_scaled,
-    .useful_stages = pipeline_stages,
-    .define = define_pipeline,
     .microseconds = scaled_microseconds,
 };
 
@@ -417,20 +406,12 @@ const kernel_family fma_family = {
     "nibble_fma",
     .fallback = true,
     .multiplier = BY_MULTIPLY_ADDS,
-    .grid = GRID_BANDED,
-    .compiles_stages = true,
-    .splits_in_memory = true,
+    PIPELINE_LOOP,
     .halves_chunks = true,
     .block_m = {8, 16, 32},
     .block_n = {32, 64, 128, 256},
     .block_k = {64, 128, 256},
-    .split_k = {1, 2, 4, 8},
-    .most_split_k = MAX_SPLIT,
-    .least_stages = 2,
-    .most_stages = MAX_STAGES,
     .route = route_fma,
     .complete = complete_fma,
-    .useful_stages = pipeline_stages,
-    .define = define_pipeline,
     .microseconds = fma_microseconds,
 };

@@ -6,6 +6,13 @@
 
 enum { SM_REGISTERS = 65536, RING_BYTES = 16 * MAX_STAGES + 32 };
 
+/* The fields of a family whose ring TMA fills, and of one that also multiplies with wgmma. */
+#define TMA_LOOP                                                                                   \
+    .grid = GRID_PERSISTENT, .claims_sm = true, .trims = true, .most_split_k = MAX_SPLIT,          \
+    .least_stages = 2, .most_stages = MAX_STAGES
+#define WARPGROUP_LOOP                                                                             \
+    TMA_LOOP, .needs = HAS_WGMMA, .gathers = true, .cluster_n = {1, 2}, .most_cluster_n = 2
+
 /* Sets the OPERAND_ type, or says why that cannot take the problem. */
 nib_status take_route(const gemm_problem *problem, gemm_tiling *tiling, int operand);
 
