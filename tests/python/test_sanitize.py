@@ -113,15 +113,17 @@ def test_gathered_rows_and_drawn_tiles(kernel):
 
 
 @pytest.mark.gpu
-def test_layers_of_two_kernels():
+@with_pairs(("nvfp4", "nvfp4"), (Encoding("fp8", 128, 128), Encoding("fp8", 128)))
+def test_layers_of_two_kernels(weights, acts):
     on = Backend("gemv")
-    weights = Experts.sample(on.sample, "nvfp4", 4, 2336, 96)
-    moe = Moe(on, weights, "nvfp4", 3, 2, planned=True, kernel="gemv")
+    matrices = Experts.sample(on.sample, weights, 4, 2336, 96)
+    moe = Moe(on, matrices, acts, 3, 2, planned=True, kernel="gemv")
     x, ids = (
         on.sample.floats(2, 2336, torch.bfloat16),
         on.tensor([[3, 0, 1], [-1, 3, 4]], torch.int32),
     )
-    assert_same_bits(moe.layer(x, ids), moe.check(x, ids=ids), moe.context)
+    for rows, given in ((x, {"ids": ids}), (x[:1], {"logits": on.sample.normal(1, 5)})):
+        assert_same_bits(moe.layer(rows, **given), moe.check(rows, **given), moe.context)
 
 
 @pytest.mark.parametrize("acts", ["mxfp8", "nvfp4", "int8"])
