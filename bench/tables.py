@@ -46,9 +46,13 @@ def _line(*cells: object) -> str:
     return "|" + "".join(f" {cell} |" if cell != "" else " |" for cell in cells)
 
 
+def _rounded(time: float) -> str:
+    return f"{time:.1f}" if time < 99.95 else f"{time:.0f}"
+
+
 def _time(row: Row | None, key: str) -> str:
     time = row and (row | row["peers"]).get(key)
-    return "" if not time else f"{time:.1f}" if time < 99.95 else f"{time:.0f}"
+    return _rounded(time) if time else ""
 
 
 def suite_table(rows: list[Row]) -> list[str]:
@@ -93,13 +97,35 @@ def serve_table(rows: list[Row]) -> list[str]:
     return lines
 
 
+def llama_table(rows: list[Row]) -> list[str]:
+    """Each mix has a row for generation and one for a prompt."""
+    heights = sorted({row["m"] for row in rows})
+    steps = ["A generated token" if m == 1 else f"A prompt of {m}" for m in heights]
+    lines = [
+        _line("Mix", *(cell for step in steps for cell in (step, "llama.cpp alone", "Ratio"))),
+        "|---|" + "--:|" * 3 * len(heights),
+    ]
+    cells: dict[str, list[str]] = {}
+    means: list[str] = []
+    for m in heights:
+        ratios = []
+        for row in (row for row in rows if row["m"] == m):
+            own, peer = row["us"] / 1000, row["peers"]["llama_cpp"] / 1000
+            ratios.append(peer / own)
+            figures = _rounded(own), _rounded(peer), f"{peer / own:.2f}"
+            cells.setdefault(row["weights"].upper(), []).extend(figures)
+        means += "", "", f"**{statistics.geometric_mean(ratios):.2f}**"
+    return lines + [_line(name, *own) for name, own in (cells | {"Geometric mean": means}).items()]
+
+
 def updated(page: str, rows: list[Row]) -> str:
     def table(found: re.Match[str]) -> str:
         start, name, end = found.groups()
         own = [row for row in rows if name in ("means", row["suite"])]
         if not own:
             return found[0]
-        write = {"means": means_table, "serve": serve_table}.get(name, suite_table)
+        writers = {"means": means_table, "serve": serve_table, "llama": llama_table}
+        write = writers.get(name, suite_table)
         return start + "\n".join([*write(own), end])
 
     return TABLE.sub(table, page)

@@ -137,6 +137,16 @@ def test_tables_replace_only_what_lies_between_their_marks():
     assert "| `w4a8` | 256 | Humming | 2.00 |" in tables.means_table(rows)
     step = {"weights": "llama", "acts": "bf16", "m": 1, "us": 2000, "peers": {"vllm": 3000}}
     assert tables.serve_table([step])[2:] == ["| llama | bf16 | 1 | 2.00 | 3.00 | 1.50 |"]
+    mixes = [("q4_0", 1, 8e4), ("q4_0", 512, 6e5), ("q8_0", 1, 2e4), ("q8_0", 512, 6e5)]
+    steps = [
+        {"weights": mix, "m": m, "us": 2e4 if m == 1 else 2e5, "peers": {"llama_cpp": peer}}
+        for mix, m, peer in mixes
+    ]
+    assert tables.llama_table(steps)[2:] == [
+        "| Q4_0 | 20.0 | 80.0 | 4.00 | 200 | 600 | 3.00 |",
+        "| Q8_0 | 20.0 | 20.0 | 1.00 | 200 | 600 | 3.00 |",
+        "| Geometric mean | | | **2.00** | | | **3.00** |",
+    ]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
