@@ -37,10 +37,6 @@ INLINE vbits look_up_bytes(byte_table table, vbits indices) {
                                       (__m256i)indices);
 }
 
-INLINE vbits gather(const uint16_t *table, vbits indices) {
-    return (vbits)_mm256_i32gather_epi32((const int *)table, (__m256i)indices, 2);
-}
-
 INLINE vshort multiply_byte_pairs(vbits w, int32_t x) {
     return (vshort)_mm256_maddubs_epi16((__m256i)w, _mm256_set1_epi32(x));
 }

@@ -6,8 +6,8 @@
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma,f16c")))
 #include "cpu/simd/avx512.h"
 
-INLINE vint dot_bytes(vint sum, const vbits w[DOT_WORDS], const int32_t x[DOT_WORDS], bool small) {
-    (void)small;
+INLINE vint dot_bytes(vint sum, const vbits w[DOT_WORDS], const int32_t x[DOT_WORDS], int bits) {
+    (void)bits;
     return (vint)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)*w, _mm512_set1_epi32(*x));
 }
 

@@ -33,8 +33,4 @@ INLINE vbits look_up_bytes(byte_table table, vbits indices) {
     return load(bytes);
 }
 
-INLINE vbits gather(const uint16_t *table, vbits indices) {
-    return (vbits){table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
-}
-
 const cpu_kernels portable_kernels = KERNELS;

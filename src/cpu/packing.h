@@ -30,15 +30,18 @@ enum { PANEL = 16, STRIP = 2 * PANEL, BLOCK = 32, LINE = 64 };
 typedef struct weight_form {
     nib_format format;
     int parts;
-    bool has_offsets;     /* and then each row has its own zero in each part */
-    bool has_small_codes; /* all are below 32, after any table */
-    int zero;             /* otherwise: the code, after any table, of the value 0 */
+    bool has_offsets; /* and then each row has its own zero in each part */
+    int code_bits;    /* that hold every code, after any table; at least SMALL_CODE_BITS */
+    int zero;         /* otherwise: the code, after any table, of the value 0 */
     bool is_verbatim;
 } weight_form;
 
 /* Signed bytes, as codes or in a codebook, are made unsigned by adding BYTE_ZERO. E2M1 is decoded
  * to twice its value, an integer, and sums are scaled back. */
 enum { BYTE_ZERO = 128, E2M1_ZERO = 12 };
+
+/* No loop gains from codes that are narrower still. */
+enum { SMALL_CODE_BITS = 5 };
 
 /* Kernels call these with constants. */
 #define FOLDED static inline __attribute__((always_inline))
@@ -47,11 +50,13 @@ FOLDED weight_form form_of(nib_format format, bool has_zero_points) {
     const format_info *row = &FORMATS[format];
     bool is_bytes =
         row->gguf.codebook ? !row->zero : row->bits == 8 && row->element != ELEMENT_E4M3;
+    /* A codebook's levels lie evenly about its zero. */
+    int largest = is_bytes ? 255 : row->gguf.codebook ? 2 * row->zero : (1 << row->bits) - 1;
     return (weight_form){
         .format = format,
         .parts = (row->gguf.group ? row->gguf.group : row->block) == BLOCK / 2 ? 2 : 1,
         .has_offsets = has_zero_points || row->gguf.minimum,
-        .has_small_codes = row->bits <= 5 && !is_bytes && row->zero <= 16,
+        .code_bits = 32 - __builtin_clz(largest | 1 << (SMALL_CODE_BITS - 1)),
         .zero = is_bytes                       ? BYTE_ZERO
                 : row->element == ELEMENT_E2M1 ? E2M1_ZERO
                                                : row->zero,

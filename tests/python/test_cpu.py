@@ -122,7 +122,8 @@ def test_the_largest_integer_products(cpu, level, weights):
     x.data.view(4, 2, 8, 36)[..., 4:] = cpu.tensor([128, 127], torch.uint8)[:, None, None]
     layer = f32_layer(cpu, matrix, "q8_1", level)
     layer.check(x)
-    layer.check(take_rows(x, slice(2)))
+    for rows in (slice(2), slice(1), slice(1, 2)):
+        layer.check(take_rows(x, rows))
 
 
 @pytest.mark.parametrize("acts", ["q8_1", "bf16"])

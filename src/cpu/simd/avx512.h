@@ -34,13 +34,14 @@ INLINE vbits look_up_bytes(byte_table table, vbits indices) {
     return (vbits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)table), (__m512i)indices);
 }
 
+/* The high half of each lane is anything. */
 INLINE vbits gather(const uint16_t *table, vbits indices) {
     return (vbits)_mm512_i32gather_epi32((__m512i)indices, table, 2);
 }
 
-/* A permutation covers 64 entries, and leaves the
- * indices that its mask does not choose, so it can be chained. Eight chains hide its latency: each
- * vector has `ways` of them, which take the table's sixty-fours in turn. */
+/* A permutation covers 64 entries, and leaves the indices that its mask does not choose, so it can
+ * be chained. Eight chains hide its latency: each vector has `ways` of them, which take the table's
+ * sixty-fours in turn. */
 INLINE void walk_table(const uint16_t *table, int bits, vbits *indices, int count) {
     int ways = 8 / count, levels = ways / 2, step = 64 * ways, size = 1 << bits;
     __m512i chains[8];
@@ -65,6 +66,18 @@ INLINE void walk_table(const uint16_t *table, int bits, vbits *indices, int coun
         }
     UNROLLED (int i = 0; i < count; i++)
         indices[i] = (vbits)chains[i * ways];
+}
+
+/* Permutations are faster than gathers up to 1,024 entries. */
+INLINE void look_up_entries(const uint16_t *table, int bits, vbits *indices, int count) {
+    if (bits <= 10) {
+        walk_table(table, bits, indices, count);
+        return;
+    }
+    UNROLLED (int i = 0; i < count; i++) {
+        vbits low = gather(table, indices[i] & 0xFFFF), high = gather(table, indices[i] >> 16);
+        indices[i] = (low & 0xFFFF) | high << 16;
+    }
 }
 
 INLINE vint multiply_short(vint a, int32_t b) {

@@ -96,11 +96,11 @@ typedef struct block_codes {
     vbits quads[BLOCK / 4]; /* of verbatim weights, in place of the lines */
 } block_codes;
 
-INLINE block_codes codes_at(const cpu_packing *p, kernel_shape shape, panel_lanes w,
-                            int64_t block) {
+INLINE block_codes codes_at(const cpu_packing *p, kernel_shape shape, panel_lanes w, int64_t block,
+                            const early_entries *entries) {
     block_codes codes = {.zero = splat_int(shape.form.zero)};
     if (shape.form.is_verbatim)
-        read_verbatim(shape, verbatim_at(p, shape, w, block), codes.quads);
+        read_verbatim(p, shape, w, block, entries, codes.quads);
     else
         codes.lines = w.panel + p->codes_offset + block * row_of(shape)->bits * LINE +
                       w.lane * (shape.form.format == NIB_F16 ? 2 : 4);
@@ -284,9 +284,11 @@ INLINE void decode(kernel_shape shape, const weight_strip *w, cpu_route route, i
         panel_lanes lanes = lanes_of(w, vector);
         kernel_shape stored = {shape.form.is_verbatim ? route : shape.route, shape.form};
         vbits *to = decoded_at(chunk, stored, vector, 0);
+        early_entries entries;
+        look_up_early(&p, shape, lanes, first, blocks, &entries);
         for (int64_t block = first; block < first + blocks; block++) {
             prefetch_share(&ahead, 1);
-            block_codes codes = codes_at(&p, shape, lanes, block);
+            block_codes codes = codes_at(&p, shape, lanes, block, &entries);
             UNROLLED (int part = 0; part < shape.form.parts; part++) {
                 part_scales scales = read_scales(&p, shape, lanes, block, part);
                 enter_part(shape, &scales, &codes);

@@ -27,7 +27,7 @@ INLINE vfloat part_start(kernel_shape shape, const part_scales *scales, const in
 
 INLINE vfloat add_step(kernel_shape shape, vfloat part, const vbits *w, const int32_t *x) {
     if (shape.route == ROUTE_INT8)
-        return (vfloat)dot_bytes((vint)part, w, x, shape.form.has_small_codes);
+        return (vfloat)dot_bytes((vint)part, w, x, shape.form.code_bits);
     return shape.route == ROUTE_BF16 ? dot_bf16(part, *w, *x)
                                      : multiply_add((vfloat)*w, (vfloat)splat_int(*x), part);
 }
@@ -85,13 +85,15 @@ INLINE void stream_panel(kernel_shape shape, const weight_strip *w, const uint8_
             for (int64_t block = first; is_early && block < end; block++)
                 UNROLLED (int half = 0; half < shape.form.parts; half++)
                     early[block - first][half] = read_scales(&p, shape, lanes, block, half);
+            early_entries entries;
+            look_up_early(&p, shape, lanes, first, (int)(end - first), &entries);
             vfloat sum = splat(0);
             for (int64_t block = first; block < end; block++, ahead += pace) {
                 UNROLLED (int line = 0; line <= row_of(shape)->bits / VECTORS; line++)
                     __builtin_prefetch(ahead + line * LINE, 0, TO_LEVEL_2);
                 const input_block *input =
                     (const input_block *)(x + block * input_block_bytes(shape.route));
-                block_codes codes = codes_at(&p, shape, lanes, block);
+                block_codes codes = codes_at(&p, shape, lanes, block, &entries);
                 UNROLLED (int half = 0; half < shape.form.parts; half++) {
                     part_scales scales = is_early ? early[block - first][half]
                                                   : read_scales(&p, shape, lanes, block, half);
@@ -200,14 +202,18 @@ INLINE void tiles_shape(kernel_shape shape, const weight_strip *w, const uint8_t
     }
 }
 
-/* Once decoded, codes differ only in whether they are small. */
+/* Once decoded, codes differ only in their bits. Only GGUF types with no offsets have 6 or 7. */
 INLINE void tiles_scaled(int parts, bool has_offsets, const weight_strip *w, cpu_route route,
                          const uint8_t *x, int rows, float (*to)[STRIP]) {
-    const weight_form form = {.parts = parts, .has_offsets = has_offsets};
-    const kernel_shape small = {ROUTE_INT8, {0, parts, has_offsets, .has_small_codes = true}, true};
-    if ((DOT_WORDS > 1 || has_common_zero(small)) && route == ROUTE_INT8 &&
-        w->packing->form.has_small_codes)
+    const weight_form form = {0, parts, has_offsets, 8};
+    const kernel_shape small = {ROUTE_INT8, {0, parts, has_offsets, SMALL_CODE_BITS}, true};
+    int bits = route == ROUTE_INT8 ? w->packing->form.code_bits : 0;
+    if ((DOT_WORDS > 1 || has_common_zero(small)) && bits == SMALL_CODE_BITS)
         tiles_shape(small, w, x, rows, to);
+    else if (DOT_WORDS > 1 && !has_offsets && bits == 6)
+        tiles_shape((kernel_shape){ROUTE_INT8, {0, parts, false, 6}}, w, x, rows, to);
+    else if (DOT_WORDS > 1 && !has_offsets && bits == 7)
+        tiles_shape((kernel_shape){ROUTE_INT8, {0, parts, false, 7}}, w, x, rows, to);
     else if (HAS_INT8 && route == ROUTE_INT8)
         tiles_shape((kernel_shape){ROUTE_INT8, form}, w, x, rows, to);
     else if (HAS_BF16 && route == ROUTE_BF16)

@@ -26,8 +26,8 @@ INLINE int part_words(kernel_shape shape) { return block_words(shape.route) / sh
 
 /* Whether decoding gives all lanes one zero, which saves each row of a tile a multiplication. */
 INLINE bool has_common_zero(kernel_shape shape) {
-    return shape.for_tiles && HAS_VNNI && shape.form.has_offsets && shape.form.has_small_codes &&
-           shape.form.parts == 1;
+    return shape.for_tiles && HAS_VNNI && shape.form.has_offsets &&
+           shape.form.code_bits == SMALL_CODE_BITS && shape.form.parts == 1;
 }
 
 /* Defines `work##_of[format](w, route, ...)`, which calls `work(shape, w, ...)` with a constant

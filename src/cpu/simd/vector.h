@@ -62,8 +62,21 @@ INLINE bool any_bits(vint value);
 /* Of bytes below 16. */
 INLINE vbits look_up_bytes(byte_table table, vbits indices);
 
-/* The high half of each lane is anything. The table has a spare entry at its end. */
-INLINE vbits gather(const uint16_t *table, vbits indices);
+/* Replaces each half of each lane by its entry in a table of 2^bits, from 256, which has a spare
+ * entry at its end. With 16 lanes, `count` is 2 or 4. */
+#if LANES == 16
+INLINE void look_up_entries(const uint16_t *table, int bits, vbits *indices, int count);
+#else
+/* Scalar loads beat AVX2's gathers. `volatile` keeps the compiler from extracting the lanes. */
+INLINE void look_up_entries(const uint16_t *table, int bits, vbits *indices, int count) {
+    (void)bits;
+    for (volatile vbits *at = indices; at < indices + count; at++)
+        UNROLLED (int lane = 0; lane < LANES; lane++) {
+            uint32_t both = (*at)[lane];
+            (*at)[lane] = table[both & 0xFFFF] | (uint32_t)table[both >> 16] << 16;
+        }
+}
+#endif
 
 /* Only some levels have the rest. */
 INLINE vbits absent(vbits arguments) {
@@ -72,25 +85,21 @@ INLINE vbits absent(vbits arguments) {
 }
 
 #if LANES >= 8
-/* sum + unsigned bytes of `w` times signed bytes of `x`. `small` says that `w`'s are below 32. */
-INLINE vint dot_bytes(vint sum, const vbits w[DOT_WORDS], const int32_t x[DOT_WORDS], bool small);
+/* sum + unsigned bytes of `w` times signed bytes of `x`. Those of `w` are below 2^bits. */
+INLINE vint dot_bytes(vint sum, const vbits w[DOT_WORDS], const int32_t x[DOT_WORDS], int bits);
 
 /* The low halves' product plus the high halves', all signed. So it is a * b where a is from 0 to
  * 32767 and b fits in 16 bits. */
 INLINE vint multiply_short(vint a, int32_t b);
 #else
-#define dot_bytes(sum, w, x, small) ((vint)absent((vbits)(sum)))
+#define dot_bytes(sum, w, x, bits) ((vint)absent((vbits)(sum)))
 #define multiply_short(a, b) ((vint)absent((vbits)(a)))
 #endif
 
 #if LANES == 16
 /* By the low 4 bits of each lane. */
 INLINE vfloat look_up_floats(vfloat table, vbits indices);
-
-/* Replaces each half of each lane of 2 or 4 vectors by its entry in a table of 2^bits, from 256. */
-INLINE void walk_table(const uint16_t *table, int bits, vbits *indices, int count);
 #else
-#define walk_table(table, bits, indices, count) absent(*(indices))
 #define look_up_floats(table, indices) ((vfloat)absent((vbits)(table) + (indices)))
 #endif
 

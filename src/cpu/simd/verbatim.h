@@ -67,38 +67,52 @@ INLINE vbits read_two_fields(kernel_shape shape, verbatim_block block, bit_field
     return (both << place & mask) | (both << (16 - apart + place) & mask << 16);
 }
 
-INLINE vbits gather_entry(kernel_shape shape, verbatim_block block, unsigned col) {
-    const grid_layout *grid = &row_of(shape)->gguf.grid;
-    vbits index = read_bit_field(shape, block, grid->low, col);
-    if (grid->high.width)
-        index |= read_bit_field(shape, block, grid->high, col) << grid->low.width;
-    return gather(GRIDS[grid->kind].entries, index);
+/* The vectors that a block's indices or entries take, at two to a lane. */
+INLINE int entry_vectors(kernel_shape shape) {
+    return BLOCK / row_of(shape)->gguf.grid.low.cols / 2;
 }
 
-/* A block's entries, two to a lane. Where permutations can walk the whole grid, that is faster than
- * gathering, up to 1,024 entries. */
-INLINE void read_entries(kernel_shape shape, verbatim_block block, int count, vbits *pairs) {
+/* The grid's entries for `blocks` blocks from `first`. */
+INLINE void read_entries(const cpu_packing *p, kernel_shape shape, panel_lanes w, int64_t first,
+                         int blocks, vbits *entries) {
     const grid_layout *grid = &row_of(shape)->gguf.grid;
-    int cols = grid->low.cols, bits = grid->low.width + grid->high.width;
-    if (bits > 10 || LANES < 16) {
-        UNROLLED (int i = 0; i < count; i++)
-            pairs[i] = (gather_entry(shape, block, 2 * i * cols) & 0xFFFF) |
-                       gather_entry(shape, block, (2 * i + 1) * cols) << 16;
-        return;
+    int count = entry_vectors(shape);
+    for (int b = 0; b < blocks; b++) {
+        verbatim_block block = verbatim_at(p, shape, w, first + b);
+        UNROLLED (int i = 0; i < count; i++) {
+            unsigned col = 2 * i * grid->low.cols;
+            vbits *pair = &entries[b * count + i];
+            *pair = read_two_fields(shape, block, grid->low, col, 0);
+            if (grid->high.width)
+                *pair |= read_two_fields(shape, block, grid->high, col, grid->low.width);
+        }
     }
-    UNROLLED (int i = 0; i < count; i++) {
-        pairs[i] = read_two_fields(shape, block, grid->low, 2 * i * cols, 0);
-        if (grid->high.width)
-            pairs[i] |= read_two_fields(shape, block, grid->high, 2 * i * cols, grid->low.width);
-    }
-    walk_table(GRIDS[grid->kind].entries, bits, pairs, count);
+    look_up_entries(GRIDS[grid->kind].entries, grid->low.width + grid->high.width, entries,
+                    blocks * count);
+}
+
+/* A grid's entries for one vector's share of a chunk, where they are looked up early. */
+typedef struct early_entries {
+    int64_t first;
+    vbits vectors[MAX_CHUNK_BLOCKS * OCTETS];
+} early_entries;
+
+/* Narrow vectors' look-ups go through memory. That takes so long that a processor cannot overlap
+ * one block's with another's products, unless a whole chunk's come first. */
+INLINE bool looks_up_early(kernel_shape shape) {
+    return LANES < 16 && row_of(shape)->gguf.grid.kind;
+}
+
+INLINE void look_up_early(const cpu_packing *p, kernel_shape shape, panel_lanes w, int64_t first,
+                          int blocks, early_entries *early) {
+    early->first = first;
+    if (looks_up_early(shape))
+        read_entries(p, shape, w, first, blocks, early->vectors);
 }
 
 /* The ranks of a block's columns, as octets. */
-INLINE void read_ranks(kernel_shape shape, verbatim_block block, vbits octets[OCTETS]) {
-    int cols = row_of(shape)->gguf.grid.low.cols, count = BLOCK / cols / 2;
-    vbits pairs[OCTETS];
-    read_entries(shape, block, count, pairs);
+INLINE void read_ranks(kernel_shape shape, const vbits *pairs, vbits octets[OCTETS]) {
+    int cols = row_of(shape)->gguf.grid.low.cols, count = entry_vectors(shape);
     UNROLLED (int i = 0; i < count; i++) {
         vbits pair = pairs[i];
         if (cols == 4) {
@@ -139,14 +153,21 @@ INLINE vbits read_trit_quad(verbatim_block block, unsigned col) {
     return (vbits)(even * three >> 8 | (odd * three & 0xFF00));
 }
 
-INLINE void read_verbatim(kernel_shape shape, verbatim_block block, vbits quads[BLOCK / 4]) {
+INLINE void read_verbatim(const cpu_packing *p, kernel_shape shape, panel_lanes w, int64_t index,
+                          const early_entries *early, vbits quads[BLOCK / 4]) {
+    verbatim_block block = verbatim_at(p, shape, w, index);
     if (row_of(shape)->gguf.has_trits) {
         UNROLLED (unsigned i = 0; i < BLOCK / 4; i++)
             quads[i] = read_trit_quad(block, 4 * i);
         return;
     }
-    vbits octets[OCTETS];
-    read_ranks(shape, block, octets);
+    vbits own[OCTETS], octets[OCTETS];
+    const vbits *entries = own;
+    if (looks_up_early(shape))
+        entries = early->vectors + (index - early->first) * entry_vectors(shape);
+    else
+        read_entries(p, shape, w, index, 1, own);
+    read_ranks(shape, entries, octets);
     UNROLLED (unsigned i = 0; i < OCTETS; i++) {
         vbits codes = octets[i] | read_signs(shape, block, i);
         quads[2 * i] = codes & 0x0F0F0F0F;
