@@ -63,8 +63,11 @@ INLINE part_scales read_gguf_scales(kernel_shape shape, const uint8_t *header, i
 
 INLINE part_scales read_scales(const cpu_packing *p, kernel_shape shape, panel_lanes w,
                                int64_t block, int part) {
-    const uint8_t *header = w.panel + (block >> p->header_shift) * p->header_bytes;
     scale_kind kind = row_of(shape)->scale;
+    /* A constant shift lets the parts of a GGUF block share their loads. */
+    int shift =
+        kind == SCALE_INLINE ? __builtin_ctz(row_of(shape)->block / BLOCK) : p->header_shift;
+    const uint8_t *header = w.panel + (block >> shift) * p->header_bytes;
     if (row_of(shape)->gguf.grid.kind)
         return (part_scales){
             read_grid_scale(shape, verbatim_at(p, shape, w, block), header + 2 * w.lane, part)};

@@ -66,6 +66,25 @@ INLINE vfloat stream_part(kernel_shape shape, const part_scales *scales, block_c
     return (chains[0] + chains[1]) + (chains[2] + chains[3]);
 }
 
+/* If a chunk's scales are read before its codes, the blocks whose scales are read together; else 0.
+ * Floats cannot be decoded until a zero's division is done. With 8 lanes, unpacking the scales of
+ * GGUF's large blocks is slow unless each field lies at a constant place. */
+INLINE unsigned early_run(kernel_shape shape) {
+    if (shape.route != ROUTE_INT8)
+        return shape.form.has_offsets;
+    unsigned blocks = row_of(shape)->block / BLOCK;
+    return LANES == 8 && blocks == 8 && !shape.form.is_verbatim ? blocks : 0;
+}
+
+INLINE void read_early_scales(const cpu_packing *p, kernel_shape shape, panel_lanes w,
+                              uint64_t first, uint64_t end, part_scales (*to)[2]) {
+    unsigned run = early_run(shape);
+    for (uint64_t turn = first / run; turn < end / run; turn++, to += run)
+        UNROLLED (unsigned i = 0; i < run; i++)
+            UNROLLED (int half = 0; half < shape.form.parts; half++)
+                to[i][half] = read_scales(p, shape, w, (int64_t)(turn * run + i), half);
+}
+
 /* Prefetches walk straight through memory, and so meet the next panel's headers on their way. */
 INLINE void stream_panel(kernel_shape shape, const weight_strip *w, const uint8_t *panel,
                          const uint8_t *x, float sums[PANEL]) {
@@ -79,12 +98,10 @@ INLINE void stream_panel(kernel_shape shape, const weight_strip *w, const uint8_
         ROLLED (int lane = 0; lane < PANEL; lane += LANES) {
             panel_lanes lanes = {panel, lane};
             int64_t end = min_i64(first + chunk_blocks(shape.route), p.blocks);
-            /* Floats cannot be decoded until a zero's division is done, so it is done early. */
-            bool is_early = shape.form.has_offsets && shape.route != ROUTE_INT8;
-            part_scales early[MAX_CHUNK_BLOCKS / 2][2];
-            for (int64_t block = first; is_early && block < end; block++)
-                UNROLLED (int half = 0; half < shape.form.parts; half++)
-                    early[block - first][half] = read_scales(&p, shape, lanes, block, half);
+            bool is_early = early_run(shape);
+            part_scales early[MAX_CHUNK_BLOCKS][2];
+            if (is_early)
+                read_early_scales(&p, shape, lanes, first, end, early);
             early_entries entries;
             look_up_early(&p, shape, lanes, first, (int)(end - first), &entries);
             vfloat sum = splat(0);
