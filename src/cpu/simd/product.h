@@ -72,8 +72,7 @@ INLINE vfloat stream_part(kernel_shape shape, const part_scales *scales, block_c
 INLINE unsigned early_run(kernel_shape shape) {
     if (shape.route != ROUTE_INT8)
         return shape.form.has_offsets;
-    unsigned blocks = row_of(shape)->block / BLOCK;
-    return LANES == 8 && blocks == 8 && !shape.form.is_verbatim ? blocks : 0;
+    return LANES == 8 && row_of(shape)->block == 256 && !shape.form.is_verbatim ? 256 / BLOCK : 0;
 }
 
 INLINE void read_early_scales(const cpu_packing *p, kernel_shape shape, panel_lanes w,
