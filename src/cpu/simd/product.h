@@ -218,20 +218,26 @@ INLINE void tiles_shape(kernel_shape shape, const weight_strip *w, const uint8_t
     }
 }
 
-/* Once decoded, codes differ only in their bits. Only GGUF types with no offsets have 6 or 7. */
+/* Once decoded, codes differ only in their bits. */
+INLINE kernel_shape int8_tile(weight_form form, int code_bits) {
+    form.code_bits = code_bits;
+    return (kernel_shape){ROUTE_INT8, form, .for_tiles = true};
+}
+
+/* Only GGUF types with no offsets have codes of 6 or 7 bits. */
 INLINE void tiles_scaled(int parts, bool has_offsets, const weight_strip *w, cpu_route route,
                          const uint8_t *x, int rows, float (*to)[STRIP]) {
-    const weight_form form = {0, parts, has_offsets, 8};
-    const kernel_shape small = {ROUTE_INT8, {0, parts, has_offsets, SMALL_CODE_BITS}, true};
+    const weight_form form = {.parts = parts, .has_offsets = has_offsets};
+    const kernel_shape small = int8_tile(form, SMALL_CODE_BITS);
     int bits = route == ROUTE_INT8 ? w->packing->form.code_bits : 0;
     if ((DOT_WORDS > 1 || has_common_zero(small)) && bits == SMALL_CODE_BITS)
         tiles_shape(small, w, x, rows, to);
     else if (DOT_WORDS > 1 && !has_offsets && bits == 6)
-        tiles_shape((kernel_shape){ROUTE_INT8, {0, parts, false, 6}}, w, x, rows, to);
+        tiles_shape(int8_tile(form, 6), w, x, rows, to);
     else if (DOT_WORDS > 1 && !has_offsets && bits == 7)
-        tiles_shape((kernel_shape){ROUTE_INT8, {0, parts, false, 7}}, w, x, rows, to);
+        tiles_shape(int8_tile(form, 7), w, x, rows, to);
     else if (HAS_INT8 && route == ROUTE_INT8)
-        tiles_shape((kernel_shape){ROUTE_INT8, form}, w, x, rows, to);
+        tiles_shape(int8_tile(form, 8), w, x, rows, to);
     else if (HAS_BF16 && route == ROUTE_BF16)
         tiles_shape((kernel_shape){ROUTE_BF16, form}, w, x, rows, to);
     else
