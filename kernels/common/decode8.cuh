@@ -27,14 +27,19 @@ DEVICE void fold_e2m1(u32 x, const lane_weights &w, int group, u32 a[2]) {
     }
 }
 
-// A code is its value plus 8. Those from 8 up are mirrored, so that a selector is 8 less the
-// magnitude. The table then has 8 down to 1, and selector 8 gives zero: the sign of its first byte.
+// A code is its value plus 8, and the two rows' codes alternate. PRMT looks up eight bytes, and a
+// selector with its top bit set gives only its byte's sign. So each code is looked up twice, with
+// that bit as it is and flipped. The table of -8 to -1 has its bytes halved, so that neither has a
+// sign set, and the wrong one gives zero.
 DEVICE void int4_to_e4m3(u32 x, u32 a[2]) {
-    u32 upper = x >> 3 & 0x11111111, selectors = ((x ^ upper * 7) & 0x77777777) + upper;
-    u32 low = permute(0x4A4C4E50, 0x38404448, selectors);
-    u32 high = permute(0x4A4C4E50, 0x38404448, selectors >> 16);
-    a[0] = (~(x << 4) & 0x80808080) | permute(low, high, 0x6420);
-    a[1] = (~x & 0x80808080) | permute(low, high, 0x7531);
+    u32 both[2];
+    UNROLL for (int half = 0; half < 2; half++) {
+        u32 negative = permute(in_register(0x65666768), 0x5C606264, half_of(x, half));
+        u32 others = permute(in_register(0x44403800), 0x4E4C4A48, half_of(x ^ 0x88888888, half));
+        both[half] = 2 * negative + others;
+    }
+    a[0] = permute(both[0], both[1], 0x6420);
+    a[1] = permute(both[0], both[1], 0x7531);
 }
 
 DEVICE void decode_step(const lane_weights &w, int step, u32 a[4]) {

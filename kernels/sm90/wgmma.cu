@@ -1,6 +1,12 @@
 // Hopper, many rows: TMA fills a ring, and warpgroups decode weights into wgmma's register operand.
+#include "common/packing.cuh"
 #include "sm90/heights.h"
+
+#if OPERAND_BYTES(OPERAND) == 1 && (W_FLOAT_SCALES || X_GROUP_SCALES)
+#include "sm90/wgmma_stage_loop.cuh"
+#else
 #include "sm90/wgmma_loop.cuh"
+#endif
 
 DEVICE void load_group_scales(const gemm_args &args, int lane) {
     ring_cursor cursor = {0, 1};

@@ -11,43 +11,14 @@
 // FP32.
 #pragma once
 
-#include "sm90/wgmma_output.cuh"
+#include "sm90/wgmma_operands.cuh"
 
 constexpr int BATCH_STEPS = TILES == 1 && SLABS % 2 == 0 && STEP_K == 16 ? 4 : 2;
 constexpr int BATCH_K = BATCH_STEPS * STEP_K;
 
-// Weights that need no decoding are operands as soon as they load, so they cannot load early.
-constexpr bool LOADS_EARLY = W_BITS < OPERAND_BITS(OPERAND);
-
-constexpr bool LANE_BLOCKS = W_LANE_BLOCKS && OPERAND_BYTES(OPERAND) == 1;
-
-// The 8-bit tensor cores keep few bits, so their sums are added into FP32 after each round, which
-// is also where scales of 128 columns apply. Every 512 columns is too seldom: sums of one sign and
-// varied sizes then come out 0.55% low.
-#define PROMOTES (OPERAND_BYTES(OPERAND) == 1 || LATE_SCALES)
-constexpr bool W_GROUP_SCALES = PROMOTES && W_FLOAT_SCALES;
-constexpr bool GROUP_SCALES = W_GROUP_SCALES || X_GROUP_SCALES;
-constexpr int ROUND_K = PROMOTES && !GROUP_SCALES ? 256 : BLOCK_K;
-
-static_assert(LOADED_BYTES + X_GROUP_SCALES * 4 * BLOCK_M <= STAGE_BYTES, "stage size");
-static_assert(STAGE_BYTES % 1024 == 0 && ROUND_K / BATCH_K % 2 == 0, "stage shape");
-static_assert(!GROUP_SCALES || BLOCK_K == 128, "a stage is one scale group");
-
-struct weight_reader : ring_reader {
-    lane_offsets weights; // of the warp's first tile, in a stage
-};
-
-DEVICE weight_reader start_reading_weights(const gemm_args &args, int warp, int lane) {
-    u32 weights = WEIGHTS_OFFSET + weight_tile_of(warp, 0) * TILE_BYTES;
-    lane_offsets at =
-        LANE_BLOCKS ? lane_block_offsets(lane, weights) : offsets_of(0, lane, weights);
-    return {start_reading(args, lane), kept(at)};
-}
-
-DEVICE lane_weights weights_in(const weight_reader &reader, int stage, int i, int unit) {
-    const u8 *chunks = stage_at(stage) + 4 * i * TILE_BYTES;
-    return (LANE_BLOCKS ? load_lane_block : load_weights)(chunks, unit, reader.weights);
-}
+// Rounds of 512 would be too long: sums of one sign and varied sizes then come out 0.55% low.
+constexpr int ROUND_K = PROMOTES && !W_GROUP_SCALES ? 256 : BLOCK_K;
+static_assert(ROUND_K / BATCH_K % 2 == 0 && !X_GROUP_SCALES, "round shape");
 
 // What a warp has ready. Below, a `column` is a batch's first, counted from the start of a round.
 struct operands {
@@ -57,7 +28,7 @@ struct operands {
 
 DEVICE void load_batch(operands &next, const weight_reader &reader, int column) {
     if (column % BLOCK_K == 0)
-        barrier_wait(&header().ring.full[reader.cursor.stage], reader.cursor.parity);
+        wait_for_stage(reader);
     UNROLL for (int i = 0; i < TILES && (column % 64 == 0 || !LOADS_EARLY); i++) {
         next.packed[i] = weights_in(reader, reader.cursor.stage, i, column % BLOCK_K / 64);
     }
@@ -82,12 +53,12 @@ DEVICE void decode_batch(operands &next, const weight_reader &reader, int column
 template <int TOKENS>
 DEVICE void start_batch(wgmma_sum (&sums)[TILES][SUMS], const operands &ready, int stage,
                         int column, bool accumulate) {
-    u32 tokens = (shared_address(stage_at(stage)) & 0x3FFFF) / 16;
+    u32 tokens = tokens_of(stage);
     wgmma_begin();
     UNROLL for (int s = 0; s < BATCH_STEPS; s++) {
-        int step = column % BLOCK_K / STEP_K + s, offset = step / 4 * SLAB_BYTES + step % 4 * 32;
+        int offset = offset_of(column % BLOCK_K / STEP_K + s);
         UNROLL for (int i = 0; i < TILES; i++) {
-            wgmma<TOKENS>(sums[i], ready.a[column / BATCH_K % 2][i][s], tokens + offset / 16,
+            wgmma<TOKENS>(sums[i], ready.a[column / BATCH_K % 2][i][s], tokens + offset,
                           accumulate || s > 0);
         }
     }
@@ -123,35 +94,6 @@ DEVICE bool multiply_round(wgmma_sum (&sums)[TILES][SUMS], const gemm_args &args
     return true;
 }
 
-template <int TOKENS> DEVICE void wait_for_sums(wgmma_sum (&sums)[TILES][SUMS]) {
-    wgmma_wait<0>();
-    UNROLL for (int i = 0; i < TILES * TOKENS / 2; i++) pin(sums[i % TILES][i / TILES]);
-}
-
-template <int TOKENS>
-DEVICE void promote(float (&totals)[TILES][SUMS], const wgmma_sum (&sums)[TILES][SUMS],
-                    const u32 (&stored)[TILES][2], int stage, int lane) {
-    const float2 *x_scales = (const float2 *)(stage_at(stage) + LOADED_BYTES) + lane % 4;
-    UNROLL for (int i = 0; i < TILES; i++) {
-        float w_scales[2];
-        UNROLL for (int row = 0; row < 2; row++) w_scales[row] =
-            W_GROUP_SCALES ? float_scale(stored[i][row]) : 1.0f;
-        UNROLL for (int j = 0; j < TOKENS / 2; j++) {
-            float2 x = X_GROUP_SCALES ? x_scales[j / 4 * 4] : make_float2(1.0f, 1.0f);
-            float scale = w_scales[j / 2 % 2] * (j % 2 ? x.y : x.x);
-            totals[i][j] = fmaf(sums[i][j], scale, totals[i][j]);
-        }
-    }
-}
-
-// The first wgmma ignores them. But unset, every height's would be held in registers at once.
-template <int TOKENS> DEVICE void define_sums(wgmma_sum (&sums)[TILES][SUMS]) {
-    UNROLL for (int i = 0; HEIGHTS > 1 && i < TILES * TOKENS / 2; i++) {
-        sums[i % TILES][i / TILES] = 0;
-        pin(sums[i % TILES][i / TILES]);
-    }
-}
-
 template <int TOKENS>
 DEVICE void multiply_tile(float (&totals)[TILES][SUMS], const gemm_args &args,
                           weight_reader &reader, int columns, int lane) {
@@ -175,15 +117,12 @@ DEVICE void multiply_tile(float (&totals)[TILES][SUMS], const gemm_args &args,
     UNROLL for (int i = 0; i < TILES * SUMS; i++) totals[i / SUMS][i % SUMS] = 0.0f;
     __builtin_assume(columns > 0);
     NO_UNROLL for (; columns > 0; columns -= ROUND_K) {
-        u32 w_scales[TILES][2]; // they came with the round's first words
-        UNROLL for (int i = 0; W_GROUP_SCALES && i < 2 * TILES; i++) w_scales[i / 2][i % 2] =
-            stored_scale(next.packed[i / 2], 0, i % 2);
+        u32 w_scales[TILES][2];
+        keep_scales(w_scales, next.packed);
         multiply_round<TOKENS>(sums, args, reader, next, columns, false, held);
         wait_for_sums<TOKENS>(sums);
         release_stage(reader, held);
         promote<TOKENS>(totals, sums, w_scales, held, lane);
-        if (X_GROUP_SCALES)
-            barrier_arrive(&header().scales_empty[held]);
     }
 #endif
     advance(reader.cursor, args.stages);

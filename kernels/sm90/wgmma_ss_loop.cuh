@@ -10,7 +10,7 @@
 //
 // The 8-bit tensor cores keep few bits, so each stage's sums are added into FP32 totals, times the
 // stage's group scales. A lane has only two tokens and two weight scales for that, which is why
-// this loop is faster than wgmma_loop.cuh's. One warpgroup adds while another multiplies.
+// this loop is faster than wgmma.cu's. One warpgroup adds while another multiplies.
 #pragma once
 
 #include "sm90/wgmma_ss_scales.cuh"

@@ -276,6 +276,7 @@ static void every_tile(void) {
         {FP8_BLOCKS, FP8_GROUPS},
         {{NIB_INT4, 128, 1, NIB_F16, NIB_HAS_ZERO_POINTS}, plain(NIB_BF16)},
         {plain(NIB_INT4), plain(NIB_FP8)},
+        {{NIB_INT4, 128, 1, NIB_BF16, 0}, plain(NIB_FP8)},
     };
     for (int i = 0; i < NIB_COUNT(cases); i++) {
         nib_weights_desc desc = layer(NIB_SM90, cases[i][0], cases[i][1]);

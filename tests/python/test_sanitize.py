@@ -1,4 +1,4 @@
-"""A small case of each GPU kernel family, for `compute-sanitizer python -m pytest -m sanitize`."""
+"""A small case of each GPU kernel family, for compute-sanitizer; see docs/testing.md."""
 
 import pytest
 import torch
@@ -40,6 +40,7 @@ def run_and_unpack(backend, weights, acts, **options):
     ("q5_0", "f16"),
     ("q4_k", "q8_1"),
     ("iq1_m", "bf16"),
+    (Encoding("int4", 128, scale_type="bf16"), "fp8"),
     (Encoding("fp8", 128, 128), Encoding("fp8", 128)),
 )
 def test_routes(backend, weights, acts):
