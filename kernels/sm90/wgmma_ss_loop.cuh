@@ -93,6 +93,9 @@ DEVICE void multiply_four_stages(float (&totals)[SUMS], const gemm_args &args,
 template <int LIVE>
 DEVICE void multiply_tile(float (&totals)[PIECES][SUMS], const gemm_args &args,
                           operand_reader &reader, int steps) {
+    // Or ptxas would clear the other pieces' totals after every stage.
+    UNROLL for (int j = LIVE * SUMS; LIVE && j < PIECES * SUMS; j++)
+        pin(totals[j / SUMS][j % SUMS]);
     wait_for_scales(reader.scales);
     piece_scales next = read_scales(reader.scales, 0, 0);
     wait_for_stage(reader);
