@@ -6,8 +6,8 @@
 #include "cpu/simd/avx512.h"
 #include "cpu/simd/dot_in_shorts.h"
 
-INLINE vshort multiply_byte_pairs(vbits w, int32_t x) {
-    return (vshort)_mm512_maddubs_epi16((__m512i)w, _mm512_set1_epi32(x));
+INLINE vshort multiply_byte_pairs(vbits w, vbits x) {
+    return (vshort)_mm512_maddubs_epi16((__m512i)w, (__m512i)x);
 }
 
 const cpu_kernels avx512_kernels = KERNELS;

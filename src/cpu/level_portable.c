@@ -2,7 +2,8 @@
 #define LANES 4
 #define TARGET
 #include "cpu/simd/epilogue.h"
-#include "cpu/simd/product.h"
+#include "cpu/simd/stream.h"
+#include "cpu/simd/tiles.h"
 
 INLINE vint load_u8(const uint8_t *at) { return (vint){at[0], at[1], at[2], at[3]}; }
 
@@ -31,6 +32,17 @@ INLINE vbits look_up_bytes(byte_table table, vbits indices) {
     for (size_t i = 0; i < sizeof bytes; i++)
         bytes[i] = table[bytes[i]];
     return load(bytes);
+}
+
+INLINE void load_entries(const uint32_t *table, int count, const uint16_t *indices, vbits *words) {
+    for (int i = 0; i < count; i++)
+        words[i] = (vbits){table[count * indices[0] + i], table[count * indices[2] + i],
+                           table[count * indices[4] + i], table[count * indices[6] + i]};
+}
+
+INLINE vbits negate_bytes(vbits bytes, vbits signs) {
+    vbytes is_negative = (vbytes)((vsigned_bytes)signs < 0);
+    return (vbits)(((vbytes)bytes ^ is_negative) - is_negative);
 }
 
 const cpu_kernels portable_kernels = KERNELS;

@@ -32,9 +32,9 @@ cpu_packing cpu_packing_of(const nib_weights_desc *desc) {
     bool split = desc->halves == NIB_HALVES_SPLIT;
     cpu_packing p = {form_of(encoding->format, encoding->flags & NIB_HAS_ZERO_POINTS)};
     describe_header(desc, &p);
-    int64_t span = info->block ? info->block : encoding->group ? encoding->group : desc->k;
-    while ((int64_t)BLOCK << p.header_shift < span)
-        p.header_shift++;
+    p.header_shift = header_shift_of(info->block       ? info->block
+                                     : encoding->group ? encoding->group
+                                                       : desc->k);
 
     p.halves = desc->halves;
     p.n = desc->n;

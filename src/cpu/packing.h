@@ -40,7 +40,7 @@ typedef struct weight_form {
  * to twice its value, an integer, and sums are scaled back. */
 enum { BYTE_ZERO = 128, E2M1_ZERO = 12 };
 
-/* No loop gains from codes that are narrower still. */
+/* These also hold E2M1. Only one loop gains from codes that are narrower still. */
 enum { SMALL_CODE_BITS = 5 };
 
 /* Kernels call these with constants. */
@@ -81,6 +81,11 @@ FOLDED int words_at(const gguf_layout *layout) {
 FOLDED int small_bytes_at(const gguf_layout *layout) {
     const block_array *small = &layout->small;
     return small->high.width && small->high.at < small->low.at ? small->high.at : small->low.at;
+}
+
+/* The least for which a header serves `cols` columns. */
+FOLDED int header_shift_of(int64_t cols) {
+    return cols > BLOCK ? 64 - __builtin_clzll((uint64_t)(cols - 1) / BLOCK) : 0;
 }
 
 typedef struct cpu_packing {

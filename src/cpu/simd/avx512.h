@@ -6,7 +6,8 @@
 
 #define LANES 16
 #include "cpu/simd/epilogue.h"
-#include "cpu/simd/product.h"
+#include "cpu/simd/stream.h"
+#include "cpu/simd/tiles.h"
 
 INLINE vint load_u8(const uint8_t *at) {
     return (vint)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)at));

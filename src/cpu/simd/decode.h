@@ -2,7 +2,9 @@
 #ifndef NIB_SIMD_DECODE_H
 #define NIB_SIMD_DECODE_H
 
-#include "cpu/simd/verbatim.h"
+#include "cpu/simd/grid_loads.h"
+#include "cpu/simd/grid_permutations.h"
+#include "cpu/simd/trits.h"
 
 /* Of one part of a block. */
 typedef struct part_scales {
@@ -65,8 +67,7 @@ INLINE part_scales read_scales(const cpu_packing *p, kernel_shape shape, panel_l
                                int64_t block, int part) {
     scale_kind kind = row_of(shape)->scale;
     /* A constant shift lets the parts of a GGUF block share their loads. */
-    int shift =
-        kind == SCALE_INLINE ? __builtin_ctz(row_of(shape)->block / BLOCK) : p->header_shift;
+    int shift = kind == SCALE_INLINE ? header_shift_of(row_of(shape)->block) : p->header_shift;
     const uint8_t *header = w.panel + (block >> shift) * p->header_bytes;
     if (row_of(shape)->gguf.grid.kind)
         return (part_scales){
@@ -96,14 +97,26 @@ INLINE part_scales read_scales(const cpu_packing *p, kernel_shape shape, panel_l
 typedef struct block_codes {
     const uint8_t *lines;
     vint zero;
-    vbits quads[BLOCK / 4]; /* of verbatim weights, in place of the lines */
+    vbits quads[QUADS]; /* of verbatim weights, in place of the lines */
 } block_codes;
 
+INLINE void read_verbatim(kernel_shape shape, verbatim_block block, const early_codes *early,
+                          vbits quads[QUADS]) {
+    if (row_of(shape)->gguf.has_trits)
+        UNROLLED (unsigned i = 0; i < QUADS; i++)
+            quads[i] = reads_trits_early(shape) ? early->quads[i] : read_trit_quad(block, 4 * i);
+    else if (loads_entries(shape))
+        UNROLLED (unsigned i = 0; i < QUADS; i++)
+            quads[i] = read_grid_levels(shape, block, early, i);
+    else
+        read_grid_codes(shape, block, quads);
+}
+
 INLINE block_codes codes_at(const cpu_packing *p, kernel_shape shape, panel_lanes w, int64_t block,
-                            const early_entries *entries) {
+                            const early_codes *early) {
     block_codes codes = {.zero = splat_int(shape.form.zero)};
     if (shape.form.is_verbatim)
-        read_verbatim(p, shape, w, block, entries, codes.quads);
+        read_verbatim(shape, verbatim_at(p, shape, w, block), early, codes.quads);
     else
         codes.lines = w.panel + p->codes_offset + block * row_of(shape)->bits * LINE +
                       w.lane * (shape.form.format == NIB_F16 ? 2 : 4);
@@ -124,15 +137,18 @@ INLINE vbits read_plane(const uint8_t *lines, int width, unsigned quad) {
     return shifted_plane(lines, width, quad, 0) & 0x01010101U * ((1U << width) - 1);
 }
 
+INLINE byte_table unsigned_levels(kernel_shape shape) {
+    byte_table levels;
+    memcpy(&levels, CODEBOOKS[row_of(shape)->gguf.codebook], sizeof levels);
+    return levels + (uint8_t)shape.form.zero;
+}
+
 /* From codes, one to a byte, to the unsigned integers that they stand for. */
 INLINE vbits through_table(kernel_shape shape, vbits codes) {
     const byte_table e2m1 = {0, 1, 2, 3, 4, 6, 8, 12, 0, 255, 254, 253, 252, 250, 248, 244};
-    byte_table levels;
-    memcpy(&levels, CODEBOOKS[row_of(shape)->gguf.codebook], sizeof levels);
     if (row_of(shape)->element == ELEMENT_E2M1)
         return look_up_bytes(e2m1 + (uint8_t)E2M1_ZERO, codes);
-    return row_of(shape)->gguf.codebook ? look_up_bytes(levels + (uint8_t)shape.form.zero, codes)
-                                        : codes;
+    return row_of(shape)->gguf.codebook ? look_up_bytes(unsigned_levels(shape), codes) : codes;
 }
 
 /* Four unsigned bytes to a lane. */
@@ -210,7 +226,7 @@ INLINE vbits read_pair(kernel_shape shape, block_codes block, unsigned pair) {
 /* What meets word `index` of a block of X. */
 INLINE vbits read_word(kernel_shape shape, block_codes block, unsigned index) {
     if (shape.form.is_verbatim)
-        return through_table(shape, block.quads[index]);
+        return loads_entries(shape) ? block.quads[index] : through_table(shape, block.quads[index]);
     if (shape.route == ROUTE_INT8)
         return has_common_zero(shape) ? read_levelled_quad(shape, block, index, COMMON_ZERO)
                                       : read_quad(shape, block.lines, index);
@@ -225,15 +241,21 @@ INLINE int unrolled_words(kernel_shape shape) {
 
 /* ---- A chunk, decoded for the first-level cache ---- */
 
-/* It lies as [vector][block][part]. A part is its part_scales, or only the scale if there are no
- * offsets, and then its words. The int8 route needs the most room. */
+/* A part is its part_scales, or only the scale if there are no offsets, and then its words. If the
+ * input is flipped, the words are magnitudes, and their flips and the part's start follow them. */
+enum { SCALE_VECTORS = 3, FLIPPED_VECTORS = 1 + 2 * QUADS + 1 };
+
+/* It lies as [vector][block][part]. The int8 route needs the most room. */
 typedef struct decoded_chunk {
-    vbits vectors[STRIP_VECTORS * MAX_CHUNK_BLOCKS * (2 * 3 + 8)];
+    vbits vectors[STRIP_VECTORS * MAX_CHUNK_BLOCKS *
+                  (LANES == 8 ? FLIPPED_VECTORS : 2 * SCALE_VECTORS + QUADS)];
 } decoded_chunk;
 
-INLINE int scale_vectors(kernel_shape shape) { return shape.form.has_offsets ? 3 : 1; }
+INLINE int scale_vectors(kernel_shape shape) { return shape.form.has_offsets ? SCALE_VECTORS : 1; }
 
-INLINE int part_vectors(kernel_shape shape) { return scale_vectors(shape) + part_words(shape); }
+INLINE int part_vectors(kernel_shape shape) {
+    return flips_input(shape) ? FLIPPED_VECTORS : scale_vectors(shape) + part_words(shape);
+}
 
 /* A block's first part. */
 INLINE vbits *decoded_at(const decoded_chunk *chunk, kernel_shape shape, int vector, int block) {
@@ -244,6 +266,16 @@ INLINE vbits *decoded_at(const decoded_chunk *chunk, kernel_shape shape, int vec
 INLINE part_scales decoded_scales(kernel_shape shape, const vbits *part) {
     return shape.form.has_offsets ? (part_scales){(vfloat)part[0], (vfloat)part[1], (vint)part[2]}
                                   : (part_scales){(vfloat)part[0]};
+}
+
+/* Returns their end. */
+INLINE vbits *write_scales(kernel_shape shape, const part_scales *scales, vbits *to) {
+    *to++ = (vbits)scales->scale;
+    if (shape.form.has_offsets) {
+        *to++ = (vbits)scales->offset;
+        *to++ = (vbits)scales->zero;
+    }
+    return to;
 }
 
 /* Weights are fetched a chunk ahead, evenly under the work. Decoding a vector counts as a row. */
@@ -278,6 +310,20 @@ OUTLINE vbits *widen(vbits *words, int quads, cpu_route route, int zero) {
     return words + (quads << route);
 }
 
+/* Turns a block's quads into what a flipped input meets, in place, and returns its end. */
+INLINE vbits *split_signs(vbits *words) {
+    vshort start = {0};
+    UNROLLED (int i = 0; i < QUADS; i++) {
+        vbits levels = words[i] ^ 0x01010101U * BYTE_ZERO,
+              flips = (vbits)((vsigned_bytes)levels < 0);
+        words[i] = negate_bytes(levels, levels);
+        words[QUADS + i] = flips;
+        start -= multiply_byte_pairs(words[i], flips);
+    }
+    words[2 * QUADS] = (vbits)multiply_short((vint)start, 0x10001);
+    return words + 2 * QUADS + 1;
+}
+
 INLINE void decode(kernel_shape shape, const weight_strip *w, cpu_route route, int64_t first,
                    int blocks, prefetcher *fetcher, decoded_chunk *chunk) {
     const cpu_packing p = *w->packing;
@@ -287,25 +333,24 @@ INLINE void decode(kernel_shape shape, const weight_strip *w, cpu_route route, i
         panel_lanes lanes = lanes_of(w, vector);
         kernel_shape stored = {shape.form.is_verbatim ? route : shape.route, shape.form};
         vbits *to = decoded_at(chunk, stored, vector, 0);
-        early_entries entries;
-        look_up_early(&p, shape, lanes, first, blocks, &entries);
+        early_codes early[MAX_CHUNK_BLOCKS];
+        for (int i = 0; loads_entries(shape) && i < blocks; i++)
+            read_indices(shape, verbatim_at(&p, shape, lanes, first + i), &early[i]);
         for (int64_t block = first; block < first + blocks; block++) {
             prefetch_share(&ahead, 1);
-            block_codes codes = codes_at(&p, shape, lanes, block, &entries);
+            block_codes codes = codes_at(&p, shape, lanes, block, &early[block - first]);
             UNROLLED (int part = 0; part < shape.form.parts; part++) {
                 part_scales scales = read_scales(&p, shape, lanes, block, part);
                 enter_part(shape, &scales, &codes);
-                *to++ = (vbits)scales.scale;
-                if (shape.form.has_offsets) {
-                    *to++ = (vbits)scales.offset;
-                    *to++ = (vbits)scales.zero;
-                }
+                to = write_scales(shape, &scales, to);
                 int words = part_words(shape), run = unrolled_words(shape);
                 ROLLED (int turn = 0; turn < words / run; turn++)
                     UNROLLED (int i = 0; i < run; i++)
                         *to++ = read_word(shape, codes, part * words + turn * run + i);
                 if (stored.route != shape.route)
                     to = widen(to - words, words, route, shape.form.zero);
+                if (flips_input(shape))
+                    to = split_signs(to - words);
             }
         }
     }

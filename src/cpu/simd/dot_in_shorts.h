@@ -4,19 +4,13 @@
 
 #include "cpu/simd/vector.h"
 
-typedef int16_t vshort __attribute__((vector_size(4 * LANES)));
-
-/* Unsigned bytes of `w` times signed bytes of `x`, with each two neighbours added. */
-INLINE vshort multiply_byte_pairs(vbits w, int32_t x);
-
-/* Of codes below 2^bits, the products of 2^(7 - bits) words can be summed in 16 bits. */
 INLINE vint dot_field(const vbits *w, const int32_t *x, int bits, int shift, uint32_t mask) {
-    int run = 1 << (7 - bits);
+    int run = words_in_a_short(bits);
     vint total = {0};
     UNROLLED (int first = 0; first < DOT_WORDS; first += run) {
         vshort sum = {0};
         UNROLLED (int i = first; i < first + run; i++)
-            sum += multiply_byte_pairs(w[i] >> shift & mask, x[i]);
+            sum += multiply_byte_pairs(w[i] >> shift & mask, (vbits)splat_int(x[i]));
         total += multiply_short((vint)sum, 0x10001 << shift);
     }
     return total;

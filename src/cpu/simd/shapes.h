@@ -30,6 +30,14 @@ INLINE bool has_common_zero(kernel_shape shape) {
            shape.form.code_bits == SMALL_CODE_BITS && shape.form.parts == 1;
 }
 
+/* Whether tiles multiply whole bytes' magnitudes by X, with its bits flipped where a weight is
+ * negative. That takes one product of bytes in place of two. A flipped element is -x - 1, so a
+ * part starts from the sum of those weights' magnitudes. */
+INLINE bool flips_input(kernel_shape shape) {
+    return LANES == 8 && shape.route == ROUTE_INT8 && shape.form.code_bits == 8 &&
+           !shape.form.has_offsets && shape.form.parts == 1;
+}
+
 /* Defines `work##_of[format](w, route, ...)`, which calls `work(shape, w, ...)` with a constant
  * shape. The preprocessor cannot count the table's rows, so it makes a function for each of 64
  * numbers, in octal. Those that are no format of weights are empty. Verbatim weights are costly to

@@ -34,6 +34,9 @@ typedef float vfloat __attribute__((vector_size(4 * LANES)));
 typedef int32_t vint __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vbits __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vhalves __attribute__((vector_size(4 * LANES)));
+typedef int16_t vshort __attribute__((vector_size(4 * LANES)));
+typedef uint8_t vbytes __attribute__((vector_size(4 * LANES)));
+typedef int8_t vsigned_bytes __attribute__((vector_size(4 * LANES)));
 typedef uint8_t byte_table __attribute__((vector_size(16)));
 
 enum {
@@ -62,22 +65,6 @@ INLINE bool any_bits(vint value);
 /* Of bytes below 16. */
 INLINE vbits look_up_bytes(byte_table table, vbits indices);
 
-/* Replaces each half of each lane by its entry in a table of 2^bits, from 256, which has a spare
- * entry at its end. With 16 lanes, `count` is 2 or 4. */
-#if LANES == 16
-INLINE void look_up_entries(const uint16_t *table, int bits, vbits *indices, int count);
-#else
-/* Scalar loads beat AVX2's gathers. `volatile` keeps the compiler from extracting the lanes. */
-INLINE void look_up_entries(const uint16_t *table, int bits, vbits *indices, int count) {
-    (void)bits;
-    for (volatile vbits *at = indices; at < indices + count; at++)
-        UNROLLED (int lane = 0; lane < LANES; lane++) {
-            uint32_t both = (*at)[lane];
-            (*at)[lane] = table[both & 0xFFFF] | (uint32_t)table[both >> 16] << 16;
-        }
-}
-#endif
-
 /* Only some levels have the rest. */
 INLINE vbits absent(vbits arguments) {
     (void)arguments;
@@ -96,11 +83,42 @@ INLINE vint multiply_short(vint a, int32_t b);
 #define multiply_short(a, b) ((vint)absent((vbits)(a)))
 #endif
 
+#if LANES >= 8 && !HAS_VNNI
+/* Unsigned bytes of `w` times signed bytes of `x`, with each two neighbours added. */
+INLINE vshort multiply_byte_pairs(vbits w, vbits x);
+#else
+#define multiply_byte_pairs(w, x) ((vshort)absent((w) + (x)))
+#endif
+
+#if LANES == 8
+/* Hides where a value came from. GCC would otherwise regroup the terms of sums until they spill,
+ * and turn comparisons into slower selections. */
+INLINE vbits pinned(vbits value);
+#else
+#define pinned(value) absent(value)
+#endif
+
 #if LANES == 16
 /* By the low 4 bits of each lane. */
 INLINE vfloat look_up_floats(vfloat table, vbits indices);
+
+/* Replaces each half of each lane by its entry in a table of 2^bits, from 256, which has a spare
+ * entry at its end. `count` is 2 or 4. */
+INLINE void look_up_entries(const uint16_t *table, int bits, vbits *indices, int count);
 #else
 #define look_up_floats(table, indices) ((vfloat)absent((vbits)(table) + (indices)))
+#define look_up_entries(table, bits, indices, count) absent(*(indices))
+#endif
+
+#if LANES < 16
+/* Loads an entry of `count` words, 1 or 2, for each lane. Its index is `indices[2 * lane]`. */
+INLINE void load_entries(const uint32_t *table, int count, const uint16_t *indices, vbits *words);
+
+/* Negates each byte whose byte of `signs` is negative. That is 0 only if the byte is. */
+INLINE vbits negate_bytes(vbits bytes, vbits signs);
+#else
+#define load_entries(table, count, indices, words) (*(words) = absent(load(indices)))
+#define negate_bytes(bytes, signs) absent((bytes) + (signs))
 #endif
 
 #if HAS_VNNI
@@ -128,6 +146,9 @@ INLINE vfloat splat(float value) { return value - (vfloat){0}; }
 INLINE vbits lane_numbers(void) {
     return load((const uint32_t[]){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15});
 }
+
+/* How many words' byte pairs can be summed in 16 bits, for codes below 2^bits. */
+INLINE int words_in_a_short(int bits) { return 1 << (7 - bits); }
 
 INLINE vfloat to_float(vint value) { return __builtin_convertvector(value, vfloat); }
 INLINE vint truncated(vfloat value) { return __builtin_convertvector(value, vint); }
