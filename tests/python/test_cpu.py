@@ -81,7 +81,7 @@ def depth(weights, acts):
 def test_every_kernel(cpu, level, weights, acts):
     k = depth(weights, acts)
     layer = f32_layer(cpu, cpu.sample.weights(weights, 75, k), acts, level)
-    for m in (1, 15):  # decoded in registers, and tiles of each height
+    for m in (1, 4, 5, 15):  # decoded in registers, and tiles of each height
         layer.check(cpu.sample.matrix(acts, m, k), bias=cpu.sample.normal(75))
         assert layer.plan.cpu_level == level
 

@@ -97,29 +97,37 @@ INLINE part_scales read_scales(const cpu_packing *p, kernel_shape shape, panel_l
 typedef struct block_codes {
     const uint8_t *lines;
     vint zero;
-    vbits quads[QUADS]; /* of verbatim weights, in place of the lines */
+    /* Verbatim weights have these in place of the lines. */
+    verbatim_block verbatim;
+    const early_codes *early;
+    vbits quads[QUADS];
 } block_codes;
 
-INLINE void read_verbatim(kernel_shape shape, verbatim_block block, const early_codes *early,
-                          vbits quads[QUADS]) {
+/* Whether each entry is loaded where it is used, so that loads and products overlap. */
+INLINE bool loads_late(kernel_shape shape) { return loads_entries(shape) && !shape.for_tiles; }
+
+INLINE void read_verbatim(kernel_shape shape, block_codes *codes) {
     if (row_of(shape)->gguf.has_trits)
         UNROLLED (unsigned i = 0; i < QUADS; i++)
-            quads[i] = reads_trits_early(shape) ? early->quads[i] : read_trit_quad(block, 4 * i);
+            codes->quads[i] = reads_trits_early(shape) ? codes->early->quads[i]
+                                                       : read_trit_quad(codes->verbatim, 4 * i);
     else if (loads_entries(shape))
         UNROLLED (unsigned i = 0; i < QUADS; i++)
-            quads[i] = read_grid_levels(shape, block, early, i);
+            codes->quads[i] = read_grid_levels(shape, codes->verbatim, codes->early, i);
     else
-        read_grid_codes(shape, block, quads);
+        read_grid_codes(shape, codes->verbatim, codes->quads);
 }
 
 INLINE block_codes codes_at(const cpu_packing *p, kernel_shape shape, panel_lanes w, int64_t block,
                             const early_codes *early) {
-    block_codes codes = {.zero = splat_int(shape.form.zero)};
+    block_codes codes = {.zero = splat_int(shape.form.zero), .early = early};
     if (shape.form.is_verbatim)
-        read_verbatim(shape, verbatim_at(p, shape, w, block), early, codes.quads);
+        codes.verbatim = verbatim_at(p, shape, w, block);
     else
         codes.lines = w.panel + p->codes_offset + block * row_of(shape)->bits * LINE +
                       w.lane * (shape.form.format == NIB_F16 ? 2 : 4);
+    if (shape.form.is_verbatim && !loads_late(shape))
+        read_verbatim(shape, &codes);
     return codes;
 }
 
@@ -225,6 +233,8 @@ INLINE vbits read_pair(kernel_shape shape, block_codes block, unsigned pair) {
 
 /* What meets word `index` of a block of X. */
 INLINE vbits read_word(kernel_shape shape, block_codes block, unsigned index) {
+    if (loads_late(shape))
+        return read_grid_levels(shape, block.verbatim, block.early, index);
     if (shape.form.is_verbatim)
         return loads_entries(shape) ? block.quads[index] : through_table(shape, block.quads[index]);
     if (shape.route == ROUTE_INT8)

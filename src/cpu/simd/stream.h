@@ -4,7 +4,7 @@
 
 #include "cpu/simd/product.h"
 
-enum { STREAM_LEAD_BYTES = 8192 };
+enum { PANEL_VECTORS = PANEL / LANES, STREAM_LEAD_BYTES = 8192 };
 
 /* __builtin_prefetch's name for the second-level cache, which has more misses in flight than the
  * first, and so draws more of memory's bandwidth. */
@@ -95,53 +95,74 @@ INLINE void read_early(const cpu_packing *p, kernel_shape shape, panel_lanes w, 
         }
 }
 
-/* Prefetches walk straight through memory, and so meet the next panel's headers on their way. */
-INLINE void stream_panel(kernel_shape shape, const weight_strip *w, const uint8_t *panel,
-                         const uint8_t *x, float sums[PANEL]) {
-    enum { VECTORS = PANEL / LANES };
-    if (shape.route == ROUTE_INT8 && !HAS_INT8)
+/* `at` is the block's place in its chunk. */
+INLINE vfloat stream_block(const cpu_packing *p, kernel_shape shape, panel_lanes w, int64_t block,
+                           const early_chunk *early, int64_t at, const input_block *x, vfloat sum) {
+    block_codes codes = codes_at(p, shape, w, block, &early->codes[at]);
+    UNROLLED (int half = 0; half < shape.form.parts; half++) {
+        part_scales scales = early_run(shape) ? decoded_scales(shape, early->scales[at][half])
+                                              : read_scales(p, shape, w, block, half);
+        enter_part(shape, &scales, &codes);
+        sum = add_part(shape, sum, stream_part(shape, &scales, codes, x, half), &scales, x, half);
+    }
+    return sum;
+}
+
+/* Of a strip's two. A core draws more of memory's bandwidth from two places than from one, which
+ * gains where decoding is light. */
+INLINE int panels_at_once(kernel_shape shape) {
+    return LANES == 8 && shape.route == ROUTE_INT8 && !early_run(shape) ? 2 : 1;
+}
+
+/* Prefetches walk straight through a panel, and on to the headers of the one that takes its place.
+ */
+INLINE void prefetch_block(const cpu_packing *p, kernel_shape shape, const uint8_t *panel,
+                           int64_t at) {
+    int64_t skipped = at < p->panel_bytes ? 0 : (panels_at_once(shape) - 1) * p->panel_bytes;
+    UNROLLED (int line = 0; line <= row_of(shape)->bits / PANEL_VECTORS; line++)
+        __builtin_prefetch(panel + at + skipped + line * LINE, 0, TO_LEVEL_2);
+}
+
+/* From the strip's panel `index`, unless that was taken with the one before. */
+INLINE void stream_panels(kernel_shape shape, const weight_strip *w, int index, const uint8_t *x,
+                          float to[STRIP]) {
+    int count = panels_at_once(shape);
+    if ((shape.route == ROUTE_INT8 && !HAS_INT8) || index % count)
         return;
-    const cpu_packing p = *w->packing;
-    const uint8_t *ahead = panel + p.codes_offset + STREAM_LEAD_BYTES;
-    int64_t pace = ceil_div(p.panel_bytes, p.blocks * VECTORS);
-    for (int64_t first = 0; first < p.blocks; first += chunk_blocks(shape.route))
+    const cpu_packing packing = *w->packing, *p = &packing;
+    const uint8_t *const panels[2] = {w->panels[index], w->panels[1]};
+    int64_t ahead = p->codes_offset + STREAM_LEAD_BYTES / count;
+    int64_t pace = ceil_div(p->panel_bytes, p->blocks * PANEL_VECTORS);
+    for (int64_t first = 0; first < p->blocks; first += chunk_blocks(shape.route))
         ROLLED (int lane = 0; lane < PANEL; lane += LANES) {
-            panel_lanes lanes = {panel, lane};
-            int64_t end = min_i64(first + chunk_blocks(shape.route), p.blocks);
-            bool is_early = early_run(shape);
+            int64_t end = min_i64(first + chunk_blocks(shape.route), p->blocks);
             early_chunk early;
-            if (is_early)
-                read_early(&p, shape, lanes, first, end, &early);
-            vfloat sum = splat(0);
+            if (early_run(shape))
+                read_early(p, shape, (panel_lanes){panels[0], lane}, first, end, &early);
+            vfloat sums[2] = {0};
             for (int64_t block = first; block < end; block++, ahead += pace) {
-                UNROLLED (int line = 0; line <= row_of(shape)->bits / VECTORS; line++)
-                    __builtin_prefetch(ahead + line * LINE, 0, TO_LEVEL_2);
                 const input_block *input =
                     (const input_block *)(x + block * input_block_bytes(shape.route));
-                block_codes codes = codes_at(&p, shape, lanes, block, &early.codes[block - first]);
-                UNROLLED (int half = 0; half < shape.form.parts; half++) {
-                    part_scales scales =
-                        is_early ? decoded_scales(shape, early.scales[block - first][half])
-                                 : read_scales(&p, shape, lanes, block, half);
-                    enter_part(shape, &scales, &codes);
-                    sum = add_part(shape, sum, stream_part(shape, &scales, codes, input, half),
-                                   &scales, input, half);
+                UNROLLED (int i = 0; i < count; i++) {
+                    prefetch_block(p, shape, panels[i], ahead);
+                    sums[i] = stream_block(p, shape, (panel_lanes){panels[i], lane}, block, &early,
+                                           block - first, input, sums[i]);
                 }
             }
-            add_to(sums + lane, sum);
+            UNROLLED (int i = 0; i < count; i++)
+                add_to(to + (index + i) * PANEL + lane, sums[i]);
         }
 }
 
-FOR_EACH_FORMAT(stream_panel,
-                (const weight_strip *w, cpu_route route, const uint8_t *panel, const uint8_t *x,
-                 float *sums),
-                panel, x, sums);
+FOR_EACH_FORMAT(stream_panels,
+                (const weight_strip *w, cpu_route route, int index, const uint8_t *x, float *sums),
+                index, x, sums);
 
 static TARGET void stream(const weight_strip *w, cpu_route route, const uint8_t *x,
                           float sums[STRIP]) {
     memset(sums, 0, STRIP * sizeof *sums);
     for (int i = 0; i < 2; i++)
-        stream_panel_of[w->packing->form.format](w, route, w->panels[i], x, sums + i * PANEL);
+        stream_panels_of[w->packing->form.format](w, route, i, x, sums);
 }
 
 #endif
