@@ -40,7 +40,7 @@ typedef struct weight_form {
  * to twice its value, an integer, and sums are scaled back. */
 enum { BYTE_ZERO = 128, E2M1_ZERO = 12 };
 
-/* These also hold E2M1. Only one loop gains from codes that are narrower still. */
+/* Narrower codes gain only in AVX2's loops, which find them with has_nibbles. */
 enum { SMALL_CODE_BITS = 5 };
 
 /* Kernels call these with constants. */

@@ -95,12 +95,11 @@ INLINE part_scales read_scales(const cpu_packing *p, kernel_shape shape, panel_l
 
 /* A vector's view of a block of codes, with the zero of the part that is being read. */
 typedef struct block_codes {
-    const uint8_t *lines;
     vint zero;
-    /* Verbatim weights have these in place of the lines. */
+    vbits quads[QUADS]; /* verbatim weights have this and the next two in place of the lines */
     verbatim_block verbatim;
     const early_codes *early;
-    vbits quads[QUADS];
+    const uint8_t *lines;
 } block_codes;
 
 /* Whether each entry is loaded where it is used, so that loads and products overlap. */
@@ -324,8 +323,8 @@ OUTLINE vbits *widen(vbits *words, int quads, cpu_route route, int zero) {
 INLINE vbits *split_signs(vbits *words) {
     vshort start = {0};
     UNROLLED (int i = 0; i < QUADS; i++) {
-        vbits levels = words[i] ^ 0x01010101U * BYTE_ZERO,
-              flips = (vbits)((vsigned_bytes)levels < 0);
+        vbits levels = words[i] ^ 0x01010101U * BYTE_ZERO;
+        vbits flips = (vbits)((vsigned_bytes)levels < 0);
         words[i] = negate_bytes(levels, levels);
         words[QUADS + i] = flips;
         start -= multiply_byte_pairs(words[i], flips);

@@ -48,6 +48,7 @@ INLINE bool sums_in_shorts(kernel_shape shape) {
     return LANES == 8 && shape.route == ROUTE_INT8 && shape.form.code_bits < 8;
 }
 
+/* Of a part's words, how many are summed before they are widened. */
 INLINE int run_of(kernel_shape shape, int code_bits) {
     return (int)min_i64(words_in_a_short(code_bits), part_words(shape));
 }

@@ -10,6 +10,7 @@ INLINE bool is_tile_of_shorts(kernel_shape shape) {
     return sums_in_shorts(shape) || flips_input(shape);
 }
 
+/* A tile of shorts has two sums for each vector of each row, and 16 registers. */
 INLINE int tile_rows(kernel_shape shape) {
     return is_tile_of_shorts(shape) ? TILE_ROWS / 2 : TILE_ROWS;
 }

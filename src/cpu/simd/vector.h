@@ -114,7 +114,7 @@ INLINE void look_up_entries(const uint16_t *table, int bits, vbits *indices, int
 /* Loads an entry of `count` words, 1 or 2, for each lane. Its index is `indices[2 * lane]`. */
 INLINE void load_entries(const uint32_t *table, int count, const uint16_t *indices, vbits *words);
 
-/* Negates each byte whose byte of `signs` is negative. That is 0 only if the byte is. */
+/* Negates each byte whose byte of `signs` is negative. Only a byte of 0 may have a sign of 0. */
 INLINE vbits negate_bytes(vbits bytes, vbits signs);
 #else
 #define load_entries(table, count, indices, words) (*(words) = absent(load(indices)))
