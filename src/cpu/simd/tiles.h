@@ -57,27 +57,32 @@ INLINE void tile_part(kernel_shape shape, int rows, const vbits *const *w, const
         }
 }
 
-INLINE void tile_part_in_shorts(kernel_shape shape, int rows, const vbits *const *w,
-                                const uint8_t *x, int half, vfloat sums[][MAX_VECTORS]) {
+/* Word `index` of a part, for one row and one vector. The total starts only when it is first added
+ * to, since it would hold a register until then. */
+INLINE void tile_word(kernel_shape shape, const vbits *w, const input_block *x, int half, int index,
+                      short_sum *part, vfloat *sum) {
     bool flips = flips_input(shape);
     int words = part_words(shape), run = flips ? 1 : run_of(shape, shape.form.code_bits);
+    const vbits *own = w + scale_vectors(shape);
+    vbits elements = (vbits)splat_int(x->words[half * words + index]);
+    part_scales scales = decoded_scales(shape, w);
+    if (index + 1 == run)
+        part->total = flips ? (vint)own[2 * words] : (vint)part_start(shape, &scales, x, half);
+    add_word(run, index, own[index], flips ? elements ^ own[words + index] : elements, part);
+    if (index + 1 == words)
+        *sum = add_part(shape, *sum, (vfloat)part->total, &scales, x, half);
+}
+
+/* Clang unrolls the outer loop only if its bound is a literal. */
+INLINE void tile_part_in_shorts(kernel_shape shape, int rows, const vbits *const *w,
+                                const uint8_t *x, int half, vfloat sums[][MAX_VECTORS]) {
     short_sum parts[TILE_ROWS][MAX_VECTORS];
-    UNROLLED (int i = 0; i < words; i++)
+    UNROLLED (int i = 0; i < QUADS; i++)
         UNROLLED (int row = 0; row < rows; row++)
-            UNROLLED (int v = 0; v < MAX_VECTORS; v++) {
-                const input_block *input = input_at(x, shape.route, row);
-                const vbits *own = w[v] + scale_vectors(shape);
-                vbits elements = (vbits)splat_int(input->words[half * words + i]);
-                part_scales scales = decoded_scales(shape, w[v]);
-                if (i + 1 == run) /* any sooner, it would hold a register */
-                    parts[row][v].total = flips ? (vint)own[2 * words]
-                                                : (vint)part_start(shape, &scales, input, half);
-                add_word(run, i, own[i], flips ? elements ^ own[words + i] : elements,
-                         &parts[row][v]);
-                if (i + 1 == words)
-                    sums[row][v] = add_part(shape, sums[row][v], (vfloat)parts[row][v].total,
-                                            &scales, input, half);
-            }
+            UNROLLED (int v = 0; v < MAX_VECTORS; v++)
+                if (i < part_words(shape))
+                    tile_word(shape, w[v], input_at(x, shape.route, row), half, i, &parts[row][v],
+                              &sums[row][v]);
 }
 
 INLINE void sum_tile(kernel_shape shape, int rows, const decoded_chunk *chunk, int blocks,

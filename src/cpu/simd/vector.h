@@ -24,7 +24,12 @@
 #define ROLLED for
 #else
 #define INLINE static inline __attribute__((always_inline)) TARGET
+#ifdef __clang__
+/* Given a count, Clang unrolls a loop before inlining has made its length a constant. */
+#define UNROLLED _Pragma("clang loop unroll(full)") for
+#else
 #define UNROLLED _Pragma("GCC unroll 32") for
+#endif
 #define ROLLED _Pragma("GCC unroll 1") for
 #endif
 #define OUTLINE static __attribute__((noinline)) TARGET
