@@ -4,7 +4,7 @@
 
 #include "cpu/simd/product.h"
 
-enum { PANEL_VECTORS = PANEL / LANES, STREAM_LEAD_BYTES = 8192 };
+enum { PANEL_VECTORS = PANEL / LANES, STREAM_LEAD_BYTES = 8192, PAIRED_LEAD_BYTES = 2048 };
 
 /* __builtin_prefetch's name for the second-level cache, which has more misses in flight than the
  * first, and so draws more of memory's bandwidth. */
@@ -131,7 +131,7 @@ INLINE void stream_panels(kernel_shape shape, const weight_strip *w, int index, 
         return;
     const cpu_packing packing = *w->packing, *p = &packing;
     const uint8_t *const panels[2] = {w->panels[index], w->panels[1]};
-    int64_t ahead = p->codes_offset + STREAM_LEAD_BYTES / count;
+    int64_t ahead = p->codes_offset + (count == 1 ? STREAM_LEAD_BYTES : PAIRED_LEAD_BYTES);
     int64_t pace = ceil_div(p->panel_bytes, p->blocks * PANEL_VECTORS);
     for (int64_t first = 0; first < p->blocks; first += chunk_blocks(shape.route))
         ROLLED (int lane = 0; lane < PANEL; lane += LANES) {
