@@ -1,4 +1,5 @@
 /* The CPU's table of calls. */
+#include "cpu/grid_levels.h"
 #include "cpu/norm.h"
 
 #include <stdio.h>
@@ -167,6 +168,8 @@ static nib_status prepare(const nib_weights_desc *desc, const nib_options *optio
     cpu_op described;
     NIB_TRY(describe_op(desc, options, packed, &described));
     cpu_start_threads(options);
+    if (format_get(desc->weights.format)->gguf.grid.kind)
+        cpu_fill_grid_levels();
     *limit = only_plan.range;
     return make_handle(&described, sizeof described, op);
 }

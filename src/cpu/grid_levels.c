@@ -2,6 +2,8 @@
 
 #include "format/format.h"
 
+#include <pthread.h>
+
 _Alignas(64) uint32_t cpu_grid_levels[NIB_COUNT(GRIDS)][MAX_GRID_QUADS];
 
 static void expand_grid(const gguf_layout *layout) {
@@ -15,8 +17,13 @@ static void expand_grid(const gguf_layout *layout) {
         }
 }
 
-__attribute__((constructor)) static void expand_grids(void) {
+static void expand_grids(void) {
     for (int format = 0; format < NIB_COUNT(FORMATS); format++)
         if (FORMATS[format].gguf.grid.kind)
             expand_grid(&FORMATS[format].gguf);
+}
+
+void cpu_fill_grid_levels(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, expand_grids);
 }
